@@ -1,0 +1,52 @@
+"""One GPU model, and its dense peak: SMs x FLOPs per clock per SM x clock."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8", "fp4")
+
+
+@dataclass(frozen=True)
+class Rate:
+    """How fast a device runs one precision."""
+
+    flops_per_clock_per_sm: float
+    boost_hz: float
+    cap_hz: float | None
+    datasheet_tflops: float | None
+    source: str
+
+
+@dataclass(frozen=True)
+class Device:
+    id: str
+    names: tuple[str, ...]
+    aliases: tuple[str, ...]
+    sm_count: int
+    rates: Mapping[str, Rate]
+    note: str = ""
+
+    @property
+    def sixteen_bit(self) -> str:
+        """The precision that FLOPs are converted to before they are added."""
+        return "bf16" if "bf16" in self.rates else "fp16"
+
+    @property
+    def boost_hz(self) -> float:
+        """The clock that the 16-bit datasheet peak is rated at."""
+        return self.rates[self.sixteen_bit].boost_hz
+
+    def peak_flops_per_second(
+        self, precision: str = "bf16", clock_hz: float | None = None
+    ) -> float | None:
+        """The peak at `clock_hz`, or at boost. None if the device lacks the precision."""
+        rate = self.rates.get(precision)
+        if rate is None:
+            return None
+        if clock_hz is None:
+            clock_hz = rate.boost_hz
+        elif rate.cap_hz is not None:
+            clock_hz = min(clock_hz, rate.cap_hz)
+        return self.sm_count * rate.flops_per_clock_per_sm * clock_hz
