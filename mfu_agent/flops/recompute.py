@@ -1,0 +1,95 @@
+"""Activation recomputation: which products run their forward pass a second time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .keys import Keys, shown
+from .shape import Matmul, ModelShape, Part
+
+# Megatron's `recompute_modules`, as components or as names of matrices. Its other choices
+# (norms, activations) repeat no matrix product.
+_SELECTIVE = {
+    "core_attn": {"attention_scores"},
+    "mla_up_proj": {"q_up", "kv_up"},
+    "mlp": {"mlp"},
+    "moe": {
+        "router",
+        "routed_experts",
+        "latent_projections",
+        "shared_experts",
+        "shared_expert_gate",
+    },
+    "shared_experts": {"shared_experts", "shared_expert_gate"},
+    "gdn": {"ssm_projections", "ssm_scan", "convolution"},
+}
+
+
+@dataclass(frozen=True)
+class Recompute:
+    """Recomputation in Megatron's terms.
+
+    "full" repeats every layer or, with method "block", `num_layers` in each of `stages` pipeline
+    chunks. "selective" repeats `modules` in every layer.
+    """
+
+    granularity: str = "none"
+    method: str | None = None
+    num_layers: int | None = None
+    modules: tuple[str, ...] = ("core_attn",)
+    stages: int = 1
+
+    def __post_init__(self) -> None:
+        if self.granularity not in ("none", "full", "selective"):
+            raise ValueError(
+                "recompute_granularity must be 'none', 'full' or 'selective', "
+                f"not {shown(self.granularity)}."
+            )
+        if self.method not in (None, "uniform", "block"):
+            raise ValueError(
+                f"recompute_method must be 'uniform' or 'block', not {shown(self.method)}."
+            )
+        if self.method == "block" and (self.num_layers is None or self.num_layers < 0):
+            raise ValueError("recompute_method 'block' needs recompute_num_layers.")
+
+    def repeated(self, shape: ModelShape) -> Iterator[tuple[Part, float]]:
+        """Each repeated product, with the share of its forward pass that is repeated."""
+        if self.granularity == "full":
+            yield from self._whole_layers(shape)
+        elif self.granularity == "selective":
+            chosen = {name for module in self.modules for name in _SELECTIVE.get(module, ())}
+            for part in shape.parts():
+                if part.component in chosen or (isinstance(part, Matmul) and part.name in chosen):
+                    yield part, 1.0
+
+    def _whole_layers(self, shape: ModelShape) -> Iterator[tuple[Part, float]]:
+        layers = (*shape.layers, *shape.mtp_layers)
+        if self.method == "block":
+            per_stage = max(1, -(-len(shape.layers) // self.stages))
+            count = self.num_layers or 0
+            layers = tuple(x for i, x in enumerate(shape.layers) if i % per_stage < count)
+        for layer in layers:
+            # A layer that no gradient reaches is never run again.
+            if any(part.passes > 1 for part in layer):
+                yield from ((part, 1.0) for part in layer if part.component != "logits")
+
+
+def megatron_recompute(settings: object) -> Recompute:
+    """From Megatron's args or a `TransformerConfig`."""
+    keys = Keys(settings)
+    granularity = keys.text("recompute_granularity")
+    if granularity is None and keys.flag("recompute_activations"):
+        granularity = "selective"
+    if granularity == "full":
+        stages = (keys.optional("pipeline_model_parallel_size") or 1) * (
+            keys.optional("virtual_pipeline_model_parallel_size") or 1
+        )
+        layers = keys.optional("recompute_num_layers", minimum=0)
+        return Recompute("full", keys.text("recompute_method"), layers, stages=stages)
+    modules = keys.items("recompute_modules") if granularity else []
+    modules = ["core_attn"] if modules is None else modules
+    if keys.flag("moe_layer_recompute"):
+        granularity = granularity or "selective"
+        modules = modules if "moe" in modules else [*modules, "moe"]
+    return Recompute(granularity, modules=tuple(modules)) if granularity else Recompute()

@@ -1,0 +1,113 @@
+"""A model as the matrix products that one token passes through."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal
+
+TRAINING_PASSES = 3.0  # forward, gradient of the input, gradient of the weight
+
+
+class Stage(IntEnum):
+    """How far through its layer a product is. Gradients reach only what follows a trained one."""
+
+    MIXER_NORM = 0
+    MIXER_IN = 1
+    MIXER = 2
+    MIXER_OUT = 3
+    MLP_NORM = 4
+    MLP_IN = 5
+    MLP_OUT = 6
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """A weight matrix. A token meets `uses` of its `copies`: 2 of 8 experts, say."""
+
+    component: str
+    name: str
+    inputs: int
+    outputs: int
+    stage: Stage = Stage.MLP_IN
+    split: Literal["inputs", "outputs", "none"] = "none"  # what tensor parallelism divides
+    uses: float = 1
+    copies: int = 1
+    passes: float = TRAINING_PASSES
+
+    @property
+    def forward_flops(self) -> float:
+        return 2.0 * self.inputs * self.outputs * self.uses
+
+
+@dataclass(frozen=True)
+class Mask:
+    """The keys that a query may see."""
+
+    causal: bool = True
+    window: int | None = None  # keys nearer than this; the query's own is at distance 0
+    chunk: int | None = None  # keys in the same block of this many tokens
+
+    def pairs(self, length: float) -> float:
+        """Query-key pairs allowed in one document."""
+        if self.chunk is not None and length > self.chunk:
+            chunks, rest = divmod(length, self.chunk)
+            return chunks * self.pairs(self.chunk) + self.pairs(rest)
+        reach = length if self.window is None else min(self.window, length)
+        backwards = reach * (reach + 1) / 2 + (length - reach) * reach
+        return backwards if self.causal else 2 * backwards - length
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The two products of attention: queries by keys, and probabilities by values."""
+
+    heads: int
+    key_dim: int
+    value_dim: int
+    mask: Mask = Mask()
+    uses: float = 1
+    passes: float = TRAINING_PASSES
+    component: str = "attention_scores"
+    stage: Stage = Stage.MIXER
+
+    @property
+    def forward_flops_per_pair(self) -> float:
+        return 2.0 * self.heads * (self.key_dim + self.value_dim) * self.uses
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Work on each token that is no plain GEMM: a scan, or a depthwise convolution."""
+
+    component: str
+    forward_flops: float
+    passes: float = TRAINING_PASSES
+    stage: Stage = Stage.MIXER
+
+
+Part = Matmul | Scores | Recurrence
+Layer = tuple[Part, ...]
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """All that a model's FLOPs depend on. An encoder's layers come before its decoder's."""
+
+    name: str
+    layers: tuple[Layer, ...]
+    head: Layer = ()  # all outside the layers: logits, embedding projections
+    mtp_layers: tuple[Layer, ...] = ()  # multi-token prediction, each depth with its logits
+    max_seq_len: int | None = None
+    seq_len: int | None = None
+    notes: tuple[str, ...] = ()
+
+    def parts(self) -> Iterator[Part]:
+        for layer in (*self.layers, *self.mtp_layers, self.head):
+            yield from layer
+
+    @property
+    def active_parameters(self) -> float:
+        """Weights that multiply each token: the N of 6ND."""
+        return sum(part.forward_flops / 2 for part in self.parts() if isinstance(part, Matmul))
