@@ -1,0 +1,42 @@
+"""Keeps our problems out of the training loop: each is logged once, and none is raised."""
+
+from __future__ import annotations
+
+import os
+
+from mfu_agent.text import printable
+
+_MAX_LINES = 50
+_said: set[str] = set()
+
+
+def warn_once(key: str, message: str) -> None:
+    """Logs `message` as one line, unless something was logged under `key` before."""
+    if key in _said or len(_said) >= _MAX_LINES:
+        return
+    _said.add(key)
+    try:
+        import logging
+
+        logging.getLogger("mfu_agent").warning("mfu_agent: %s", printable(message))
+    except Exception:
+        pass  # A broken log handler is not ours to raise.
+
+
+def warn_job(key: str, message: str) -> None:
+    """`warn_once` for what every rank would say alike: only rank 0 speaks."""
+    from mfu_agent.trainer.placement import find_placement
+
+    if find_placement()[0] == 0:
+        warn_once(key, message)
+
+
+def swallow(error: Exception, doing: str) -> None:
+    """Handles a fault of our own. MFU_AGENT_DEBUG=1, which the test suite sets, raises it."""
+    if os.environ.get("MFU_AGENT_DEBUG") == "1":
+        raise error
+    warn_once(
+        f"internal {doing}",
+        f"Internal error while {doing} ({type(error).__name__}: {error}). Training is not "
+        "affected. MFU_AGENT_DEBUG=1 raises it, for a bug report.",
+    )

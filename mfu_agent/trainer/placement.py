@@ -1,0 +1,71 @@
+"""Finds this process's rank and GPU, from its launcher and from torch where that is loaded."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# Rank, world size and local rank. The innermost launcher comes first: srun can start torchrun.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
+)
+
+
+def find_placement() -> tuple[int, int, int | None]:
+    """Rank, world size, and the rank on this host if a launcher gives it."""
+    found = (0, 1, _whole("LOCAL_RANK"))
+    for rank_name, size_name, local_name in _LAUNCHERS:
+        rank, size = _whole(rank_name), _whole(size_name)
+        if rank is not None and size is not None and rank < size:
+            found = (rank, size, _whole(local_name) if found[2] is None else found[2])
+            break
+    if found[1] == 1 or "RANK" not in os.environ:
+        # Workers of mp.spawn or Lightning get their rank from no variable.
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and getattr(distributed, "is_initialized", bool)():
+            return int(distributed.get_rank()), int(distributed.get_world_size()), found[2]
+    return found
+
+
+def placement_problem() -> str:
+    """Says what is wrong with the launcher's variables, if anything."""
+    for rank_name, size_name, _ in _LAUNCHERS:
+        rank, size = _whole(rank_name), _whole(size_name)
+        if rank is not None and size is not None and rank < size:
+            return ""
+        if os.environ.get(rank_name) and os.environ.get(size_name):
+            given = f"{rank_name}={os.environ[rank_name]} and {size_name}={os.environ[size_name]}"
+            return f"{given} name no rank of a job, and are ignored."
+    return ""
+
+
+def find_cuda_device() -> dict[str, Any]:
+    """The UUID, name and SM count of the GPU in use. Empty until the user initialises CUDA."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or not getattr(cuda, "is_initialized", bool)():
+        return {}
+    # Code that says `.to("cuda:3")` and never calls set_device leaves device 0 current.
+    reserved = [cuda.memory_reserved(index) for index in range(cuda.device_count())]
+    settled = any(reserved)
+    index = reserved.index(max(reserved)) if settled else cuda.current_device()
+    properties = cuda.get_device_properties(index)
+    uuid = str(getattr(properties, "uuid", ""))
+    return {
+        "index": index if isinstance(index, int) else None,
+        "uuid": uuid and (uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"),
+        "name": str(properties.name),
+        "sm_count": int(properties.multi_processor_count),
+        "settled": settled,
+    }
+
+
+def _whole(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else None

@@ -1,0 +1,250 @@
+"""Keeps one rank's running totals, and writes them to the channel at each step."""
+
+from __future__ import annotations
+
+import _thread
+from time import monotonic, sleep
+
+from mfu_agent.trainer import values
+from mfu_agent.trainer.channel import RECORD, RING_SLOTS
+from mfu_agent.trainer.guard import swallow, warn_once
+from mfu_agent.trainer.placement import find_placement
+from mfu_agent.trainer.plan import Plan
+from mfu_agent.trainer.session import Session
+from mfu_agent.trainer.values import MAX_FLOPS, MAX_SECONDS, MAX_TOKENS, BadValueError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from mfu_agent.trainer.survey import Survey
+
+SURVEY_SECONDS = 3.0
+EXIT_WAIT_SECONDS = 1.9
+_MAX_PENDING = 1024
+_pack_into, _RECORD_BYTES = RECORD.pack_into, RECORD.size
+
+
+class Reporter:
+    """Its methods may raise: the API's guard is the caller's."""
+
+    def __init__(self, options: dict[str, Any], survey: Survey) -> None:
+        self.lock: Any = _thread.RLock()  # type: ignore[attr-defined,unused-ignore]
+        self.session: Session
+        self._steps = 0
+        self._tokens = self._seconds = self._counted_seconds = self._linear = self._scores = 0.0
+        self._last_call: float | None = None
+        self._phase_seconds_then = 0.0
+        self._pending: list[tuple[Any, ...]] = []  # Steps that wait for a CUDA copy, in order.
+        self._source: str | None = None  # The integration that reports in the user's place.
+        self._scope: str | None = None
+        self._thread: int | None = None
+        self._survey_due = 0.0
+        self._fast_until = 0.0  # Until then, `step` has nothing to do but add.
+        self._options, self._survey = options, survey
+        self._adopt(self._make_plan(None, find_placement()[1]))
+        self._open_session()
+
+    def configure(self, options: dict[str, Any], survey: Survey) -> None:
+        with self.lock:
+            self._survey.close()
+            self._options, self._survey = options, survey
+            self._survey_due = self._fast_until = 0.0
+
+    def step(self, tokens: Any, dt: Any) -> None:
+        """The user's plain `report_step(tokens, dt)`. Each operation here shows in benchmarks."""
+        with self.lock:
+            now = monotonic()
+            if (
+                now < self._fast_until
+                and type(dt) is float
+                and type(tokens) is int
+                and 0.0 < dt < 1e7
+                and 0 <= tokens < 1_000_000_000
+            ):
+                self._last_call = now
+                self._steps = steps = self._steps + 1
+                self._tokens = a = self._tokens + tokens * self._scale
+                self._seconds = b = self._seconds + dt
+                self._counted_seconds = c = self._counted_seconds + dt * self._counted
+                self._linear = d = self._linear + tokens * self._linear_per_token
+                self._scores = e = self._scores + tokens * self._scores_per_token
+                check = hash((steps, a, b, c, d, e, now))
+                offset = steps % RING_SLOTS * _RECORD_BYTES
+                _pack_into(self._ring, offset, steps, a, b, c, d, e, now, check)
+            else:
+                self.full_step(tokens, dt)
+
+    def full_step(
+        self,
+        tokens: Any,
+        dt: Any = None,
+        seq_lens: Any = None,
+        flops: Any = None,
+        *,
+        squared_lengths: float | None = None,
+        source: str | None = None,
+    ) -> None:
+        """Any step. It is ignored unless `source` holds the claim (None: the user's own call).
+
+        `squared_lengths`, the sum of the squares of the documents' lengths, stands in for
+        `seq_lens` where an integration sees only that.
+        """
+        with self.lock:
+            if source != self._source:
+                return
+            now, phases = monotonic(), self.session.phases
+            self._fast_until = 0.0
+            if phases.current:
+                phases.disown()
+                self.session.publish_status()
+            last, self._last_call = self._last_call, now
+            in_phases = phases.total_seconds - self._phase_seconds_then
+            self._phase_seconds_then = phases.total_seconds
+            if dt is None:
+                if last is None:
+                    return
+                dt = max(now - last - in_phases, 1e-9)
+            given = {"tokens": tokens, "dt": dt, "seq_lens": seq_lens, "flops": flops}
+            try:
+                if len(self._pending) >= _MAX_PENDING:
+                    raise BadValueError("pending", "its CUDA tensors never became ready")
+                captured = [values.capture(name, value) for name, value in given.items()]
+                self._pending.append((captured, squared_lengths, now))
+            except BadValueError as error:
+                self._drop(error)
+            self._drain()
+            if not self._pending and source is None:
+                self._fast_until = self._survey_due
+
+    def claim(self, source: str, token_scope: str, *, names_phases: bool) -> bool:
+        """Lets an integration report in place of the user and of any later integration.
+
+        It claims before its first step begins. False if another holds the claim.
+        """
+        with self.lock:
+            if self._source is None:
+                self._source, self._scope = source, token_scope
+                self._survey_due = self._fast_until = 0.0
+                self.session.names_phases |= names_phases
+                self.session.publish_status()
+            return self._source == source
+
+    def release(self, source: str) -> None:
+        with self.lock:
+            if self._source == source:
+                self._source = self._scope = None
+                self._survey_due = 0.0
+
+    def enter_phase(self, name: str) -> bool:
+        """False for another thread's work, such as a background save: steps go on beside it."""
+        with self.lock:
+            if self._thread not in (None, _thread.get_ident()):
+                return False
+            self._fast_until = 0.0
+            self._drain()
+            self.session.names_phases = True
+            self.session.phases.enter(name, monotonic())
+            self.session.publish_status()
+            return True
+
+    def leave_phase(self) -> None:
+        with self.lock:
+            self._fast_until = 0.0
+            self.session.phases.leave(monotonic())
+            self.session.publish_status()
+
+    def close(self, at_exit: bool) -> None:
+        deadline = monotonic() + EXIT_WAIT_SECONDS
+        with self.lock:
+            self._source, self._fast_until = "closed", 0.0
+            try:
+                self._drain()
+                while self._pending and monotonic() < deadline - 1.5:
+                    sleep(0.005)
+                    self._drain()
+                self._survey.close()
+            finally:
+                self.session.dropped_steps += len(self._pending)
+                self.session.end(deadline, at_exit)
+
+    def _drain(self) -> None:
+        while self._pending:
+            # Taken off first, so that a step that fails can't hold up those behind it.
+            step = self._pending.pop(0)
+            captured, squared_lengths, end = step
+            if not values.has_arrived(captured):
+                self._pending.insert(0, step)
+                return
+            try:
+                self._add(captured, squared_lengths, end)
+            except BadValueError as error:
+                self._drop(error)
+
+    def _add(self, captured: list[Any], squared_lengths: float | None, end: float) -> None:
+        tokens = values.read_number("tokens", captured[0], MAX_TOKENS, zero_ok=True)
+        dt = values.read_number("dt", captured[1], MAX_SECONDS, zero_ok=False)
+        lengths = None if captured[2] is None else values.read_lengths(captured[2])
+        flops = captured[3]
+        if flops is not None:
+            flops = values.read_number("flops", flops, MAX_FLOPS, zero_ok=True)
+        if lengths is not None and (sum(lengths) > tokens or (tokens and not lengths)):
+            raise BadValueError(
+                "seq_lens",
+                f"seq_lens adds up to {sum(lengths)} but tokens is {tokens:.0f}: pass the "
+                "length of each document of the step, not offsets",
+            )
+        if end >= self._survey_due:
+            self._look_around(tokens)
+        counted = self._plan.count(tokens, lengths, squared_lengths, flops)
+        self._steps += 1
+        self._tokens += tokens * self._scale
+        self._seconds += dt
+        if counted is not None:
+            self._counted_seconds += dt
+            self._linear += counted[0] * self._scale
+            self._scores += counted[1] * self._scale
+        seconds = (self._seconds, self._counted_seconds)
+        self.session.channel.write_step(
+            (self._steps, self._tokens, *seconds, self._linear, self._scores, end)
+        )
+
+    def _drop(self, error: BadValueError) -> None:
+        name, message = error.args
+        self.session.dropped_steps += 1
+        self.session.publish_status()
+        warn_once(name, f"report_step dropped a step: {message}. More like it are only counted.")
+
+    def _look_around(self, tokens: float) -> None:
+        self._survey_due = monotonic() + SURVEY_SECONDS
+        self._thread = _thread.get_ident()
+        placement = self.session.placement if self._steps else find_placement()
+        self._adopt(self._make_plan(tokens, placement[1]))
+        if placement != self.session.placement:  # `init` ran before torch.distributed's.
+            self.session.end(0.0, at_exit=False)
+            self._open_session()
+        self.session.publish_plan(self._options, self._plan)
+        self.session.agent.keep_alive()
+        timings = self._survey.timings()
+        if timings:
+            self.session.add_timings(timings)
+            self.session.publish_status()
+
+    def _make_plan(self, tokens: float | None, world_size: int) -> Plan:
+        try:
+            return self._survey.plan(world_size, tokens, self._scope)
+        except Exception as error:
+            swallow(error, "reading the job's set-up")
+            plan = Plan()
+            plan.scale, plan.reason = 0.0, f"mfu_agent failed to read the job: {error!r:.200}"
+            return plan
+
+    def _adopt(self, plan: Plan) -> None:
+        linear, scores = plan.per_token or (0.0, 0.0)
+        self._plan, self._scale = plan, float(plan.scale)
+        self._counted = 1.0 if plan.per_token and plan.scale else 0.0
+        self._linear_per_token, self._scores_per_token = linear * self._scale, scores * self._scale
+
+    def _open_session(self) -> None:
+        self.session = Session(self._options, self._plan)
+        self._ring = self.session.channel.memory

@@ -1,0 +1,84 @@
+"""One rank's tie to its agent: the channel, the process, and all that is said but steps."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+from mfu_agent.trainer.channel import Channel
+from mfu_agent.trainer.phases import PhaseClock
+from mfu_agent.trainer.placement import find_cuda_device, find_placement
+from mfu_agent.trainer.process import AgentProcess
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from mfu_agent.trainer.plan import Plan
+
+_FOR_THE_AGENT = ("run", "address", "owner", "labels", "peak_tflops", "attention", "said")
+_KEPT_TIMINGS = 8
+
+
+class Session:
+    def __init__(self, options: dict[str, Any], plan: Plan) -> None:
+        self.placement = find_placement()
+        self.channel = Channel()
+        self.phases = PhaseClock()
+        self.names_phases = False
+        self.dropped_steps = 0
+        self._timings: list[tuple[float, float]] = []
+        self._timing_count = 0
+        self._cuda: dict[str, Any] = {}
+        self._identity = {
+            "incarnation": os.urandom(8).hex(),
+            "placement": self.placement,
+            "script": os.path.basename(str((getattr(sys, "argv", None) or [""])[0])),
+        }
+        self.publish_plan(options, plan)
+        self.agent = AgentProcess(self.channel.fd)
+
+    def publish_plan(self, options: dict[str, Any], plan: Plan) -> None:
+        if not self._cuda.get("settled"):
+            try:
+                self._cuda = find_cuda_device()
+            except Exception:  # CUDA is in trouble. The launcher's variables name the GPU.
+                self._cuda = {}
+        message = {name: options.get(name) for name in _FOR_THE_AGENT}
+        message.update(self._identity, cuda=self._cuda, **plan.describe())
+        if message != self.channel.plan.read():
+            self.channel.plan.write(message)
+
+    def add_timings(self, timings: list[tuple[float, float]]) -> None:
+        self._timing_count += len(timings)
+        self._timings = (self._timings + timings)[-_KEPT_TIMINGS:]
+
+    def publish_status(self, ending: tuple[str, str, float] | None = None) -> None:
+        self.channel.status.write(
+            {
+                "phase": self.phases.current,
+                "phase_since": self.phases.since,
+                "phase_seconds": self.phases.seconds,
+                "names_phases": self.names_phases,
+                "dropped_steps": self.dropped_steps,
+                "timings": self._timings,
+                "timing_count": self._timing_count,
+                "ending": ending,
+            }
+        )
+
+    def end(self, deadline: float, at_exit: bool) -> None:
+        """Says how the trainer ends, and lets the agent deliver that until `deadline`."""
+        # An exit hook can't see the exit status, but an uncaught exception leaves this behind.
+        # An interactive prompt sets it too, for errors that ended nothing.
+        error = getattr(sys, "last_value", None) if at_exit and not hasattr(sys, "ps1") else None
+        if error is None:
+            kind, detail = "exited", ""
+        elif isinstance(error, KeyboardInterrupt):
+            kind, detail = "signalled", "SIGINT"
+        else:
+            kind, detail = "exception", type(error).__name__[:100]
+        self.publish_status((kind, detail, time.monotonic()))
+        self.agent.keep_alive()
+        self.agent.wait(deadline)

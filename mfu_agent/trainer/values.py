@@ -1,0 +1,100 @@
+"""Turns what a user passes to `report_step` into numbers, without ever waiting for a GPU."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+MAX_TOKENS = 1e13
+MAX_SECONDS = 1e7
+MAX_FLOPS = 1e27
+
+
+class BadValueError(Exception):
+    """Its arguments are the argument's name and a message."""
+
+
+class InFlight:
+    """A CUDA tensor on its way to the host."""
+
+    def __init__(self, tensor: Any) -> None:
+        cuda = sys.modules["torch"].cuda
+        self.tensor = tensor.detach().to("cpu", non_blocking=True)
+        self.event = cuda.Event()
+        self.event.record(cuda.current_stream(tensor.device))
+
+
+def capture(name: str, value: Any) -> Any:
+    """`value` as it is now, in a form that `has_arrived` and the readers below take."""
+    tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
+    if isinstance(value, list | tuple):
+        if tensor_type and any(isinstance(item, tensor_type) for item in value):
+            return [capture(name, item) for item in value]
+        return tuple(value)
+    if tensor_type and isinstance(value, tensor_type) and value.device.type != "cpu":
+        if value.device.type != "cuda":
+            raise BadValueError(name, f"{name} is a {value.device.type} tensor: pass a number")
+        if sys.modules["torch"].cuda.is_current_stream_capturing():
+            raise BadValueError(name, f"{name} can't be read while a CUDA graph is captured")
+        return InFlight(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def has_arrived(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(has_arrived, value))
+    return not isinstance(value, InFlight) or bool(value.event.query())
+
+
+def read_number(name: str, value: Any, limit: float, *, zero_ok: bool) -> float:
+    items = _flatten(value)
+    number = -1.0
+    if len(items) == 1 and not isinstance(items[0], bool | str | bytes):
+        try:
+            item = items[0]
+            number = float(item.total_seconds() if hasattr(item, "total_seconds") else item)
+        except Exception:
+            pass
+    if not (0 < number < limit or (zero_ok and number == 0)):
+        wanted = "zero or more" if zero_ok else "above zero"
+        raise BadValueError(
+            name, f"{name} must be one number, {wanted} and under {limit:g}, not {_show(items)}"
+        )
+    return number
+
+
+def read_lengths(value: Any) -> list[int]:
+    items = _flatten(value)
+    if len(items) == 1 and hasattr(items[0], "__iter__") and not isinstance(items[0], str | bytes):
+        items = list(items[0])
+    for item in items:
+        if type(item) not in (int, float) or not 0 <= item < MAX_TOKENS or item % 1:
+            message = f"seq_lens must be whole numbers, zero or more, not {_show([item])}"
+            raise BadValueError("seq_lens", message)
+    return [int(item) for item in items if item]
+
+
+def _flatten(value: Any) -> list[Any]:
+    if type(value) is int:
+        return [value]
+    if isinstance(value, InFlight):
+        value = value.tensor
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [number for item in value for number in _flatten(item)]
+    return [value]
+
+
+def _show(items: list[Any]) -> str:
+    if len(items) != 1:
+        return f"{len(items)} values"
+    # The repr of an unknown object could print a CUDA tensor, which would sync.
+    if items[0] is None or isinstance(items[0], float | str):
+        return repr(items[0])[:40]
+    if isinstance(items[0], int) and abs(items[0]) < 1e40:
+        return repr(items[0])
+    return f"a {type(items[0]).__name__}"
