@@ -1,0 +1,42 @@
+"""Unpacks pinned Megatron and Transformer Engine wheels into the project's cache."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+ROOT = Path(__file__).parents[3]
+CACHE = ROOT / ".cache" / "wheels"
+
+CURRENT = ("megatron-core==0.21.0", "transformer-engine==2.21.0")
+OLDER = ("megatron-core==0.19.2", "transformer-engine==2.5.0")
+TE_1 = ("transformer-engine==1.13.0",)
+BRIDGE = (*CURRENT, "megatron-bridge==0.8.0")
+
+
+def unpacked(requirement):
+    """The folder to put on the path for `requirement`, installed on first use."""
+    folder = CACHE / requirement.replace("==", "-")
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.is_dir():
+            _install(requirement, folder)
+    return folder
+
+
+def _install(requirement, folder):
+    partial = Path(f"{folder}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    # megatron-core has wheels for Python 3.12 alone; the harness uses none of their binaries.
+    options = "-q --no-deps --no-compile --only-binary :all: --python-version 3.12"
+    command = [sys.executable, "-m", "pip", "install", *options.split()]
+    command += ["--ignore-requires-python", "--target", str(partial), requirement]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up(f"pip could not install {requirement}: {done.stderr.strip()[-400:]}")
+    partial.rename(folder)
