@@ -25,6 +25,7 @@ _arguments: dict[str, Any] = {}  # What earlier calls of `init` gave.
 _off = False  # Disabled, failed, shut down or forked: only `init` starts a reporter.
 _forked = False
 _hooked = False
+_had_steps = False
 _last_figures: dict[str, float] = {}
 _starting = allocate_lock()
 
@@ -182,6 +183,11 @@ def current_reporter() -> Reporter | None:
     return _reporter
 
 
+def has_reported() -> bool:
+    """Whether this process has reported a step, by any means."""
+    return _had_steps or (_reporter is not None and _reporter.has_steps())
+
+
 def _prepare(arguments: dict[str, Any]) -> tuple[dict[str, Any], Survey]:
     options, problems = _options.read_environment()
     options.update(arguments)
@@ -221,7 +227,8 @@ def _start(options: dict[str, Any], survey: Survey) -> None:
 
 
 def _stop(at_exit: bool) -> None:
-    global _reporter, _off
+    global _reporter, _off, _had_steps
+    _had_steps = has_reported()
     reporter, _reporter = _reporter, None
     if reporter is None:
         return

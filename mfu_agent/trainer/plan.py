@@ -35,6 +35,7 @@ class Plan:
         self.stage_weighted = False  # Shares add up to this stage's FLOPs over the mean stage's.
         self.precision_source = "assumed"  # Or "argument", "observed", "unknown".
         self.precision_reason = ""
+        self.precision_pending = False  # Unknown for this step only, which is not worth a warning.
         self.requested_precision = ""
         self.recipe = ""
         self.quantized_weight_ratio: float | None = None

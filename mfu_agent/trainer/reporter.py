@@ -130,6 +130,15 @@ class Reporter:
                 self.session.publish_status()
             return self._source == source
 
+    def has_steps(self) -> bool:
+        return bool(self._steps or self._pending)
+
+    def start_clock(self) -> None:
+        """The next step that comes without a `dt` is timed from now."""
+        with self.lock:
+            self._last_call = monotonic()
+            self._phase_seconds_then = self.session.phases.total_seconds
+
     def release(self, source: str) -> None:
         with self.lock:
             if self._source == source:
@@ -220,6 +229,8 @@ class Reporter:
         self._thread = _thread.get_ident()
         placement = self.session.placement if self._steps else find_placement()
         self._adopt(self._make_plan(tokens, placement[1]))
+        if self._survey.unsettled:
+            self._survey_due = 0.0
         if placement != self.session.placement:  # `init` ran before torch.distributed's.
             self.session.end(0.0, at_exit=False)
             self._open_session()

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import sys
+
+from mfu_agent.trainer import megatron
+from mfu_agent.trainer.counting import Counting
+from mfu_agent.trainer.modules import Chunks, Offer
 from mfu_agent.trainer.plan import Plan
+from mfu_agent.trainer.scope import decide_scope
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from mfu_agent.flops import StepCounter
+    from mfu_agent.trainer.precision.observer import Observer
+    from mfu_agent.trainer.probe import Probe
 
 # With a wrong value for one of these, a default would give a plausible wrong MFU.
 _DECISIVE = ("flops_per_token", "seq_len", "peak_tflops", "precision", "attention")
@@ -24,18 +31,17 @@ class Survey:
         Raises ValueError if `options["model"]` is wrong. A model that is merely not supported
         gives a Plan with a reason.
         """
+        self.unsettled = False  # The next step should be surveyed too, however soon it comes.
         self._options = {name: value for name, value in options.items() if name != "model"}
         self._problems = problems
-        self._counter: StepCounter | None = None
-        self._model_name = ""
-        self._seq_len: int | None = options.get("seq_len")
-        self._model_reason = problems.get(
-            "model",
-            "The model is not known: pass model and seq_len, or flops_per_token, to "
-            "mfu_agent.init, or set MFU_AGENT_MODEL and MFU_AGENT_SEQ_LEN.",
-        )
-        if "model" in options:
-            self._read_model(options["model"])
+        self._counting = Counting(options, problems.get("model", ""))
+        self._given = Chunks(options.get("model"))
+        self._model: Chunks | None = None  # The one followed: given, offered or found.
+        self._layout: megatron.Layout | None = None
+        self._scope: tuple[str | None, str] | None = None
+        self._observer: Observer | None = None
+        self._probe: Probe | None = None
+        self._model_parallel_size = 1
 
     def plan(self, world_size: int, tokens: float | None, token_scope: str | None) -> Plan:
         """Runs on the training thread at the end of a step, at most every few seconds.
@@ -44,67 +50,147 @@ class Survey:
         `token_scope` is set when an integration reports, and overrides the user's.
         """
         plan = Plan()
-        plan.model = self._model_name
-        self._count_flops(plan)
-        self._scope_tokens(plan, world_size, token_scope)
-        precision = self._options.get("precision")
-        if precision:
-            plan.linear_shares = plan.score_shares = {precision: 1.0}
-            plan.precision_source, plan.requested_precision = "argument", precision
+        chunks = [] if tokens is None else self._follow_model(world_size)
+        packed = None
+        if token_scope is None and tokens is not None and megatron.is_packing():
+            packed = megatron.find_packed_sums() or (0.0, 0.0)
+        self._counting.fill(plan, packed)
+        wrong = [self._problems[name] for name in _DECISIVE if name in self._problems]
+        if wrong or Offer.problem:
+            plan.counter = plan.per_token = None
+            plan.reason = wrong[0] if wrong else Offer.problem
+        self._place(plan)
+        self._scope_tokens(plan, world_size, tokens, token_scope, packed and packed[0])
+        self._find_precision(plan, chunks, tokens is not None)
         return plan
 
     def timings(self) -> list[tuple[float, float]]:
         """New (seconds, work) samples of the straggler timer. Asked for after each `plan`."""
-        return []
+        if self._probe is None and self._model is not None and self._options.get("straggler"):
+            from mfu_agent.trainer.probe import Probe
+
+            self._probe = Probe(self._model.get(), self._model_parallel_size)
+        return self._probe.timings() if self._probe else []
 
     def close(self) -> None:
         """Takes back whatever was attached to the user's model."""
+        for attached in (self._observer, self._probe):
+            if attached is not None:
+                attached.close()
+        self._observer = self._probe = None
 
-    def _read_model(self, model: Any) -> None:
-        from mfu_agent import flops
+    def _follow_model(self, world_size: int) -> list[Any]:
+        """The modules being trained. An in-process restart brings new ones, and a new layout."""
+        chunks = self._given.get() or Offer.model.get() or (self._model or self._given).get()
+        if not chunks and megatron.arguments() is not None:
+            chunks = megatron.find_model()
+        if self._model is None or not self._model.holds(chunks):
+            self.close()
+            self._model, self._layout = Chunks(chunks), None
+            self._counting.follow(chunks)
+        if self._layout is None and megatron.is_training(chunks):
+            self._layout = megatron.find_layout(chunks, world_size)
+        return chunks
 
-        try:
-            shape = flops.read_model(model)
-        except flops.UnsupportedModelError as error:
-            self._model_reason = str(error)
-            return
-        attention = self._options.get("attention", "mask")
-        self._counter = flops.StepCounter(shape, attention, flops.read_recompute(model))
-        self._model_name = shape.name
-        self._seq_len = self._seq_len or shape.seq_len
+    def _place(self, plan: Plan) -> None:
+        size = Offer.model_parallel_size or 1
+        if self._layout is not None:
+            plan.layout, plan.replica = self._layout.sizes, self._layout.replica
+            plan.stage, size = self._layout.stage or 0, self._layout.replica_size
+        size = self._options.get("model_parallel_size", size)
+        plan.model_parallel_size = self._model_parallel_size = size
 
-    def _count_flops(self, plan: Plan) -> None:
-        given = self._options.get("flops_per_token")
-        wrong = [self._problems[name] for name in _DECISIVE if name in self._problems]
-        if wrong:
-            plan.reason = wrong[0]
-        elif given:
-            plan.per_token = (given, 0.0)
-        elif self._counter is None:
-            plan.reason = self._model_reason
-        elif self._seq_len is None:
-            plan.counter = self._counter
-            plan.reason = (
-                "The sequence length is not known: pass seq_len to mfu_agent.init, or set "
-                "MFU_AGENT_SEQ_LEN."
-            )
-        else:
-            plan.counter = self._counter
-            linear, scores, more_linear, more_scores = self._counter.per_token(self._seq_len)
-            plan.per_token = (linear, scores)
-            plan.recomputed = (more_linear / linear, more_scores / scores if scores else 0.0)
-
-    def _scope_tokens(self, plan: Plan, world_size: int, token_scope: str | None) -> None:
+    def _scope_tokens(
+        self,
+        plan: Plan,
+        world_size: int,
+        tokens: float | None,
+        token_scope: str | None,
+        packed_tokens: float | None,
+    ) -> None:
         wrong = [self._problems[name] for name in _SCOPING if name in self._problems]
-        plan.token_scope = token_scope or self._options.get("token_scope", "replica")
-        plan.model_parallel_size = size = self._options.get("model_parallel_size", 1)
+        scope = token_scope or self._options.get("token_scope")
+        in_megatron = self._model is not None and megatron.is_training(self._model.get())
+        if scope is None and in_megatron:
+            if self._scope is None and tokens:
+                seq_len, batch = self._counting.seq_len, megatron.batch_sequences()
+                self._scope = decide_scope(tokens, batch, seq_len, packed_tokens)
+            scope, why = self._scope or ("replica", "")
+            if scope is None:
+                wrong.append(why)
+            else:
+                plan.note = why
+        self.unsettled = in_megatron and not tokens and self._scope is None and not token_scope
+        plan.token_scope = scope or "replica"
+        size = plan.model_parallel_size
+        size_is_known = self._layout or not in_megatron or "model_parallel_size" in self._options
+        if plan.token_scope == "replica" and world_size > 1:
+            if not size_is_known:
+                wrong.append(
+                    f"The parallel layout of Megatron {megatron.version()} can't be read: set "
+                    "MFU_AGENT_MODEL_PARALLEL_SIZE to TP x PP x CP."
+                )
+            elif world_size % size:
+                plan.scale, plan.reason = (
+                    0.0,
+                    (
+                        f"model_parallel_size={size} does not divide the world size, {world_size}: "
+                        "give TP x PP x CP."
+                    ),
+                )
+                return
         if wrong and token_scope is None:
             plan.scale, plan.reason = 0.0, wrong[0]
         elif plan.token_scope == "replica":
             plan.scale = world_size / size
-            if world_size > 1 and world_size % size:
-                plan.scale = 0.0
-                plan.reason = (
-                    f"model_parallel_size={size} does not divide the world size, {world_size}: "
-                    "give TP x PP x CP."
-                )
+
+    def _find_precision(self, plan: Plan, chunks: list[Any], has_run: bool) -> None:
+        config = megatron.settings(chunks)
+        given = self._options.get("precision")
+        plan.requested_precision = (
+            given or megatron.requested_precision(config) or Offer.requested_precision
+        )
+        why = ""
+        if given:
+            plan.linear_shares = plan.score_shares = {given: 1.0}
+            plan.precision_source = "argument"
+        elif chunks:
+            why = self._observe(plan, chunks)
+        elif has_run and (megatron.may_quantize(config) or _engine_autocast_was_used(config)):
+            why = "FP8 or FP4 may be on, and mfu_agent.init was not given the model's modules"
+        elif plan.requested_precision in ("fp16", "bf16"):
+            plan.linear_shares = plan.score_shares = {plan.requested_precision: 1.0}
+        elif config is not None and has_run:
+            why = "Megatron is set to FP32, and mfu_agent.init was not given the model's modules"
+        if why:
+            plan.precision_source = "unknown"
+            plan.precision_reason = (
+                f"The precision is unknown: {why}. MFU_AGENT_PRECISION states it."
+            )
+
+    def _observe(self, plan: Plan, chunks: list[Any]) -> str:
+        """Why the precision is unknown, or "" if the plan now has it."""
+        if self._observer is None:
+            from mfu_agent.trainer.precision.observer import Observer, Sizing
+
+            counting, sizes = self._counting, plan.layout
+            tp, pp = sizes.get("tp", 1), sizes.get("pp", 1)
+            sizing = Sizing(counting.shape, counting.flops_per_token, counting.attention, tp, pp)
+            self._observer = Observer(sizing)
+        mix = self._observer.observe(chunks)
+        self.unsettled |= self._observer.changed
+        plan.recipe, plan.quantized_weight_ratio = mix.recipe, mix.quantized_weight_ratio
+        plan.precision_pending = mix.pending
+        if mix.linear:
+            plan.linear_shares, plan.stage_weighted = mix.linear, mix.stage_weighted
+            plan.score_shares = mix.scores or dict.fromkeys(mix.linear, 0.0)
+            plan.precision_source = "observed"
+        return mix.reason
+
+
+def _engine_autocast_was_used(config: Any) -> bool:
+    if config is not None or "transformer_engine" not in sys.modules:
+        return False
+    from mfu_agent.trainer.precision import engine
+
+    return engine.autocast_was_used()

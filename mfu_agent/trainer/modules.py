@@ -1,0 +1,86 @@
+"""Looks through the user's torch modules, without importing torch or keeping them alive."""
+
+from __future__ import annotations
+
+import sys
+from _weakref import ref
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+    from typing import Any
+
+_classes: dict[tuple[type, str], frozenset[str]] = {}
+
+
+class Chunks:
+    """A model, or a pipeline stage's chunks. It is empty once the user has let go of them."""
+
+    def __init__(self, model: Any = None) -> None:
+        module_type = getattr(sys.modules.get("torch.nn"), "Module", ())
+        given = model if isinstance(model, list | tuple) else [model]
+        self._references = [ref(one) for one in given if isinstance(one, module_type)]
+
+    def get(self) -> list[Any]:
+        chunks = [reference() for reference in self._references]
+        return [] if any(chunk is None for chunk in chunks) else chunks
+
+    def holds(self, chunks: Iterable[Any]) -> bool:
+        return [id(chunk) for chunk in self.get()] == [id(chunk) for chunk in chunks]
+
+
+class Offer:
+    """What an integration knows of the job. The user's own options come first."""
+
+    model = Chunks()
+    model_parallel_size: int | None = None
+    requested_precision = ""
+    problem = ""  # Why no MFU can be right for this job.
+    only_length_sums = False  # Packed steps come with the sums of their lengths, and no more.
+
+    @classmethod
+    def withdraw(cls) -> None:
+        cls.model, cls.model_parallel_size, cls.only_length_sums = Chunks(), None, False
+        cls.requested_precision = cls.problem = ""
+
+
+def walk(chunks: Iterable[Any]) -> Iterator[tuple[tuple[str, ...], tuple[Any, ...]]]:
+    """For each module, the names that lead to it, and the modules from the root down to it."""
+    pending: list[Any] = [((), (chunk,)) for chunk in reversed(list(chunks))]
+    seen = set()
+    while pending:
+        path, lineage = pending.pop()
+        if id(lineage[-1]) not in seen:
+            seen.add(id(lineage[-1]))
+            yield path, lineage
+            for name, child in reversed(list(lineage[-1]._modules.items())):
+                if child is not None:
+                    pending.append(((*path, name), (*lineage, child)))
+
+
+def classes(value: object, package: str) -> frozenset[str]:
+    """The names of the classes of `package` that `value` is an instance of.
+
+    Names outlast the moves between modules that these libraries make in most releases.
+    """
+    key = (type(value), package)
+    if key not in _classes:
+        if len(_classes) > 4096:  # Some libraries make a class for each instance.
+            _classes.clear()
+        bases = type(value).__mro__
+        _classes[key] = frozenset(
+            base.__name__ for base in bases if str(base.__module__).split(".")[0] == package
+        )
+    return _classes[key]
+
+
+def is_compiled(lineage: tuple[Any, ...]) -> bool:
+    """Whether the last module runs as part of a compiled graph, where a hook does not belong."""
+    for module in lineage:
+        if vars(module).get("_compiled_call_impl") is not None:
+            return True
+        if classes(module, "torch") & {"OptimizedModule", "ScriptModule"}:
+            return True
+    # The user may have kept the wrapper to themselves, but Dynamo marks the weights it traces.
+    weights = (p for module in lineage[:-3:-1] for p in module.parameters() if p.ndim > 1)
+    return hasattr(next(weights, None), "_dynamo_static_input_type")

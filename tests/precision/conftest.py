@@ -1,0 +1,1 @@
+from tests.megatron.harness.fixtures import jobs  # noqa: F401
