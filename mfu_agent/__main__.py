@@ -3,6 +3,12 @@
 import sys
 
 if __name__ == "__main__":
-    from mfu_agent.cli import main
+    if sys.argv[1:2] == ["run"] and not (sys.argv[2:] or ["-"])[0].startswith("-"):
+        # This becomes a training process, which loads the standard library only.
+        from mfu_agent.integrations.script import run_script
 
-    sys.exit(main())
+        run_script(sys.argv[2:])
+    else:
+        from mfu_agent.cli import main
+
+        sys.exit(main())

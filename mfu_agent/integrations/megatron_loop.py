@@ -1,0 +1,162 @@
+"""Follows the training loop of Megatron-LM or Megatron-Bridge, and reports each step once."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import monotonic
+from types import ModuleType
+from typing import Any
+
+from mfu_agent.integrations.wrapping import Wrapper, as_phase, guarded, listening, wrap
+from mfu_agent.trainer import api, megatron, options
+from mfu_agent.trainer.guard import warn_job
+from mfu_agent.trainer.modules import Chunks, Offer
+
+SOURCE = "megatron"
+# Keyword arguments of `num_floating_point_operations`: Megatron-LM's, then Megatron-Bridge's.
+_TOKENS = ("total_real_tokens_in_batch", "seqlen_sum")
+_SQUARES = ("seqlen_squared_sum_in_batch", "seqlen_squared_sum")
+
+
+@dataclass
+class _Step:
+    began: float
+    has_run: bool = False
+    sequences: float | None = None
+    tokens: float | None = None
+    squared_lengths: float | None = None
+
+
+class Loop:
+    """A step lasts from `train_step` until the loop logs it, by when the GPU has been waited for.
+
+    The wrappers and the callback may both tell it of a step: what it has heard, it ignores.
+    """
+
+    def __init__(self) -> None:
+        self._step: _Step | None = None
+        self._pid: int | None = None
+
+    def expect_steps(self) -> None:
+        if self._pid is None:
+            self._pid = os.getpid()
+            atexit.register(self._say_if_idle)
+
+    @guarded
+    def begin(self, model: Any) -> None:
+        if self._step is not None and self._step.has_run:
+            self.finish()
+        self._step = None  # One that never ended was cut short by a restart.
+        reporter = api.current_reporter()
+        if reporter is not None and reporter.claim(SOURCE, "global", names_phases=True):
+            Offer.model = Chunks(model)
+            self._step = _Step(monotonic())
+
+    @guarded
+    def end(self) -> None:
+        """`train_step` has returned. One that was skipped for an overflow did its FLOPs too."""
+        if self._step is not None:
+            self._step.has_run = True
+            batch = megatron.batch_sequences()
+            self._step.sequences = batch and batch[1]
+
+    def abandon(self) -> None:
+        self._step = None
+
+    @guarded
+    def count(self, *args: Any, **kwargs: Any) -> None:
+        """The loop is counting the step's FLOPs, from a batch that it has already reduced."""
+        step = self._step
+        if step is not None and step.has_run:
+            batch_size = _number(kwargs.get("batch_size", args[1] if len(args) > 1 else None))
+            step.sequences = step.sequences if batch_size is None else batch_size
+            step.tokens, step.squared_lengths = (
+                next((_number(kwargs[name]) for name in names if name in kwargs), None)
+                for names in (_TOKENS, _SQUARES)
+            )
+
+    @guarded
+    def finish(self, *_: Any, **__: Any) -> None:
+        step = self._step
+        if step is None or not step.has_run:
+            return
+        self._step, seconds = None, monotonic() - step.began
+        seq_len = megatron.sequence_length(Offer.model.get())
+        tokens, squares = step.tokens, step.squared_lengths
+        if tokens is None:
+            if step.sequences is None or seq_len is None:
+                message = f"The batch size of Megatron {megatron.version()} can't be read"
+                return warn_job("batch", f"{message}: call mfu_agent.report_step in its loop.")
+            tokens = step.sequences * seq_len
+        if seq_len is not None and squares == tokens * seq_len:
+            squares = None  # Nothing was packed after all.
+        Offer.only_length_sums |= squares is not None
+        reporter = api.current_reporter()
+        if reporter is not None:
+            reporter.full_step(tokens, seconds, squared_lengths=squares, source=SOURCE)
+
+    @guarded
+    def _say_if_idle(self) -> None:
+        if self._pid != os.getpid() or api.has_reported() or options.disabled():
+            return
+        loaded = [name for name in LOOPS if name in sys.modules]
+        why = (
+            f"{loaded[0]}.train_step finished no step"
+            if loaded
+            else "neither Megatron-LM's nor Megatron-Bridge's training loop was imported"
+        )
+        warn_job("idle", f"No step was reported: {why}. Another loop calls mfu_agent.report_step.")
+
+
+def _number(value: Any) -> float | None:
+    return value if isinstance(value, int | float) else None  # A tensor is never read.
+
+
+def _as_step(train_step: Callable[..., Any]) -> Callable[..., Any]:
+    # Its signature changes in most releases, but for these two places.
+    def call(*args: Any, **kwargs: Any) -> Any:
+        LOOP.begin(args[2] if len(args) > 2 else kwargs.get("model"))
+        result = train_step(*args, **kwargs)
+        if isinstance(result, tuple) and len(result) > 3 and result[3] is True:
+            LOOP.abandon()  # `should_exit`: Megatron leaves without counting the step.
+        LOOP.end()
+        return result
+
+    return call
+
+
+LOOP = Loop()
+LOOPS = ("megatron.training.training", "megatron.bridge.training.train")
+_EVALUATE = {"evaluate": as_phase("eval", LOOP.finish)}
+_COUNT = {"num_floating_point_operations": listening(LOOP.count)}
+_TRAIN = {
+    "train_step": _as_step,
+    "training_log": listening(LOOP.finish),
+    "save_checkpoint_and_time": as_phase("checkpoint", LOOP.finish),
+}
+WRAPPERS: dict[str, dict[str, Wrapper]] = {
+    LOOPS[0]: {**_TRAIN, **_EVALUATE, **_COUNT},
+    LOOPS[1]: _TRAIN,
+    "megatron.bridge.training.eval": _EVALUATE,
+    "megatron.bridge.training.utils.flop_utils": _COUNT,
+}
+
+
+@guarded
+def attach(module: ModuleType, *, steps: bool = True) -> None:
+    """Wraps the functions of one module of WRAPPERS. With `steps` off, a callback gives those."""
+    missing = [
+        name
+        for name, wrapper in WRAPPERS[module.__name__].items()
+        if (steps or name != "train_step") and not wrap(module, name, wrapper)
+    ]
+    if missing:
+        warn_job(
+            f"attach {module.__name__}",
+            f"{module.__name__} of Megatron {megatron.version()} has no {' or '.join(missing)}, "
+            "so what that tells is not reported.",
+        )
