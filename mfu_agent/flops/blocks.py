@@ -77,6 +77,15 @@ def latent_attention(
     )
 
 
+def indexer(hidden: int, q_rank: int, heads: int, head_dim: int) -> Layer:
+    """DeepSeek-V3.2's chooser of keys. The language-model loss sends it no gradient."""
+    return (
+        Matmul("indexer", "index_q", q_rank, heads * head_dim, Stage.MIXER_IN, passes=1),
+        Matmul("indexer", "index_k", hidden, head_dim + heads, Stage.MIXER_IN, passes=1),
+        Scores(heads, head_dim, 1, passes=1, component="indexer"),
+    )
+
+
 def mlp(hidden: int, width: int, gated: bool, component: str = "mlp") -> tuple[Matmul, ...]:
     if not width:
         return ()
@@ -158,6 +167,28 @@ def gated_delta_net(
         convolution(2 * keys + values, kernel),
         scan(values * key_dim),
         _out_of(_SSM, "ssm_out", values, hidden),
+    )
+
+
+def kimi_delta(hidden: int, heads: int, head_dim: int, kernel: int) -> Layer:
+    """Kimi Delta Attention, whose two gates are of rank `head_dim`."""
+    width = heads * head_dim
+    return (
+        _into(_SSM, "ssm_in", hidden, 3 * width + heads + 2 * head_dim),
+        _into(_SSM, "ssm_gates", head_dim, 2 * width),
+        convolution(3 * width, kernel),
+        scan(width * head_dim),
+        _out_of(_SSM, "ssm_out", width, hidden),
+    )
+
+
+def lightning(hidden: int, heads: int, head_dim: int) -> Layer:
+    """MiniMax's gated linear attention."""
+    width = heads * head_dim
+    return (
+        _into(_SSM, "ssm_in", hidden, 4 * width),
+        scan(width * head_dim),
+        _out_of(_SSM, "ssm_out", width, hidden),
     )
 
 

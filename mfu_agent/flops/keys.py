@@ -91,15 +91,15 @@ class Keys:
         return None if value is None else value.strip()
 
     def items(self, key: str, length: int | None = None) -> list[Any] | None:
-        """A list, which must have `length` entries if that is given."""
+        """A list, or its first `length` entries: cutting a model's depth leaves its lists long."""
         value = self.get(key)
         if value is None:
             return None
         if isinstance(value, str) or not isinstance(value, Sequence):
             raise ValueError(f"{self.spelling(key)} must be a list, not {shown(value)}.")
-        if length is not None and len(value) != length:
+        if length is not None and len(value) < length:
             raise ValueError(f"{self.spelling(key)} has {len(value)} entries, not {length}.")
-        return list(value)
+        return list(value)[:length]
 
     def numbers(self, key: str, length: int | None = None, minimum: int = 0) -> list[int] | None:
         values = self.items(key, length)

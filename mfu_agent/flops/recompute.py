@@ -22,6 +22,7 @@ _SELECTIVE = {
         "shared_expert_gate",
     },
     "shared_experts": {"shared_experts", "shared_expert_gate"},
+    "attention": {"attention_projections", "attention_scores"},  # ours, for torch's wrappers
     "gdn": {"ssm_projections", "ssm_scan", "convolution"},
 }
 

@@ -11,54 +11,114 @@ from .errors import UnsupportedModelError
 from .files import load_config
 from .huggingface import read_transformers
 from .megatron import megatron_settings, read_megatron
+from .megatron_modules import as_trained
+from .modules import module_recompute, read_module
 from .recompute import Recompute, megatron_recompute
 from .shape import ModelShape
+from .survey import is_module
 
-_WRAPPED = ("module", "_orig_mod", "_fsdp_wrapped_module", "model")
+_WRAPPED = ("module", "_orig_mod", "_fsdp_wrapped_module")
+_MAX_WRAPPERS = 16
 
 
 def read_model(source: object) -> ModelShape:
-    """The shape of a module, a list of Megatron chunks, a config, a dict, a path or Megatron's args.
+    """The shape of a module, Megatron's chunks or args, a config, a dict or a config's path.
 
     Raises ValueError for bad input, and UnsupportedModelError for a model that can't be counted.
     """
     if isinstance(source, ModelShape):
         return source
+    root, core = _unwrap(source)
+    settings = megatron_settings(core)
     try:
-        held = _held(source)
-        if (settings := megatron_settings(held)) is not None:
-            return read_megatron(held, settings)
-        return read_transformers(_as_mapping(getattr(held, "config", held)))
+        if settings is not None:
+            shape = read_megatron(core, settings)
+            chunks = source if isinstance(source, (list, tuple)) else [root]
+            return as_trained(shape, chunks) if all(map(is_module, chunks)) else shape
+        config = config_of(core)
+        return read_module(root, core, config) if is_module(root) else read_transformers(config)
     except UnsupportedModelError as error:
-        path = os.fspath(source) if isinstance(source, (str, os.PathLike)) else "CONFIG_JSON"
+        if error.advice:
+            raise
+        traceable = settings is None
         raise UnsupportedModelError(
-            error.reason,
-            f"Run `mfu-agent flops {shlex.quote(path)} --seq-len N` and pass its flops_per_token "
-            "to mfu_agent.init.",
+            error.reason, _advice(source, core), traceable=traceable
         ) from None
 
 
 def read_recompute(source: object) -> Recompute:
     """The recomputation that a source of `read_model` is set up for."""
-    settings = megatron_settings(_held(source))
-    return Recompute() if settings is None else megatron_recompute(settings)
+    root, core = _unwrap(source)
+    if (settings := megatron_settings(core)) is not None:
+        return megatron_recompute(settings)
+    return module_recompute(root) if is_module(root) else Recompute()
 
 
-def _held(source: object) -> object:
+def unwrap_model(source: object) -> Any:
+    """The model inside DDP, FSDP, torch.compile, PEFT and the like, or the config at a path."""
+    return _unwrap(source)[1]
+
+
+def _unwrap(source: object) -> tuple[Any, Any]:
+    """The outermost module, if there is one, and the object that holds or is the config."""
     if isinstance(source, (str, os.PathLike)):
-        return load_config(source)
-    if isinstance(source, (list, tuple)) and source:
+        source = load_config(source)
+    elif isinstance(source, (list, tuple)):
+        if not source:
+            raise ValueError("model is an empty list: pass the model's chunks.")
         source = source[0]
-    for _ in range(16):
-        names = _WRAPPED[:3] if hasattr(source, "config") else _WRAPPED
-        inner = next((x for n in names if (x := getattr(source, n, None)) is not None), None)
-        if inner is None:
+    root = source
+    for _ in range(_MAX_WRAPPERS):
+        if isinstance(source, Mapping):
+            break
+        # Wrappers forward `config`, but a model's own `model` is only its backbone.
+        is_peft = callable(getattr(type(source), "get_base_model", None))
+        names = _WRAPPED if _holds_config(source) else (*_WRAPPED, "model")
+        inners = (getattr(source, name, None) for name in names)
+        inner = next((x for x in inners if x is not None and not isinstance(x, str)), None)
+        if is_peft:
+            inner = source.get_base_model()  # type: ignore[attr-defined]
+        if inner is None or inner is source:
             break
         source = inner
-    return source
+        root = root if is_module(root) else source
+    return root, source
 
 
-def _as_mapping(config: Any) -> Mapping[str, Any]:
+def _holds_config(source: object) -> bool:
+    config = getattr(source, "config", None)
+    if isinstance(config, Mapping):
+        return "model_type" in config
+    return any(hasattr(config, key) for key in ("model_type", "hidden_size", "n_embd"))
+
+
+def config_of(core: Any) -> Mapping[str, Any]:
+    """The keys of a config, or of a model's config."""
+    if is_module(core) and not hasattr(core, "config"):
+        raise UnsupportedModelError(
+            f"{type(core).__name__} has no config to read its shape from",
+            "Pass a config, or flops_per_token, to mfu_agent.init. "
+            "`mfu-agent flops CONFIG_JSON --seq-len N` prints one.",
+        )
+    config = core if isinstance(core, Mapping) else getattr(core, "config", core)
     if isinstance(config, Mapping):
         return config
-    return dict(config.to_dict() if hasattr(config, "to_dict") else getattr(config, "__dict__", {}))
+    if callable(getattr(config, "to_dict", None)):
+        return dict(config.to_dict())
+    if not hasattr(config, "__dict__"):
+        raise ValueError(
+            f"model must be a module, a config, a dict or a path, not {type(config).__name__}."
+        )
+    stated = {**vars(type(config)), **vars(config)}
+    return {key: value for key, value in stated.items() if not key.startswith("_")}
+
+
+def _advice(source: object, core: object) -> str:
+    if isinstance(source, (str, os.PathLike)):
+        path = os.fspath(source)
+    else:
+        path = getattr(getattr(core, "config", core), "_name_or_path", None) or "CONFIG_JSON"
+    return (
+        f"Run `mfu-agent flops {shlex.quote(str(path))} --seq-len N`, which traces a transformers "
+        "model, and pass its flops_per_token to mfu_agent.init."
+    )
