@@ -1,0 +1,69 @@
+"""gRPC options for both ends, and an agent's choice of shard."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+
+from mfu_agent.wire import pb
+from mfu_agent.wire.credentials import ClientCredentials
+from mfu_agent.wire.vocabulary import MAX_REPORT_BYTES
+
+SERVICE = "mfu_agent.wire.v1.TelemetryService"
+HEALTH_SERVICE = "grpc.health.v1.Health"
+
+# Reports are the heartbeat and acknowledgements its answer, so agents send no pings.
+_CLIENT_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),  # http_proxy would capture the channel, even to loopback.
+    ("grpc.use_local_subchannel_pool", 1),  # A connection for each channel.
+    ("grpc.enable_retries", 0),
+    ("grpc.enable_channelz", 0),
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.service_config_disable_resolution", 1),
+)
+SERVER_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # Otherwise a second server would share the port in silence.
+    # Above the limit on a report, so that most oversized ones reach us and are counted.
+    ("grpc.max_receive_message_length", 16 * MAX_REPORT_BYTES),
+    ("grpc.max_concurrent_streams", 256),
+    ("grpc.server.max_pending_requests", 100_000),  # A fleet that comes back all at once.
+    ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    ("grpc.enable_channelz", 0),
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.keepalive_time_ms", 120_000),  # Frees the connections of hosts that died.
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.max_connection_idle_ms", 120_000),
+)
+
+
+def open_channel(address: str, credentials: ClientCredentials, api: Any = grpc) -> Any:
+    """A channel of its own to `address`. `api` is `grpc` or `grpc.aio`."""
+    target, options = f"dns:///{address}", list[tuple[str, Any]](_CLIENT_OPTIONS)
+    if not credentials.tls:
+        return api.insecure_channel(target, options)
+    if credentials.server_name:
+        options.append(("grpc.ssl_target_name_override", credentials.server_name))
+    tls = grpc.ssl_channel_credentials(credentials.ca, credentials.key, credentials.cert)
+    return api.secure_channel(target, tls, options)
+
+
+def report_method(channel: Any) -> Any:
+    return channel.stream_stream(
+        f"/{SERVICE}/Report",
+        request_serializer=pb.ReportRequest.SerializeToString,
+        response_deserializer=pb.ReportResponse.FromString,
+    )
+
+
+def call_metadata(credentials: ClientCredentials) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {credentials.token}"),) if credentials.token else ()
+
+
+def pick_shard(run: str, addresses: Sequence[str]) -> str:
+    """The address that owns `run`, in any order. A new shard takes only its own share of runs."""
+    return max(addresses, key=lambda a: hashlib.sha256(f"{a} {run}".encode()).digest())

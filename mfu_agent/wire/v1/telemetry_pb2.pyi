@@ -1,0 +1,264 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class EndingKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ENDING_KIND_UNSPECIFIED: _ClassVar[EndingKind]
+    ENDING_KIND_EXITED: _ClassVar[EndingKind]
+    ENDING_KIND_EXCEPTION: _ClassVar[EndingKind]
+    ENDING_KIND_SIGNALLED: _ClassVar[EndingKind]
+    ENDING_KIND_KILLED: _ClassVar[EndingKind]
+ENDING_KIND_UNSPECIFIED: EndingKind
+ENDING_KIND_EXITED: EndingKind
+ENDING_KIND_EXCEPTION: EndingKind
+ENDING_KIND_SIGNALLED: EndingKind
+ENDING_KIND_KILLED: EndingKind
+
+class ReportRequest(_message.Message):
+    __slots__ = ("sequence", "identity", "acknowledged", "profile", "totals", "gpu", "activity", "ending")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_FIELD_NUMBER: _ClassVar[int]
+    TOTALS_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    ENDING_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    identity: Identity
+    acknowledged: Totals
+    profile: Profile
+    totals: Totals
+    gpu: GpuReading
+    activity: Activity
+    ending: Ending
+    def __init__(self, sequence: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., acknowledged: _Optional[_Union[Totals, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., gpu: _Optional[_Union[GpuReading, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., ending: _Optional[_Union[Ending, _Mapping]] = ...) -> None: ...
+
+class ReportResponse(_message.Message):
+    __slots__ = ("sequence", "interval_seconds", "figures")
+    class FiguresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    INTERVAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FIGURES_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    interval_seconds: float
+    figures: _containers.ScalarMap[str, float]
+    def __init__(self, sequence: _Optional[int] = ..., interval_seconds: _Optional[float] = ..., figures: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class Identity(_message.Message):
+    __slots__ = ("run", "attempt", "incarnation", "rank", "world_size", "hostname", "job_id", "namespace", "user", "simulated", "process_age_seconds", "agent_version")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    HOSTNAME_FIELD_NUMBER: _ClassVar[int]
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    SIMULATED_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    AGENT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    attempt: str
+    incarnation: str
+    rank: int
+    world_size: int
+    hostname: str
+    job_id: str
+    namespace: str
+    user: str
+    simulated: bool
+    process_age_seconds: float
+    agent_version: str
+    def __init__(self, run: _Optional[str] = ..., attempt: _Optional[str] = ..., incarnation: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., hostname: _Optional[str] = ..., job_id: _Optional[str] = ..., namespace: _Optional[str] = ..., user: _Optional[str] = ..., simulated: bool = ..., process_age_seconds: _Optional[float] = ..., agent_version: _Optional[str] = ...) -> None: ...
+
+class Profile(_message.Message):
+    __slots__ = ("model", "attention", "layout", "model_parallel_size", "pipeline_stage", "replica", "global_scope", "stage_weighted", "precision_source", "requested_precision", "recipe", "quantized_weight_ratio", "gpu_uuid", "gpu_name", "boost_hertz", "tensor_cap_hertz", "unavailable_reason", "owner", "labels", "gpu_provisional", "tokens_unknown")
+    class LayoutEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_STAGE_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    GLOBAL_SCOPE_FIELD_NUMBER: _ClassVar[int]
+    STAGE_WEIGHTED_FIELD_NUMBER: _ClassVar[int]
+    PRECISION_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    REQUESTED_PRECISION_FIELD_NUMBER: _ClassVar[int]
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZED_WEIGHT_RATIO_FIELD_NUMBER: _ClassVar[int]
+    GPU_UUID_FIELD_NUMBER: _ClassVar[int]
+    GPU_NAME_FIELD_NUMBER: _ClassVar[int]
+    BOOST_HERTZ_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_CAP_HERTZ_FIELD_NUMBER: _ClassVar[int]
+    UNAVAILABLE_REASON_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    GPU_PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_UNKNOWN_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    attention: str
+    layout: _containers.ScalarMap[str, int]
+    model_parallel_size: int
+    pipeline_stage: int
+    replica: int
+    global_scope: bool
+    stage_weighted: bool
+    precision_source: str
+    requested_precision: str
+    recipe: str
+    quantized_weight_ratio: float
+    gpu_uuid: str
+    gpu_name: str
+    boost_hertz: float
+    tensor_cap_hertz: float
+    unavailable_reason: str
+    owner: str
+    labels: _containers.ScalarMap[str, str]
+    gpu_provisional: bool
+    tokens_unknown: bool
+    def __init__(self, model: _Optional[str] = ..., attention: _Optional[str] = ..., layout: _Optional[_Mapping[str, int]] = ..., model_parallel_size: _Optional[int] = ..., pipeline_stage: _Optional[int] = ..., replica: _Optional[int] = ..., global_scope: bool = ..., stage_weighted: bool = ..., precision_source: _Optional[str] = ..., requested_precision: _Optional[str] = ..., recipe: _Optional[str] = ..., quantized_weight_ratio: _Optional[float] = ..., gpu_uuid: _Optional[str] = ..., gpu_name: _Optional[str] = ..., boost_hertz: _Optional[float] = ..., tensor_cap_hertz: _Optional[float] = ..., unavailable_reason: _Optional[str] = ..., owner: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., gpu_provisional: bool = ..., tokens_unknown: bool = ...) -> None: ...
+
+class Totals(_message.Message):
+    __slots__ = ("steps", "dropped_steps", "tokens", "model_flops", "step_seconds", "timed_tokens", "wall_seconds", "used_clock_flops", "available_clock_flops", "used_datasheet_flops", "available_datasheet_flops", "used_bf16_flops", "available_bf16_flops", "recomputed_flops", "ceiling_flops", "slow_clock_flops", "fp32_flops", "tf32_flops", "fp16_flops", "bf16_flops", "fp8_flops", "fp4_flops", "energy_joules", "step_counts", "throttle_seconds", "phase_seconds")
+    class PhaseSecondsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_STEPS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TIMED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    USED_CLOCK_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    AVAILABLE_CLOCK_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    USED_DATASHEET_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    AVAILABLE_DATASHEET_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    USED_BF16_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    AVAILABLE_BF16_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTED_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    CEILING_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    SLOW_CLOCK_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    FP32_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    TF32_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    FP16_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    BF16_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    FP8_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    FP4_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    ENERGY_JOULES_FIELD_NUMBER: _ClassVar[int]
+    STEP_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    THROTTLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PHASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    steps: int
+    dropped_steps: int
+    tokens: float
+    model_flops: float
+    step_seconds: float
+    timed_tokens: float
+    wall_seconds: float
+    used_clock_flops: float
+    available_clock_flops: float
+    used_datasheet_flops: float
+    available_datasheet_flops: float
+    used_bf16_flops: float
+    available_bf16_flops: float
+    recomputed_flops: float
+    ceiling_flops: float
+    slow_clock_flops: float
+    fp32_flops: float
+    tf32_flops: float
+    fp16_flops: float
+    bf16_flops: float
+    fp8_flops: float
+    fp4_flops: float
+    energy_joules: float
+    step_counts: _containers.RepeatedScalarFieldContainer[int]
+    throttle_seconds: _containers.RepeatedScalarFieldContainer[float]
+    phase_seconds: _containers.ScalarMap[str, float]
+    def __init__(self, steps: _Optional[int] = ..., dropped_steps: _Optional[int] = ..., tokens: _Optional[float] = ..., model_flops: _Optional[float] = ..., step_seconds: _Optional[float] = ..., timed_tokens: _Optional[float] = ..., wall_seconds: _Optional[float] = ..., used_clock_flops: _Optional[float] = ..., available_clock_flops: _Optional[float] = ..., used_datasheet_flops: _Optional[float] = ..., available_datasheet_flops: _Optional[float] = ..., used_bf16_flops: _Optional[float] = ..., available_bf16_flops: _Optional[float] = ..., recomputed_flops: _Optional[float] = ..., ceiling_flops: _Optional[float] = ..., slow_clock_flops: _Optional[float] = ..., fp32_flops: _Optional[float] = ..., tf32_flops: _Optional[float] = ..., fp16_flops: _Optional[float] = ..., bf16_flops: _Optional[float] = ..., fp8_flops: _Optional[float] = ..., fp4_flops: _Optional[float] = ..., energy_joules: _Optional[float] = ..., step_counts: _Optional[_Iterable[int]] = ..., throttle_seconds: _Optional[_Iterable[float]] = ..., phase_seconds: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class GpuReading(_message.Message):
+    __slots__ = ("sm_clock_hertz", "step_clock_hertz", "step_reasons", "power_watts", "power_limit_watts", "default_power_limit_watts", "temperature_celsius", "lost")
+    SM_CLOCK_HERTZ_FIELD_NUMBER: _ClassVar[int]
+    STEP_CLOCK_HERTZ_FIELD_NUMBER: _ClassVar[int]
+    STEP_REASONS_FIELD_NUMBER: _ClassVar[int]
+    POWER_WATTS_FIELD_NUMBER: _ClassVar[int]
+    POWER_LIMIT_WATTS_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_POWER_LIMIT_WATTS_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_CELSIUS_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    sm_clock_hertz: float
+    step_clock_hertz: float
+    step_reasons: int
+    power_watts: float
+    power_limit_watts: float
+    default_power_limit_watts: float
+    temperature_celsius: float
+    lost: bool
+    def __init__(self, sm_clock_hertz: _Optional[float] = ..., step_clock_hertz: _Optional[float] = ..., step_reasons: _Optional[int] = ..., power_watts: _Optional[float] = ..., power_limit_watts: _Optional[float] = ..., default_power_limit_watts: _Optional[float] = ..., temperature_celsius: _Optional[float] = ..., lost: bool = ...) -> None: ...
+
+class Activity(_message.Message):
+    __slots__ = ("step_age_seconds", "quiet_seconds", "longest_quiet_seconds", "phase", "names_phases", "stopped", "signal_age_seconds", "timer_seconds_per_work", "timer_samples", "milestone_step", "milestone_tokens")
+    STEP_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    QUIET_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_QUIET_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    NAMES_PHASES_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_FIELD_NUMBER: _ClassVar[int]
+    SIGNAL_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TIMER_SECONDS_PER_WORK_FIELD_NUMBER: _ClassVar[int]
+    TIMER_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    MILESTONE_STEP_FIELD_NUMBER: _ClassVar[int]
+    MILESTONE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    step_age_seconds: float
+    quiet_seconds: float
+    longest_quiet_seconds: float
+    phase: str
+    names_phases: bool
+    stopped: bool
+    signal_age_seconds: float
+    timer_seconds_per_work: float
+    timer_samples: int
+    milestone_step: int
+    milestone_tokens: float
+    def __init__(self, step_age_seconds: _Optional[float] = ..., quiet_seconds: _Optional[float] = ..., longest_quiet_seconds: _Optional[float] = ..., phase: _Optional[str] = ..., names_phases: bool = ..., stopped: bool = ..., signal_age_seconds: _Optional[float] = ..., timer_seconds_per_work: _Optional[float] = ..., timer_samples: _Optional[int] = ..., milestone_step: _Optional[int] = ..., milestone_tokens: _Optional[float] = ...) -> None: ...
+
+class Ending(_message.Message):
+    __slots__ = ("kind", "detail", "age_seconds")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    kind: EndingKind
+    detail: str
+    age_seconds: float
+    def __init__(self, kind: _Optional[_Union[EndingKind, str]] = ..., detail: _Optional[str] = ..., age_seconds: _Optional[float] = ...) -> None: ...

@@ -1,0 +1,51 @@
+"""The meaning of the protocol's indexes and bits, and the limits on its fields."""
+
+import math
+
+STEP_BOUNDS_SECONDS = (
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1,
+    2,
+    4,
+    8,
+    15,
+    30,
+    60,
+    120,
+    300,
+    math.inf,
+)
+
+# By bit of NVML's clock event mask, under dcgm-exporter's names. Higher bits count as "other".
+REASONS = (
+    "gpu_idle",
+    "clocks_setting",
+    "power_cap",
+    "hw_slowdown",
+    "sync_boost",
+    "sw_thermal",
+    "hw_thermal",
+    "hw_power_brake",
+    "display_clocks",
+    "other",
+)
+GPU_IDLE = 0x1
+CLOCKS_SETTING = 0x2
+POWER_CAP = 0x4
+HARDWARE_REASONS = 0xE8
+
+MAX_REPORT_BYTES = 64 * 1024
+MAX_WORLD_SIZE = 1 << 20
+MAX_NAME_LENGTH = 256
+MAX_REASON_LENGTH = 1000
+MAX_PHASES = 32
+MAX_LABELS = 8
+
+
+def reason_names(mask: int) -> list[str]:
+    return [name for bit, name in enumerate(REASONS) if mask >> bit & 1]
