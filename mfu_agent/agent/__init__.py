@@ -1,0 +1,1 @@
+"""The process beside each rank: it samples the GPU, keeps totals, and streams them."""

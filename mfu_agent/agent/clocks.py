@@ -1,0 +1,100 @@
+"""Integrates clock samples over steps."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Iterable
+from itertools import pairwise
+
+from mfu_agent.wire.vocabulary import GPU_IDLE, REASONS
+
+Sample = tuple[float, float, int]  # time, clock in Hz, reasons
+Span = tuple[float, float, int]  # share of a step, clock in Hz, reasons
+
+REACH_SECONDS = 3.0  # How far from its own time a sample is believed.
+_MAX_SAMPLES = 18_000  # An hour's worth.
+_RECENT_SECONDS = 5.0
+_RECENT_REASON_SHARE = 0.3
+_OTHER = 1 << len(REASONS) - 1
+
+
+class ClockLog:
+    """The samples that steps yet to be reported may need."""
+
+    def __init__(self) -> None:
+        self._samples: list[Sample] = []
+
+    def extend(self, samples: Iterable[Sample]) -> None:
+        self._samples += [(t, hz, r if r < _OTHER else r % _OTHER | _OTHER) for t, hz, r in samples]
+        del self._samples[:-_MAX_SAMPLES]
+
+    def forget_before(self, time: float) -> None:
+        del self._samples[: bisect_left(self._samples, (time,))]
+
+    def spans(self, start: float, end: float) -> list[Span]:
+        """The clocks of one step, with shares that add up to 1. Empty if they are not known."""
+        first = bisect_left(self._samples, (start,))
+        after = bisect_right(self._samples, (end, math.inf))
+        inside = self._samples[first:after]
+        if not inside:
+            return self._nearest(start, end, first)
+        # Each moment belongs to the nearest sample within the step.
+        times = [sample[0] for sample in inside]
+        edges = [start, *((a + b) / 2 for a, b in pairwise(times)), end]
+        seconds = [
+            min(edges[i + 1], t + REACH_SECONDS) - max(edges[i], t - REACH_SECONDS)
+            for i, t in enumerate(times)
+        ]
+        covered = sum(seconds)
+        if covered <= (end - start) / 2:
+            return []
+        return [(s / covered, hz, r) for s, (_, hz, r) in zip(seconds, inside, strict=True)]
+
+    def _nearest(self, start: float, end: float, index: int) -> list[Span]:
+        middle = (start + end) / 2
+        # A sample of the idle GPU beside a short step says little of the step.
+        near = [
+            (reasons & GPU_IDLE, abs(time - middle), hz, reasons)
+            for time, hz, reasons in self._samples[max(index - 1, 0) : index + 1]
+            if abs(time - middle) <= REACH_SECONDS
+        ]
+        return [(1.0, *min(near)[2:])] if near else []
+
+
+def reason_shares(spans: list[Span]) -> dict[int, float]:
+    """The share of a step under each reason, by bit."""
+    shares: dict[int, float] = {}
+    for share, _, reasons in spans:
+        for bit in range(reasons.bit_length()):
+            if reasons >> bit & 1:
+                shares[bit] = shares.get(bit, 0.0) + share
+    return shares
+
+
+class RecentClock:
+    """The clock over the last few seconds of steps, and at least the last step."""
+
+    def __init__(self) -> None:
+        self._steps: deque[tuple[float, float, float, dict[int, float]]] = deque()
+
+    def add(self, end: float, seconds: float, spans: list[Span], shares: dict[int, float]) -> None:
+        while self._steps and self._steps[0][0] <= end - _RECENT_SECONDS:
+            self._steps.popleft()
+        if spans:
+            self._steps.append((end, seconds, sum(s * hz for s, hz, _ in spans), shares))
+
+    def mean(self) -> tuple[float | None, int]:
+        """The mean clock, and the mask of the reasons that held for a good part of the time."""
+        total = cycles = 0.0
+        by_bit = [0.0] * len(REASONS)
+        for _, seconds, clock_hz, shares in self._steps:
+            total += seconds
+            cycles += seconds * clock_hz
+            for bit, share in shares.items():
+                by_bit[bit] += seconds * share
+        if not total:
+            return None, 0
+        held = (1 << bit for bit, s in enumerate(by_bit) if s >= _RECENT_REASON_SHARE * total)
+        return cycles / total, sum(held)

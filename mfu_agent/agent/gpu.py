@@ -1,0 +1,54 @@
+"""What the agent needs of a GPU, whether NVML or a simulation provides it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+
+class GpuError(Exception):
+    """Its message says what was seen, and what to do."""
+
+
+class GpuLostError(GpuError):
+    """The GPU has fallen off the bus."""
+
+
+@dataclass(frozen=True)
+class GpuHint:
+    """What the trainer knows of its GPU."""
+
+    uuid: str = ""
+    cuda_index: int | None = None
+    local_rank: int | None = None
+
+
+@dataclass(frozen=True)
+class GpuInfo:
+    uuid: str
+    name: str
+    provisional: bool = False
+    sliced: bool = False  # A MIG slice, which has fewer SMs than the device that it is named for.
+
+
+@dataclass(frozen=True)
+class Board:
+    """The readings that change slowly. None is unsupported."""
+
+    power_watts: float | None = None
+    power_limit_watts: float | None = None
+    default_power_limit_watts: float | None = None
+    temperature_celsius: float | None = None
+    energy_joules: float | None = None
+
+
+class Gpu(Protocol):
+    """Any call may block for ever."""
+
+    @property
+    def info(self) -> GpuInfo: ...
+
+    def read_clock(self) -> tuple[float, int]:
+        """The SM clock in Hz, and the mask of clock event reasons. Raises GpuError."""
+
+    def read_board(self) -> Board: ...

@@ -1,0 +1,128 @@
+"""Names the run and the attempt, and finds the job's own aggregator, from the environment."""
+
+from __future__ import annotations
+
+import getpass
+import hashlib
+import os
+import re
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from mfu_agent.address import is_loopback
+from mfu_agent.wire.vocabulary import MAX_NAME_LENGTH
+
+_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_SHELL_JOBS = ("", "bash", "sh", "zsh", "interactive", "wrap", "sbatch")
+
+
+@dataclass(frozen=True)
+class Job:
+    run: str
+    attempt: str
+    hostname: str
+    job_id: str
+    namespace: str
+    user: str
+    one_node: bool
+    master_host: str  # Where rank 0 is. Empty if the launcher does not say.
+    ports: tuple[int, ...]  # For the embedded aggregator, in the order to try them.
+
+
+def find_job(
+    environ: Mapping[str, str], world_size: int, script: str, run: str | None, trainer_pid: int
+) -> Job:
+    def get(*names: str) -> str:
+        return next((environ[n].strip() for n in names if environ.get(n, "").strip()), "")
+
+    master, master_port = get("MASTER_ADDR"), get("MASTER_PORT")
+    local_size = get("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+    one_node = (
+        world_size == 1
+        or local_size == str(world_size)
+        or is_loopback(master)
+        or (not local_size and get("SLURM_STEP_NUM_NODES", "SLURM_NNODES") == "1")
+    )
+    launch = get("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid") if not master_port else ""
+    # Every one-node job may call its master "localhost", so the host tells them apart.
+    place = socket.gethostname() if one_node else master
+    rendezvous = (place, master_port, get("SLURM_JOB_ID"), launch)
+    if world_size == 1 and not master_port:
+        rendezvous = (*rendezvous[:3], str(trainer_pid))
+    # TORCHELASTIC_RESTART_COUNT is left out, since it can differ between the nodes of a launch.
+    step = "" if master_port else get("SLURM_STEP_ID")
+    attempt = _digest(*rendezvous, step, get("SLURM_RESTART_COUNT"), str(world_size))
+    namespace = get("POD_NAMESPACE") or _pod_namespace()
+    kubernetes_job = _kubernetes_job(environ)
+    if not run:
+        run = _launcher_run(environ, script, kubernetes_job, namespace)
+    # Under the ephemeral range, and scattered so that neighbouring master ports don't collide.
+    ports = tuple(10_000 + int(_digest(master_port or attempt, n), 16) % 10_000 for n in "012")
+    return Job(
+        run=clean(run or f"{_stem(script)}-{_digest(*rendezvous)[:6]}"),
+        attempt=attempt,
+        hostname=clean(get("NODE_NAME") or socket.gethostname()),
+        job_id=clean(get("SLURM_JOB_ID") or kubernetes_job),
+        namespace=clean(namespace),
+        user=clean(get("SLURM_JOB_USER", "USER", "LOGNAME") or _login_name()),
+        one_node=one_node,
+        master_host="127.0.0.1" if one_node else master or _first_host(get("SLURM_STEP_NODELIST")),
+        ports=ports if world_size > 1 else (0,),
+    )
+
+
+def clean(text: str, length: int = MAX_NAME_LENGTH) -> str:
+    """`text` as protobuf takes it: valid UTF-8, within a length."""
+    return text[:length].encode(errors="replace").decode()
+
+
+def _launcher_run(environ: Mapping[str, str], script: str, job: str, namespace: str) -> str:
+    if environ.get("SLURM_JOB_ID"):
+        # A requeued job keeps its id. The name alone would merge the jobs of a sweep.
+        name = environ.get("SLURM_JOB_NAME", "")
+        return f"{_stem(script) if name in _SHELL_JOBS else name}-{environ['SLURM_JOB_ID']}"
+    if job:
+        return f"{namespace}/{job}" if namespace else job
+    run_id = environ.get("TORCHELASTIC_RUN_ID", "")
+    return "" if run_id.lower() == "none" or _UUID.fullmatch(run_id) else run_id
+
+
+def _kubernetes_job(environ: Mapping[str, str]) -> str:
+    if "KUBERNETES_SERVICE_HOST" not in environ:
+        return ""
+    if environ.get("JOB_NAME"):
+        return environ["JOB_NAME"]
+    # Operators name the first pod JOB-master-0, JOB-worker-0, JOB-node-0-0 or JOB-0.
+    pod = environ.get("PET_MASTER_ADDR") or environ.get("MASTER_ADDR", "")
+    match = re.fullmatch(r"(.+?)(-(master|worker|node|launcher))?(-0)+", pod.split(".")[0])
+    return match[1] if match else ""
+
+
+def _first_host(node_list: str) -> str:
+    """The first name of a Slurm list such as `gpu[03-05,09],other`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def _stem(script: str) -> str:
+    return "python" if script in ("", "-", "-c", "-m") else os.path.splitext(script)[0]
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _pod_namespace() -> str:
+    try:
+        return _NAMESPACE_FILE.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _login_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return ""
