@@ -1,0 +1,62 @@
+"""Sorts an attempt's ranks by state, once for each review."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from mfu_agent.aggregator.rank import Rank
+
+
+@dataclass
+class Census:
+    world_size: int
+    running: list[Rank] = field(default_factory=list)
+    starting: list[Rank] = field(default_factory=list)  # Heard from, with no step yet.
+    silent: list[Rank] = field(default_factory=list)
+    ended: list[Rank] = field(default_factory=list)
+    stepped: list[Rank] = field(default_factory=list)  # In any state, by rank.
+    # Running ranks that do the same work on the same GPU model.
+    peers: list[list[Rank]] = field(default_factory=list)
+    # False when used FLOPs follow pipeline stages, and some stages are not seen.
+    stages_balanced: bool = True
+
+    @property
+    def coverage(self) -> float:
+        return len(self.stepped) / self.world_size
+
+    def quantized_weight_ratio(self) -> float | None:
+        """The mean over pipeline stages."""
+        by_stage = {rank.profile.pipeline_stage: rank.profile for rank in self.stepped}
+        known = [p for p in by_stage.values() if p.HasField("quantized_weight_ratio")]
+        return fmean(profile.quantized_weight_ratio for profile in known) if known else None
+
+    def counts(self) -> dict[str, int]:
+        counts = {n: len(getattr(self, n)) for n in ("running", "starting", "silent", "ended")}
+        return {**counts, "missing": self.world_size - sum(counts.values())}
+
+
+def take_census(ranks: Iterable[Rank], world_size: int, interval: float, now: float) -> Census:
+    census = Census(world_size)
+    peers: defaultdict[tuple[int, str], list[Rank]] = defaultdict(list)
+    for rank in ranks:
+        if rank.sums.steps:
+            census.stepped.append(rank)
+        if rank.departure:
+            census.ended.append(rank)
+        elif rank.is_silent(now, interval):
+            census.silent.append(rank)
+        elif rank.sums.steps:
+            census.running.append(rank)
+            peers[rank.profile.pipeline_stage, rank.profile.gpu_name].append(rank)
+        else:
+            census.starting.append(rank)
+    census.peers = list(peers.values())
+    weighted = [rank.profile for rank in census.stepped if rank.profile.stage_weighted]
+    if weighted:
+        stages = Counter(p.pipeline_stage for p in weighted if p.precision_source != "unknown")
+        even = len(set(stages.values())) == 1
+        census.stages_balanced = even and len(stages) == weighted[0].layout.get("pp", 1)
+    return census

@@ -1,0 +1,103 @@
+"""Refuses reports that can't be true. Nothing of a refused report is kept."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from operator import attrgetter
+
+from mfu_agent.wire import pb
+from mfu_agent.wire import vocabulary as limits
+
+REFUSAL_REASONS = ("unauthenticated", "invalid", "limit", "other_job", "superseded", "unreadable")
+_LARGEST = 1e40
+_LABEL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
+_LAYOUT_KEYS = {"tp", "pp", "cp", "ep", "dp"}
+_identity_names = attrgetter(
+    "run", "attempt", "incarnation", "hostname", "job_id", "namespace", "user", "agent_version"
+)
+_profile_names = attrgetter(
+    *("model", "attention", "precision_source", "requested_precision", "recipe"),
+    *("gpu_uuid", "gpu_name", "owner"),
+)
+_gpu_numbers = attrgetter(
+    *("sm_clock_hertz", "step_clock_hertz", "power_watts", "power_limit_watts"),
+    *("default_power_limit_watts", "temperature_celsius"),
+)
+_activity_numbers = attrgetter(
+    *("step_age_seconds", "quiet_seconds", "longest_quiet_seconds", "signal_age_seconds"),
+    *("timer_seconds_per_work", "milestone_tokens"),
+)
+
+
+class RefusedError(Exception):
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+def check_numbers(numbers: Sequence[float], problem: str) -> None:
+    # A NaN can hide from min, but not from sum.
+    if numbers and not (sum(numbers) < _LARGEST and min(numbers) >= 0):
+        raise RefusedError("invalid", problem)
+
+
+def check_identity(identity: pb.Identity) -> None:
+    if not (identity.run and identity.incarnation):
+        raise RefusedError("invalid", "a stream's first report must name its run and incarnation")
+    _check_names(_identity_names(identity))
+    if not identity.rank < identity.world_size <= limits.MAX_WORLD_SIZE:
+        raise RefusedError(
+            "invalid",
+            f"rank {identity.rank} of {identity.world_size} is impossible (the largest world "
+            f"is {limits.MAX_WORLD_SIZE})",
+        )
+    check_numbers([identity.process_age_seconds], "the process's age is negative or not finite")
+
+
+def check_profile(profile: pb.Profile) -> None:
+    _check_names([*_profile_names(profile), *profile.labels.values()])
+    if len(profile.unavailable_reason) > limits.MAX_REASON_LENGTH:
+        raise RefusedError("invalid", f"a reason is over {limits.MAX_REASON_LENGTH} characters")
+    if len(profile.labels) > limits.MAX_LABELS:
+        raise RefusedError("limit", f"a run may have {limits.MAX_LABELS} labels")
+    if not all(_LABEL_NAME.fullmatch(name) for name in profile.labels):
+        raise RefusedError("invalid", "a label's name must be letters, digits and underscores")
+    for name in set(profile.layout) - _LAYOUT_KEYS:
+        del profile.layout[name]  # A newer agent's.
+    clocks = [profile.boost_hertz, profile.tensor_cap_hertz]
+    check_numbers([*clocks, profile.quantized_weight_ratio], "a clock or share is impossible")
+    if any(0 < clock < 1e6 for clock in clocks):
+        raise RefusedError("invalid", "a rated clock is under 1 MHz")
+
+
+def check_state(report: pb.ReportRequest) -> None:
+    activity, ending = report.activity, report.ending
+    numbers = (*_gpu_numbers(report.gpu), *_activity_numbers(activity), ending.age_seconds)
+    check_numbers(numbers, "a reading or an age is negative or not finite")
+    _check_names((activity.phase, ending.detail))
+
+
+def check_lists(totals: pb.Totals, before: pb.Totals) -> None:
+    """The totals that are lists or maps, against their earlier values."""
+    problem = "a total is negative, not finite, or smaller than before"
+    phases, throttles = totals.phase_seconds, totals.throttle_seconds
+    if len(throttles) > 64 or len(totals.step_counts) > 64:
+        raise RefusedError("invalid", "a list of totals is over 64 long")
+    check_numbers(throttles[:], problem)
+    if throttles != before.throttle_seconds:
+        now, then = throttles[:], before.throttle_seconds[:]
+        if len(now) < len(then) or any(map(float.__lt__, now, then)):
+            raise RefusedError("invalid", problem)
+    if phases or before.phase_seconds:
+        if len(phases) > limits.MAX_PHASES:
+            raise RefusedError("limit", f"a rank may name {limits.MAX_PHASES} phases")
+        seconds = dict(phases)
+        _check_names(list(seconds))
+        grown = [seconds.get(name, 0.0) - old for name, old in before.phase_seconds.items()]
+        check_numbers([*seconds.values(), *grown], problem)
+
+
+def _check_names(names: Sequence[str]) -> None:
+    if max(map(len, names), default=0) > limits.MAX_NAME_LENGTH:
+        raise RefusedError("invalid", f"a name is over {limits.MAX_NAME_LENGTH} characters")

@@ -1,0 +1,129 @@
+"""A run's ratios over some period, and the breakdown of what it loses."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from mfu_agent.aggregator.sums import Sums, quotient
+from mfu_agent.devices import PRECISIONS
+from mfu_agent.wire import pb
+
+_RATES = ("mfu", "mfu_datasheet", "mfu_bf16", "hfu", "goodput", "tokens_per_second")
+HEADLINES = (*_RATES, "step_seconds")
+
+
+@dataclass(frozen=True)
+class Loss:
+    part: str
+    ratio: float
+    phase: str = ""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """How one rank spent a period."""
+
+    wall_seconds: float = 0.0
+    step_seconds: float = 0.0
+    steps: int = 0
+    phase_seconds: Mapping[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def between(cls, then: pb.Totals, now: pb.Totals) -> Timeline:
+        phases = {n: s - then.phase_seconds.get(n, 0.0) for n, s in now.phase_seconds.items()}
+        return cls(
+            now.wall_seconds - then.wall_seconds,
+            now.step_seconds - then.step_seconds,
+            sum(now.step_counts) - sum(then.step_counts),
+            phases,
+        )
+
+    @property
+    def goodput(self) -> float | None:
+        return quotient(self.step_seconds, max(self.wall_seconds, self.step_seconds))
+
+
+@dataclass(frozen=True)
+class Figures:
+    """None is unknown."""
+
+    mfu: float | None = None
+    mfu_datasheet: float | None = None
+    mfu_bf16: float | None = None
+    hfu: float | None = None
+    goodput: float | None = None
+    tokens_per_second: float | None = None
+    step_seconds: float | None = None
+    of_peak: float | None = None  # MFU against the best peak known. It can't truly pass 1.
+    precision: Mapping[str, float] = field(default_factory=dict)
+
+    def headlines(self) -> dict[str, float]:
+        return {name: value for name in HEADLINES if (value := getattr(self, name)) is not None}
+
+    @property
+    def implausible(self) -> bool:
+        return (self.of_peak or 0.0) > 1
+
+    def stalled(self) -> Figures:
+        zeros = {name: 0.0 for name in _RATES if getattr(self, name) is not None}
+        return dataclasses.replace(self, **zeros)  # type: ignore[arg-type]
+
+
+def compute_figures(
+    sums: Sums, timeline: Timeline, token_share: float | None, precision_seen: bool
+) -> Figures:
+    """`token_share` is the part of the run whose tokens are known, or None if none are."""
+    rate = quotient(sums.timed_tokens, sums.step_seconds)
+    figures = Figures(
+        mfu_bf16=quotient(*sums.pair("bf16")),
+        goodput=timeline.goodput,
+        tokens_per_second=None if rate is None or token_share is None else rate * token_share,
+        step_seconds=quotient(timeline.step_seconds, timeline.steps),
+    )
+    if not precision_seen or not sums.available_datasheet_flops:
+        # No precision runs at more than 8 times the 16-bit rate.
+        figures = dataclasses.replace(figures, of_peak=(figures.mfu_bf16 or 0.0) / 8)
+    if not precision_seen:
+        return figures
+    mfu = quotient(*sums.pair("clock"))
+    again = quotient(sums.recomputed_flops, sums.used_datasheet_flops) or 0.0
+    flops = {name: getattr(sums, f"{name}_flops") for name in PRECISIONS}
+    return dataclasses.replace(
+        figures,
+        mfu=mfu,
+        mfu_datasheet=quotient(*sums.pair("datasheet")),
+        hfu=None if mfu is None else mfu * (1 + again),
+        of_peak=mfu or quotient(sums.used_datasheet_flops, sums.ceiling_flops) or figures.of_peak,
+        precision={name: f / sum(flops.values()) for name, f in flops.items() if f > 0},
+    )
+
+
+def break_down(sums: Sums, timeline: Timeline, waiting: float) -> list[Loss]:
+    """Splits the peak over wall time into parts that are never negative and add up to 1.
+
+    `waiting` is the estimated share of step time spent waiting for the slowest GPU.
+    """
+    goodput = timeline.goodput
+    if goodput is None or not sums.ceiling_flops > 0:
+        return []
+    slow = min(sums.slow_clock_flops / sums.ceiling_flops, 1.0)
+    claims = {
+        "useful": sums.used_datasheet_flops / sums.ceiling_flops,
+        "recomputation": sums.recomputed_flops / sums.ceiling_flops,
+        "clocks": slow,
+        "waiting": waiting * (1 - slow),
+        "rest": 1.0,
+    }
+    losses, left = [], 1.0
+    for part, claim in claims.items():  # What is measured is served before what is estimated.
+        share = max(min(claim, left), 0.0)
+        losses.append(Loss(part, share * goodput))
+        left -= share
+    outside = max(timeline.wall_seconds - timeline.step_seconds, 0.0)
+    phases = {name: s for name, s in sorted(timeline.phase_seconds.items()) if s > 0}
+    named = sum(phases.values())
+    per_second = (1 - goodput) / max(named, outside, 1e-12)
+    losses += [Loss("phase", seconds * per_second, name) for name, seconds in phases.items()]
+    return [*losses, Loss("between_steps", max(1 - goodput - named * per_second, 0.0))]

@@ -1,0 +1,135 @@
+"""The gRPC services: reports, and health checking."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import logging
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+from google.protobuf.wrappers_pb2 import Int32Value, StringValue
+
+from mfu_agent.aggregator.checks import RefusedError
+from mfu_agent.aggregator.cluster import Cluster
+from mfu_agent.wire import pb
+from mfu_agent.wire.connection import HEALTH_SERVICE, SERVICE
+from mfu_agent.wire.vocabulary import MAX_REPORT_BYTES
+
+log = logging.getLogger(__name__)
+
+_STATUS = {
+    "unauthenticated": grpc.StatusCode.UNAUTHENTICATED,
+    "invalid": grpc.StatusCode.INVALID_ARGUMENT,
+    "unreadable": grpc.StatusCode.INVALID_ARGUMENT,
+    "limit": grpc.StatusCode.RESOURCE_EXHAUSTED,
+    "other_job": grpc.StatusCode.PERMISSION_DENIED,
+    "superseded": grpc.StatusCode.ABORTED,
+}
+_FIRST_REPORT_SECONDS = 60.0
+_LEAST_GAP_SECONDS = 0.01  # A stream that floods is slowed to this.
+_LOG_GAP_SECONDS = 60.0
+_SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3  # grpc.health.v1's ServingStatus
+_EOF: Any = grpc.aio.EOF  # type: ignore[attr-defined,unused-ignore]
+
+
+def has_token(authorization: str | bytes, token: str) -> bool:
+    if isinstance(authorization, str):
+        authorization = authorization.encode(errors="replace")
+    return not token or hmac.compare_digest(authorization, f"Bearer {token}".encode())
+
+
+class Ingest:
+    def __init__(self, cluster: Cluster, token: str) -> None:
+        self.stopping = asyncio.Event()
+        self._cluster, self._token = cluster, token
+        self._logged_at: dict[str, float] = {}
+
+    def handlers(self) -> list[Any]:
+        # Health's two messages have the layout of these wrappers. Its own package would narrow
+        # the protobuf versions that we can be installed beside.
+        codec: tuple[Any, Any] = (StringValue.FromString, Int32Value.SerializeToString)
+        health: dict[str, Any] = {
+            "Check": grpc.unary_unary_rpc_method_handler(self._check, *codec),
+            "Watch": grpc.unary_stream_rpc_method_handler(self._watch, *codec),
+        }
+        report: dict[str, Any] = {"Report": grpc.stream_stream_rpc_method_handler(self._report)}
+        return [
+            grpc.method_handlers_generic_handler(SERVICE, report),
+            grpc.method_handlers_generic_handler(HEALTH_SERVICE, health),
+        ]
+
+    async def _report(self, _requests: Any, context: Any) -> None:
+        try:
+            await self._converse(context)
+        except RefusedError as error:
+            self._cluster.refusals[error.reason] += 1
+            now = self._cluster.clock()
+            if now - self._logged_at.get(error.reason, -_LOG_GAP_SECONDS) >= _LOG_GAP_SECONDS:
+                self._logged_at[error.reason] = now
+                level = (
+                    logging.DEBUG
+                    if error.reason in ("other_job", "superseded")
+                    else logging.WARNING
+                )
+                log.log(level, "refused an agent at %s: %s", context.peer(), error)
+            await context.abort(_STATUS[error.reason], str(error))
+
+    async def _converse(self, context: Any) -> None:
+        cluster = self._cluster
+        if not has_token(dict(context.invocation_metadata()).get("authorization", ""), self._token):
+            raise RefusedError(
+                "unauthenticated", "the secret (MFU_AGENT_TOKEN) is missing or wrong"
+            )
+        try:
+            data = await asyncio.wait_for(context.read(), _FIRST_REPORT_SECONDS)
+        except asyncio.TimeoutError:
+            raise RefusedError("superseded", "no first report came") from None
+        if data is _EOF:
+            return
+        report = _parse(data)
+        rank, attempt = cluster.connect(report)
+        try:
+            while True:
+                response = pb.ReportResponse(
+                    sequence=report.sequence,
+                    interval_seconds=attempt.interval_seconds,
+                    figures=attempt.headlines,
+                )
+                heard_at = rank.heard_at
+                await context.write(response.SerializeToString())
+                data = await context.read()
+                if data is _EOF:
+                    return
+                report = _parse(data)
+                cluster.receive(rank, attempt, report)
+                if rank.departure:
+                    cluster.refresh()  # So that the last answer has the final figures.
+                if rank.heard_at - heard_at < _LEAST_GAP_SECONDS:
+                    await asyncio.sleep(_LEAST_GAP_SECONDS)
+        except (grpc.aio.BaseError, RuntimeError):
+            return  # The agent left while it was being answered.
+        finally:
+            cluster.disconnect(rank)
+
+    async def _check(self, request: StringValue, context: Any) -> Int32Value:
+        if request.value not in ("", SERVICE):
+            await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
+        return Int32Value(value=_NOT_SERVING if self.stopping.is_set() else _SERVING)
+
+    async def _watch(self, request: StringValue, context: Any) -> None:
+        known = request.value in ("", SERVICE)
+        await context.write(Int32Value(value=_SERVING if known else _SERVICE_UNKNOWN))
+        await self.stopping.wait()
+        if known:
+            await context.write(Int32Value(value=_NOT_SERVING))
+
+
+def _parse(data: bytes) -> pb.ReportRequest:
+    if len(data) > MAX_REPORT_BYTES:
+        raise RefusedError("limit", f"a report may be {MAX_REPORT_BYTES} bytes long")
+    try:
+        return pb.ReportRequest.FromString(data)
+    except DecodeError:
+        raise RefusedError("unreadable", "the report is not a ReportRequest") from None

@@ -1,0 +1,79 @@
+"""Every metric's name, type, labels and help."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Metric(NamedTuple):
+    name: str
+    labels: tuple[str, ...]
+    help: str
+
+    @property
+    def type(self) -> str:
+        if self.name == "mfu_step_seconds":
+            return "histogram"
+        return "counter" if self.name.endswith("_total") else "gauge"
+
+
+_RUN = ("run",)
+GPU_LABELS = ("run", "rank", "hostname", "UUID")
+_INFO = (
+    *("run", "model", "layout", "gpu", "attention", "token_scope", "precision_source"),
+    *("requested_precision", "recipe", "user", "owner", "job_id", "job_namespace", "simulated"),
+)
+_FINDING = ("run", "kind", "severity", "reason", "hostname", "rank", "UUID")
+
+# fmt: off
+_ROWS = (
+    ("mfu_ratio", _RUN, "MFU against the peak at the measured clock and observed precision."),
+    ("mfu_datasheet_ratio", _RUN, "MFU against the peak at boost and the observed precision."),
+    ("mfu_bf16_ratio", _RUN, "MFU against the 16-bit peak at boost. It can pass 1 under FP8."),
+    ("mfu_baseline_ratio", _RUN, "The usual mfu_bf16_ratio, which drops are measured from."),
+    ("mfu_hardware_ratio", _RUN, "HFU: mfu_ratio with recomputation counted as work."),
+    ("mfu_goodput_ratio", _RUN, "The share of wall time inside steps."),
+    ("mfu_tokens_per_second", _RUN, "Tokens for each second inside steps."),
+    ("mfu_precision_ratio", ("run", "precision"), "The share of model FLOPs run at a precision."),
+    ("mfu_quantized_weight_ratio", _RUN, "The share of weights stored in FP8 or FP4."),
+    ("mfu_loss_ratio", ("run", "part", "phase"),
+     "Where the peak over wall time goes. A run's parts add up to 1."),
+    ("mfu_tokens_total", _RUN, "Tokens trained on."),
+    ("mfu_steps_total", _RUN, "Optimizer steps."),
+    ("mfu_dropped_steps_total", _RUN, "Steps dropped for bad input, on the rank with most."),
+    ("mfu_model_flops_total", _RUN, "Model FLOPs, forward and backward."),
+    ("mfu_used_flops_total", ("run", "basis"), "The numerator of MFU, in 16-bit equivalents."),
+    ("mfu_available_flops_total", ("run", "basis"), "The denominator of MFU."),
+    ("mfu_step_seconds", _RUN, "The length of steps."),
+    ("mfu_wall_seconds_total", _RUN, "Wall time from the first step on: goodput's denominator."),
+    ("mfu_phase_seconds_total", ("run", "phase"), "Time in named phases."),
+    ("mfu_last_step_timestamp_seconds", _RUN, "When the last step ended."),
+    ("mfu_run_info", _INFO, "Always 1. The user's own labels are added as label_NAME."),
+    ("mfu_run_state", ("run", "state"), "1 for the state that the run is in."),
+    ("mfu_ranks", ("run", "state"), "Ranks that are running, starting, silent, ended or missing."),
+    ("mfu_finding", _FINDING, "1 while a finding is open."),
+    ("mfu_finding_cost_ratio", _FINDING, "The share of throughput that a finding takes."),
+    ("mfu_throttled_gpus", _RUN, "How many of the run's GPUs are throttled."),
+    ("mfu_boost_spread_ratio", ("run", "percentile"), "Percentiles of mfu_gpu_boost_ratio."),
+    ("mfu_cluster_ratio", (), "mfu_ratio of all runs, less simulated and implausible ones."),
+    ("mfu_cluster_used_flops_total", ("basis",), "mfu_used_flops_total of those runs."),
+    ("mfu_cluster_available_flops_total", ("basis",), "mfu_available_flops_total of those runs."),
+    ("mfu_gpu_sm_clock_hertz", GPU_LABELS, "The newest SM clock sample."),
+    ("mfu_gpu_boost_clock_hertz", GPU_LABELS, "The clock that the datasheet peak is rated at."),
+    ("mfu_gpu_boost_ratio", GPU_LABELS, "The SM clock during recent steps, over boost."),
+    ("mfu_gpu_power_watts", GPU_LABELS, "Power drawn."),
+    ("mfu_gpu_power_limit_watts", GPU_LABELS, "The power limit in force."),
+    ("mfu_gpu_temperature_celsius", GPU_LABELS, "The GPU's temperature."),
+    ("mfu_gpu_energy_joules_total", GPU_LABELS, "Energy drawn while the rank ran."),
+    ("mfu_gpu_throttled", (*GPU_LABELS, "reason"), "1 while the GPU is found to be throttled."),
+    ("mfu_gpu_throttle_seconds_total", (*GPU_LABELS, "reason"),
+     "Step time under one of NVML's clock event reasons."),
+    ("mfu_aggregator_info", ("version",), "Always 1."),
+    ("mfu_aggregator_runs", (), "Runs held, ended ones too."),
+    ("mfu_aggregator_ranks", (), "Ranks held, ended ones too."),
+    ("mfu_aggregator_reports_total", (), "Reports taken."),
+    ("mfu_aggregator_refused_total", ("reason",), "Streams that were ended with an error."),
+)
+# fmt: on
+
+METRICS = {row[0]: Metric(*row) for row in _ROWS}

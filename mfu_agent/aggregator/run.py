@@ -1,0 +1,90 @@
+"""A run: a stable name, over all its attempts."""
+
+from __future__ import annotations
+
+import logging
+
+from mfu_agent.aggregator.attempt import Attempt
+from mfu_agent.aggregator.findings import Finding
+from mfu_agent.aggregator.history import History
+from mfu_agent.aggregator.tally import Tally, add_up
+
+log = logging.getLogger(__name__)
+
+MAX_RETIRED = 4
+_CARRY_SECONDS = 300.0  # A failure stays on view this long after a restart, so that it alerts.
+
+
+class Run:
+    def __init__(self, name: str, attempt: Attempt) -> None:
+        self.name = name
+        self.current = attempt
+        self.attempts = 1
+        self.pending: list[Attempt] = []  # Newer, while it is not clear that `current` is over.
+        self.retired: list[Attempt] = []  # Older, while their last reports may still come.
+        self.twins: list[Run] = []
+        self.history = History()
+        self._logged_state = "running"
+        self._old_totals: Tally = {}
+        self._old_counters: Tally = {}
+
+    def begin(self, attempt: Attempt, now: float) -> None:
+        self.current.review(self.name, now, final=True)
+        self.log_state()
+        self.current.retired_at = now
+        self.retired.append(self.current)
+        self.current = attempt
+        self.attempts += 1
+        log.info(
+            "run %s: attempt %d began, with %d ranks", self.name, self.attempts, attempt.world_size
+        )
+
+    def fold(self, attempt: Attempt) -> None:
+        """Keeps only the sums of a retired attempt."""
+        self.retired.remove(attempt)
+        self._old_totals = add_up([self._old_totals, attempt.totals])
+        self._old_counters = add_up([self._old_counters, attempt.counters])
+
+    def log_state(self) -> None:
+        if self.current.state != self._logged_state:
+            self._logged_state = self.current.state
+            log.info("run %s: %s", self.name, self.current.state)
+
+    def totals(self) -> Tally:
+        return add_up([self._old_totals, *(a.totals for a in (*self.retired, self.current))])
+
+    def counters(self) -> Tally:
+        return add_up([self._old_counters, *(a.counters for a in (*self.retired, self.current))])
+
+    def findings(self, now: float) -> list[Finding]:
+        """The open ones, worst first."""
+        found = list(self.current.examiner.open.values())
+        last = self.retired[-1] if self.retired else None
+        if last and not self.current.ended_at and now - (last.retired_at or 0) < _CARRY_SECONDS:
+            kinds = {"rank_lost", "gpu_lost"} - {finding.kind for finding in found}
+            found += [finding for finding in last.examiner.open.values() if finding.kind in kinds]
+        return sorted(found, key=Finding.order)
+
+    def info(self) -> dict[str, str]:
+        identity, profile = self.current.lead.identity, self.current.lead.profile
+        layout = dict(profile.layout)
+        if not layout:
+            size = max(profile.model_parallel_size, 1)
+            layout = {"mp": size} if size > 1 else {}
+            layout["dp"] = max(identity.world_size // size, 1)
+        order = ("tp", "pp", "cp", "ep", "mp", "dp")
+        return {
+            "model": profile.model,
+            "layout": " ".join(f"{name}={layout[name]}" for name in order if name in layout),
+            "gpu": profile.gpu_name,
+            "attention": profile.attention,
+            "token_scope": "global" if profile.global_scope else "replica",
+            "precision_source": profile.precision_source,
+            "requested_precision": profile.requested_precision,
+            "recipe": profile.recipe,
+            "user": identity.user,
+            "owner": profile.owner or identity.user,
+            "job_id": identity.job_id,
+            "job_namespace": identity.namespace,
+            "simulated": "true" if identity.simulated else "false",
+        }

@@ -1,0 +1,46 @@
+"""The aggregator's certificates and secrets."""
+
+from __future__ import annotations
+
+import ssl
+from dataclasses import dataclass, field
+
+import grpc
+
+from mfu_agent.wire.credentials import read_pem
+
+
+@dataclass(frozen=True)
+class Security:
+    token: str = field(default="", repr=False)
+    http_token: str = field(default="", repr=False)
+    grpc_tls: grpc.ServerCredentials | None = None
+    http_tls: ssl.SSLContext | None = None
+
+
+def load_grpc_tls(cert: str, key: str, client_ca: str) -> grpc.ServerCredentials | None:
+    """From file names. With `client_ca`, agents must show a certificate. Raises ValueError."""
+    if load_tls("grpc", cert, key) is None:  # gRPC itself would only fail to bind.
+        if client_ca:
+            raise ValueError("--grpc-tls-client-ca needs --grpc-tls-cert and --grpc-tls-key.")
+        return None
+    pair = (read_pem(key, "--grpc-tls-key") or b"", read_pem(cert, "--grpc-tls-cert") or b"")
+    authority = read_pem(client_ca, "--grpc-tls-client-ca")
+    return grpc.ssl_server_credentials([pair], authority, require_client_auth=bool(authority))
+
+
+def load_tls(side: str, cert: str, key: str) -> ssl.SSLContext | None:
+    """Raises ValueError."""
+    if not cert and not key:
+        return None
+    flags = f"--{side}-tls-cert and --{side}-tls-key"
+    if not (read_pem(cert, f"--{side}-tls-cert") and read_pem(key, f"--{side}-tls-key")):
+        raise ValueError(f"Give {flags} together.")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(cert, key, password="")
+    except OSError as error:
+        raise ValueError(
+            f"{flags} are not a certificate and its unencrypted key: {error}"
+        ) from None
+    return context

@@ -1,0 +1,143 @@
+"""Serves a Cluster over gRPC and HTTP, and reviews it once a second."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
+
+import grpc
+from aiohttp import web
+
+from mfu_agent.address import is_loopback, join_address
+from mfu_agent.aggregator.cluster import Cluster
+from mfu_agent.aggregator.ingest import Ingest
+from mfu_agent.aggregator.security import Security
+from mfu_agent.aggregator.web import make_app
+from mfu_agent.wire.connection import SERVER_OPTIONS
+
+T = TypeVar("T")
+_REVIEW_SECONDS = 1.0
+_FROZEN_SECONDS = 5.0
+_TURN_SECONDS = 0.02
+
+
+class ListenError(ValueError):
+    """An address can't be listened on."""
+
+
+class Server:
+    """To be made inside a running event loop."""
+
+    def __init__(self, cluster: Cluster, security: Security) -> None:
+        self.cluster, self._security = cluster, security
+        self.grpc_address = self.url = ""
+        self._hosts: dict[str, str] = {}
+        self._ingest = Ingest(cluster, security.token)
+        self._grpc = grpc.aio.server(handlers=self._ingest.handlers(), options=SERVER_OPTIONS)
+        app = make_app(cluster, security.http_token, self._ingest.stopping)
+        self._http = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
+        self._reviewing: asyncio.Task[None] | None = None
+
+    async def listen_grpc(self, host: str, port: int) -> None:
+        _bind("gRPC", host, port).close()  # gRPC would not say why it can't.
+        address, tls = join_address(host, port), self._security.grpc_tls
+        try:
+            if tls is None:
+                port = self._grpc.add_insecure_port(address)
+            else:
+                port = self._grpc.add_secure_port(address, tls)
+        except RuntimeError:
+            raise ListenError(f"Can't listen for gRPC on {address}") from None
+        await self._grpc.start()
+        self.grpc_address, self._hosts["gRPC"] = join_address(host, port), host
+        self._reviewing = asyncio.create_task(self._review())
+
+    async def listen_http(self, host: str, port: int) -> None:
+        listener, tls = _bind("HTTP", host, port), self._security.http_tls
+        await self._http.setup()
+        await web.SockSite(self._http, listener, ssl_context=tls).start()
+        self._hosts["HTTP"] = host
+        host = socket.gethostname() if host in ("0.0.0.0", "::") else host
+        self.url = f"http{'s' if tls else ''}://{join_address(host, listener.getsockname()[1])}"
+
+    def exposed(self) -> str:
+        """A warning about what listens beyond loopback with neither TLS nor a secret, or ""."""
+        security, problems = self._security, []
+        if not (is_loopback(self._hosts["gRPC"]) or security.token or security.grpc_tls):
+            problems.append(f"gRPC on {self.grpc_address} (set MFU_AGENT_TOKEN)")
+        if not (is_loopback(self._hosts["HTTP"]) or security.http_token or security.http_tls):
+            problems.append(f"HTTP on {self.url} (set MFU_AGENT_HTTP_TOKEN)")
+        if not problems:
+            return ""
+        return f"listening beyond loopback with no TLS and no secret: {' and '.join(problems)}"
+
+    async def stop(self) -> None:
+        self._ingest.stopping.set()
+        if self._reviewing:
+            self._reviewing.cancel()
+            await self._grpc.stop(0.1)
+        if self.url:
+            await self._http.cleanup()
+
+    async def _review(self) -> None:
+        while True:
+            began = time.monotonic()
+            await asyncio.sleep(_REVIEW_SECONDS)
+            if time.monotonic() - began > _FROZEN_SECONDS:
+                # The silence was ours. Let the agents be heard before they are judged.
+                await asyncio.sleep(_FROZEN_SECONDS)
+            began = time.monotonic()
+            for _ in self.cluster.review():
+                if time.monotonic() - began > _TURN_SECONDS:
+                    await asyncio.sleep(0.001)
+                    began = time.monotonic()
+
+
+class ServerThread:
+    """A Server on a thread of its own, for a process that has other work."""
+
+    def __init__(self, cluster: Cluster, security: Security) -> None:
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="aggregator", daemon=True).start()
+        self.server = self.call(lambda: Server(cluster, security))
+
+    def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def listen(
+        self,
+        listen: Callable[[str, int], Coroutine[Any, Any, None]],
+        host: str,
+        ports: Sequence[int],
+    ) -> None:
+        """Calls one of the server's `listen_` methods with the first port that is free."""
+        for port in ports[:-1]:
+            with contextlib.suppress(ListenError):
+                return self.wait_for(listen(host, port))
+        self.wait_for(listen(host, ports[-1]))
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Runs `function` where it may touch the cluster."""
+
+        async def work() -> T:
+            return function()
+
+        return self.wait_for(work())
+
+
+def _bind(what: str, host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        both = host == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(address[:2], family=family, backlog=1024, dualstack_ipv6=both)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise ListenError(
+            f"Can't listen for {what} on {join_address(host, port)}: {cause}"
+        ) from None

@@ -1,0 +1,80 @@
+"""The plain numbers of Totals as a vector, and windows over anything cumulative."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from operator import attrgetter, sub
+from typing import Generic, NamedTuple, TypeVar
+
+from mfu_agent.wire import pb
+
+BASES = ("clock", "datasheet", "bf16")
+
+
+class Sums(NamedTuple):
+    """Fields of Totals, for one rank or added over many."""
+
+    steps: float = 0.0
+    dropped_steps: float = 0.0
+    tokens: float = 0.0
+    model_flops: float = 0.0
+    step_seconds: float = 0.0
+    timed_tokens: float = 0.0
+    wall_seconds: float = 0.0
+    used_clock_flops: float = 0.0
+    available_clock_flops: float = 0.0
+    used_datasheet_flops: float = 0.0
+    available_datasheet_flops: float = 0.0
+    used_bf16_flops: float = 0.0
+    available_bf16_flops: float = 0.0
+    recomputed_flops: float = 0.0
+    ceiling_flops: float = 0.0
+    slow_clock_flops: float = 0.0
+    fp32_flops: float = 0.0
+    tf32_flops: float = 0.0
+    fp16_flops: float = 0.0
+    bf16_flops: float = 0.0
+    fp8_flops: float = 0.0
+    fp4_flops: float = 0.0
+    energy_joules: float = 0.0
+
+    def since(self, earlier: Sequence[float]) -> Sums:
+        return Sums._make(map(sub, self, earlier))
+
+    def pair(self, basis: str) -> tuple[float, float]:
+        """Used and available FLOPs."""
+        return getattr(self, f"used_{basis}_flops"), getattr(self, f"available_{basis}_flops")
+
+
+_fields: Callable[[pb.Totals], tuple[float, ...]] = attrgetter(*Sums._fields)
+
+
+def read_sums(totals: pb.Totals) -> Sums:
+    return Sums._make(_fields(totals))
+
+
+def quotient(numerator: float, denominator: float) -> float | None:
+    value = numerator / denominator if denominator > 0 else math.inf
+    return value if value < 1e100 else None
+
+
+T = TypeVar("T")
+
+
+class Window(Generic[T]):
+    """Earlier values of something cumulative, to subtract from its value now."""
+
+    def __init__(self, first: T) -> None:
+        self._values: deque[tuple[float, T]] = deque([(-math.inf, first)])
+
+    def add(self, time: float, value: T) -> None:
+        if time - self._values[-1][0] >= 0.5 and value != self._values[-1][1]:
+            self._values.append((time, value))
+
+    def at(self, time: float) -> T:
+        """The value as it was at `time`. Earlier ones are forgotten."""
+        while len(self._values) > 1 and self._values[1][0] <= time:
+            self._values.popleft()
+        return self._values[0][1]
