@@ -21,6 +21,14 @@ _FOR_THE_AGENT = ("run", "address", "owner", "labels", "peak_tflops", "attention
 _KEPT_TIMINGS = 8
 
 
+def describe_rank(
+    options: dict[str, Any], plan: Plan, identity: dict[str, Any], cuda: dict[str, Any]
+) -> dict[str, Any]:
+    """The message in the channel's `plan` mailbox."""
+    chosen = {name: options.get(name) for name in _FOR_THE_AGENT}
+    return {**chosen, **identity, "cuda": cuda, **plan.describe()}
+
+
 class Session:
     def __init__(self, options: dict[str, Any], plan: Plan) -> None:
         self.placement = find_placement()
@@ -45,8 +53,7 @@ class Session:
                 self._cuda = find_cuda_device()
             except Exception:  # CUDA is in trouble. The launcher's variables name the GPU.
                 self._cuda = {}
-        message = {name: options.get(name) for name in _FOR_THE_AGENT}
-        message.update(self._identity, cuda=self._cuda, **plan.describe())
+        message = describe_rank(options, plan, self._identity, self._cuda)
         if message != self.channel.plan.read():
             self.channel.plan.write(message)
 

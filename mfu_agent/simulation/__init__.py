@@ -1,0 +1,1 @@
+"""Simulated GPUs and fleets, for the demo, load tests and the findings benchmark."""
