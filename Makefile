@@ -1,0 +1,50 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+PYTEST_ARGS ?= -n 3 --dist loadgroup
+PROTO := proto/mfu_agent/wire/v1/telemetry.proto
+
+.PHONY: demo test test-slow lint bench stubs check-stubs
+
+demo: .venv-demo/installed
+	.venv-demo/bin/mfu-agent demo $(ARGS)
+
+test: .venv/installed
+	.venv/bin/python -m pytest $(PYTEST_ARGS)
+
+test-slow: .venv/installed
+	.venv/bin/python -m pytest -m slow
+
+lint: .venv/installed
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+
+bench: .venv/installed
+	.venv/bin/python -m benchmarks $(ARGS)
+
+stubs: .cache/protoc/installed
+	.cache/protoc/bin/python -m grpc_tools.protoc -Iproto --python_out=. --pyi_out=. $(PROTO)
+
+check-stubs: .cache/protoc/installed
+	rm -rf .cache/stubs && mkdir .cache/stubs
+	.cache/protoc/bin/python -m grpc_tools.protoc -Iproto \
+		--python_out=.cache/stubs --pyi_out=.cache/stubs $(PROTO)
+	diff -r -x __init__.py -x __pycache__ .cache/stubs/mfu_agent/wire/v1 mfu_agent/wire/v1
+
+.venv-demo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --editable .
+	touch $@
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet torch==2.13.0
+	.venv/bin/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# Stubs from this release load on protobuf 4.24 to 7. Newer ones refuse older runtimes.
+# It has wheels for Python 3.12 and earlier.
+.cache/protoc/installed:
+	$(PYTHON) -m venv .cache/protoc
+	.cache/protoc/bin/pip install --quiet grpcio-tools==1.62.3 setuptools
+	touch $@

@@ -1,0 +1,1 @@
+"""What tests share: real processes to run, and a stand-in for the hardware."""

@@ -1,0 +1,87 @@
+/* Stands in for libnvidia-ml.so.1 under the real pynvml.
+ *
+ * Each answer is read afresh from $NVML_STAND_IN/<gpu index>.<field>, or from
+ * $NVML_STAND_IN/driver.<field>. A file holds a value, "error N" or "hang". A field that has
+ * no file is not supported. -DOLD_DRIVER leaves out the newer name of the reasons call.
+ */
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, LOST = 15 };
+#define DRIVER NULL
+
+static int text(void *gpu, const char *field, char *out, unsigned size) {
+  char path[4096], owner[32] = "driver";
+  if (gpu) snprintf(owner, sizeof owner, "%d", (int)((intptr_t)gpu - 1));
+  snprintf(path, sizeof path, "%s/%s.lost", getenv("NVML_STAND_IN"), owner);
+  if (access(path, F_OK) == 0) return LOST;
+  snprintf(path, sizeof path, "%s/%s.%s", getenv("NVML_STAND_IN"), owner, field);
+  for (;;) {
+    FILE *file = fopen(path, "r");
+    if (!file) return NOT_SUPPORTED;
+    out[fread(out, 1, size - 1, file)] = 0;
+    fclose(file);
+    if (strcmp(out, "hang")) return strncmp(out, "error ", 6) ? SUCCESS : atoi(out + 6);
+    usleep(50000);
+  }
+}
+
+#define NUMBER(type, gpu, field)                         \
+  {                                                      \
+    char value[64];                                      \
+    int status = text(gpu, field, value, sizeof value);  \
+    if (!status) *out = (type)strtoull(value, NULL, 0);  \
+    return status;                                       \
+  }
+#define FIELD(name, type, field) int nvmlDeviceGet##name(void *gpu, type *out) NUMBER(type, gpu, field)
+#define FIELD_OF(name, field) \
+  int nvmlDeviceGet##name(void *gpu, int which, unsigned *out) NUMBER(unsigned, gpu, field)
+
+int nvmlInitWithFlags(unsigned flags) {
+  char value[64];
+  return text(DRIVER, "init", value, sizeof value);
+}
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+int nvmlShutdown(void) { return SUCCESS; }
+const char *nvmlErrorString(int status) { return "stand-in error"; }
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { return text(DRIVER, "version", out, size); }
+int nvmlDeviceGetCount_v2(unsigned *out) NUMBER(unsigned, DRIVER, "count")
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **gpu) {
+  char uuid[96];
+  *gpu = (void *)(intptr_t)(index + 1);
+  int status = text(*gpu, "uuid", uuid, sizeof uuid);
+  return status == NOT_SUPPORTED ? INVALID_ARGUMENT : status;
+}
+
+/* A MIG slice has its parent's handle. */
+int nvmlDeviceGetHandleByUUID(const char *wanted, void **gpu) {
+  char uuid[96];
+  for (unsigned index = 0; nvmlDeviceGetHandleByIndex_v2(index, gpu) == SUCCESS; index++) {
+    if (!text(*gpu, "uuid", uuid, sizeof uuid) && !strcmp(uuid, wanted)) return SUCCESS;
+    if (!text(*gpu, "slice", uuid, sizeof uuid) && !strcmp(uuid, wanted)) return SUCCESS;
+  }
+  return NOT_FOUND;
+}
+int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(void *slice, void **gpu) {
+  *gpu = slice;
+  return SUCCESS;
+}
+int nvmlDeviceGetMigMode(void *gpu, unsigned *out, unsigned *pending) NUMBER(unsigned, gpu, "mig")
+
+int nvmlDeviceGetUUID(void *gpu, char *out, unsigned size) { return text(gpu, "uuid", out, size); }
+int nvmlDeviceGetName(void *gpu, char *out, unsigned size) { return text(gpu, "name", out, size); }
+FIELD_OF(ClockInfo, "clock_mhz")
+FIELD_OF(MaxClockInfo, "max_clock_mhz")
+FIELD_OF(Temperature, "celsius")
+FIELD(PowerUsage, unsigned, "milliwatts")
+FIELD(EnforcedPowerLimit, unsigned, "limit_milliwatts")
+FIELD(PowerManagementDefaultLimit, unsigned, "default_limit_milliwatts")
+FIELD(TotalEnergyConsumption, unsigned long long, "millijoules")
+FIELD(CurrentClocksThrottleReasons, unsigned long long, "reasons")
+#ifndef OLD_DRIVER
+FIELD(CurrentClocksEventReasons, unsigned long long, "reasons")
+#endif
