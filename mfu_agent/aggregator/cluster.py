@@ -24,7 +24,7 @@ _MAX_PENDING = 16
 _PENDING_SECONDS = 30.0
 _LATE_STEP_SECONDS = 10.0
 _RANKS_REVIEWED_PER_SECOND = 8192
-_SMALL_RUN_RANKS = 1024
+_REFRESHED_RANKS = 1024
 
 
 class Cluster:
@@ -104,9 +104,9 @@ class Cluster:
             yield
 
     def refresh(self) -> None:
-        """Takes in what small runs reported since their review, for someone who is asking."""
+        """Takes in what came since the last review, for someone who asks, if that is quick."""
         now = self.clock()
-        if self.rank_count <= _SMALL_RUN_RANKS:
+        if self.rank_count <= _REFRESHED_RANKS:
             for run in self.runs.values():
                 if run.current.changed:
                     run.current.review(run.name, now)

@@ -104,7 +104,7 @@ class Ingest:
                     return
                 report = _parse(data)
                 cluster.receive(rank, attempt, report)
-                if rank.departure:
+                if rank.departure and rank is attempt.lead:
                     cluster.refresh()  # So that the last answer has the final figures.
                 if rank.heard_at - heard_at < _LEAST_GAP_SECONDS:
                     await asyncio.sleep(_LEAST_GAP_SECONDS)

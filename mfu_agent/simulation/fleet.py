@@ -1,0 +1,193 @@
+"""A synchronous fleet on a fake clock, which feeds a real Cluster through the agent's arithmetic.
+
+One slow GPU slows every step. Those that wait for it draw less power and clock higher.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from mfu_agent.agent.clocks import Sample
+from mfu_agent.agent.pacing import Pacer
+from mfu_agent.aggregator.cluster import Cluster
+from mfu_agent.aggregator.findings import Finding
+from mfu_agent.aggregator.settings import Settings
+from mfu_agent.devices import load_catalogue
+from mfu_agent.simulation import workload
+from mfu_agent.simulation.rank import SimulatedRank
+from mfu_agent.trainer.phases import PhaseClock
+from mfu_agent.wire import pb
+from mfu_agent.wire.vocabulary import GPU_IDLE, POWER_CAP
+
+if TYPE_CHECKING:
+    from mfu_agent.trainer.channel import StepTotals
+
+RUN = "fleet"
+_TOP_HZ, _CAP_HZ, _IDLE_HZ = 1980e6, 1830e6, 345e6
+_SW_THERMAL = 0x20
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: int = 8
+    stages: int = 1
+    step_seconds: float = 1.0
+    clock_hz: float = 1690e6
+    reasons: int = POWER_CAP
+    interval_seconds: int = 1  # As an aggregator that is this busy would ask.
+    pause_every_steps: int = 0
+    pause_seconds: float = 0.0
+    pause: str = "named"  # Or "unnamed", or "inside": counted in the next step's dt.
+    timers: bool = False
+    noise: float = 1.0  # Scales the spread between GPUs and over time. 0 is none.
+
+
+@dataclass
+class Gpu:
+    """Change these to make a fault."""
+
+    clock_hz: float
+    reasons: int
+    healthy_hz: float
+    slowness: float = 1.0  # Time for the same work at the same clock.
+    watched: bool = False  # Its agent runs each second, as real ones do, not only to report.
+
+
+class Fleet:
+    def __init__(self, layout: Layout, seed: int = 0, settings: Settings | None = None) -> None:
+        self.layout, self.now = layout, 0.0
+        self.slowdown = 1.0  # Of all steps, for no reason that a GPU shows.
+        self.gap_seconds = 0.0  # Between steps.
+        self.halted = False
+        self._rng = rng = random.Random(seed)
+        budget = math.ceil(layout.ranks / layout.interval_seconds)
+        self.cluster = Cluster(settings or Settings(reports_per_second=budget), lambda: self.now)
+        catalogue = load_catalogue()
+        plans = [workload.plan(rank, layout.ranks, layout.stages) for rank in range(layout.ranks)]
+        self.ranks = [SimulatedRank(RUN, "attempt", plan, catalogue, 0.0) for plan in plans]
+        spread = layout.noise if layout.reasons & POWER_CAP else 0.0
+        by_stage = [1 + spread * rng.uniform(-0.06, 0.06) for _ in range(layout.stages)]
+        clocks = [
+            layout.clock_hz * by_stage[plan["stage"]] * (1 + spread * rng.uniform(-0.025, 0.025))
+            for plan in plans
+        ]
+        self.gpus = [Gpu(clock, layout.reasons, clock) for clock in clocks]
+        self._streams = [self.cluster.connect(r.report(0.0, pb.Totals())) for r in self.ranks]
+        self._pacers = [Pacer(rng) for _ in self.ranks]
+        self._samples: list[list[Sample]] = [[] for _ in self.ranks]
+        self._due = [0.0] * layout.ranks
+        self._records: list[StepTotals] = [workload.totals(0, 0, 0.0, 0.0)]
+        self._phases = PhaseClock()
+        self._tokens = layout.step_seconds / workload.step_seconds(1, layout.clock_hz)
+        self._step_began, self._work_left = 0.0, 3 * layout.step_seconds  # The first one compiles.
+        self._paused_until = 0.0
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.cluster.runs[RUN].findings(self.now)
+
+    def run(self, seconds: float) -> None:
+        for _ in range(math.ceil(seconds)):
+            self.tick()
+
+    def tick(self) -> None:
+        """One second."""
+        lags = [
+            gpu.slowness * min(gpu.healthy_hz, _CAP_HZ) / min(gpu.clock_hz, _CAP_HZ)
+            for gpu in self.gpus
+        ]
+        slowest = max(lags)
+        busy = self._train(slowest * self.slowdown)
+        self.now += 1
+        self._sample(lags, slowest, busy)
+        for index, rank in enumerate(self.ranks):
+            if self._due[index] < math.inf and (
+                self.gpus[index].watched or self.now >= self._due[index]
+            ):
+                self._run_agent(index, rank)
+        for _ in self.cluster.review():
+            pass
+
+    def _train(self, lag: float) -> bool:
+        """Moves the job on by a second. False if the GPUs were idle at its middle."""
+        layout, at, until = self.layout, self.now, self.now + 1
+        busy = False
+        while at < until and not self.halted:
+            if at < self._paused_until:
+                at = min(self._paused_until, until)
+                if at == self._paused_until and self._phases.current:
+                    self._phases.leave(at)
+                continue
+            end = at + self._work_left * lag
+            busy = busy or at <= until - 0.5 <= end
+            if end > until:
+                self._work_left -= (until - at) / lag
+                break
+            steps, _, seconds, *_ = self._records[-1]
+            steps, seconds, at = steps + 1, seconds + end - self._step_began, end
+            self._records.append(
+                workload.totals(steps, steps * self._tokens * layout.ranks, seconds, end)
+            )
+            swing = 0.01 * math.sin(end / 86_400 * math.tau) + self._rng.gauss(0, 0.01)
+            self._work_left = layout.step_seconds * (1 + layout.noise * swing)
+            self._step_began = self._paused_until = end + self.gap_seconds
+            if layout.pause_every_steps and steps % layout.pause_every_steps == 0:
+                self._paused_until += layout.pause_seconds
+                if layout.pause != "inside":
+                    self._step_began = self._paused_until
+                if layout.pause == "named":
+                    self._phases.enter("checkpoint", end)
+        return busy
+
+    def _sample(self, lags: list[float], slowest: float, busy: bool) -> None:
+        when, noise, random_ = self.now - 0.5, self.layout.noise, self._rng.random
+        for gpu, lag, rank, samples in zip(self.gpus, lags, self.ranks, self._samples, strict=True):
+            if not busy:
+                samples.append((when, _IDLE_HZ, GPU_IDLE))
+                continue
+            clock, reasons, waits = gpu.clock_hz, gpu.reasons, 1 - lag / slowest
+            if reasons & POWER_CAP:
+                clock += (_TOP_HZ - clock) * min(waits * 3, 1) + clock * noise * (
+                    random_() - 0.5
+                ) * 0.05
+                reasons &= ~POWER_CAP if waits > 0.15 else ~0
+            if random_() < 1e-4 * noise:  # A healthy GPU touches its thermal limit now and then.
+                clock, reasons = clock * 0.95, reasons | _SW_THERMAL
+            if slowest > 1:
+                rank.gpu.power_watts = min(690 * (1 - waits), rank.gpu.power_limit_watts)
+            samples.append((when, min(clock, _TOP_HZ), reasons))
+
+    def _run_agent(self, index: int, rank: SimulatedRank) -> None:
+        phases, records, last = self._phases, self._records, rank.ledger.cursor[0]
+        newest = len(records) - 1
+        rank.status.update(
+            phase=phases.current,
+            phase_since=phases.since,
+            phase_seconds=phases.seconds,
+            names_phases=self.layout.pause == "named",
+        )
+        if self.layout.timers and records[-1][6] - rank.status.get("timed", 0) >= 3:
+            gpu, samples = self.gpus[index], self._samples[index]
+            clock = next(
+                (hz for _, hz, reasons in samples[::-1] if reasons != GPU_IDLE), gpu.clock_hz
+            )
+            seconds = (
+                gpu.slowness / min(clock, _CAP_HZ) * self._rng.gauss(1, 0.03 * self.layout.noise)
+            )
+            timings = [*rank.status.get("timings", [])[-2:], (seconds, 1.0)]
+            count = rank.status.get("timing_count", 0) + 1
+            rank.status.update(timed=records[-1][6], timings=timings, timing_count=count)
+        # A real agent takes many steps one by one. Here the last few seconds make one record.
+        recent = max(newest - int(5 / self.layout.step_seconds), last)
+        taken = [records[step] for step in sorted({recent, newest}) if step > last]
+        rank.advance(self._samples[index], taken, self.now)
+        self._samples[index].clear()
+        stream, attempt = self._streams[index]
+        interval = attempt.interval_seconds
+        due = self._pacers[index].is_due(self.now, interval, rank.gpu)
+        if due or rank.died:
+            self.cluster.receive(stream, attempt, rank.report(self.now))
+            self._due[index] = math.inf if rank.died else self.now + interval

@@ -1,0 +1,91 @@
+"""A simulated rank: the agent's own arithmetic, with no thread, clock or connection."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from mfu_agent import __version__
+from mfu_agent.agent.activity import describe_activity, describe_ending
+from mfu_agent.agent.clocks import Sample
+from mfu_agent.agent.gpu import GpuInfo
+from mfu_agent.agent.ledger import Ledger
+from mfu_agent.agent.profile import make_profile, make_tariff
+from mfu_agent.devices import Catalogue
+from mfu_agent.simulation import workload
+from mfu_agent.wire import pb
+
+if TYPE_CHECKING:
+    from mfu_agent.trainer.channel import StepTotals
+
+GPUS_PER_HOST = 8
+
+
+class SimulatedRank:
+    """It is also its own Trainer: set `status`, `stopped`, `signal` and `died` to act one."""
+
+    def __init__(
+        self, run: str, attempt: str, plan: dict[str, Any], catalogue: Catalogue, now: float
+    ) -> None:
+        self.number, world_size, _ = plan["placement"]
+        self.identity = pb.Identity(
+            run=run,
+            attempt=attempt,
+            incarnation=plan["incarnation"],
+            rank=self.number,
+            world_size=world_size,
+            hostname=f"sim-node{self.number // GPUS_PER_HOST:04d}",
+            user="simulation",
+            simulated=True,
+            agent_version=__version__,
+        )
+        gpu = GpuInfo(workload.uuid(self.number), workload.GPU_NAME)
+        self._tariff = make_tariff(plan, gpu, catalogue)
+        self._profile = make_profile(plan, gpu, self._tariff)
+        self.ledger = Ledger(world_size, now)
+        self.gpu = pb.GpuReading(
+            power_watts=690,
+            power_limit_watts=700,
+            default_power_limit_watts=700,
+            temperature_celsius=66,
+        )
+        self.status: dict[str, Any] = {}
+        self.started, self.stopped = now, False
+        self.signal: tuple[float, str] | None = None
+        self.died: tuple[float, int | None] | None = None
+        self.sequence = 0
+
+    def advance(self, samples: Iterable[Sample], records: Sequence[StepTotals], now: float) -> None:
+        ledger = self.ledger
+        ledger.clocks.extend(samples)
+        ledger.add_status(self.status, now)
+        ledger.add_steps(records, self._tariff)
+        ledger.add_energy(690 * (now - self.started))
+        clock_hz, self.gpu.step_reasons = ledger.recent.mean()
+        if clock_hz is not None:
+            self.gpu.sm_clock_hertz = self.gpu.step_clock_hertz = clock_hz
+
+    def report(self, now: float, acknowledged: pb.Totals | None = None) -> pb.ReportRequest:
+        """A stream's first report is the one that is given `acknowledged`."""
+        self.sequence += 1
+        first = acknowledged is not None
+        self.identity.process_age_seconds = now - self.started
+        return pb.ReportRequest(
+            sequence=self.sequence,
+            identity=self.identity if first else None,
+            acknowledged=acknowledged,
+            profile=self._profile if first else None,
+            totals=self.ledger.totals,
+            gpu=self.gpu,
+            activity=describe_activity(self.status, self.ledger, self, now),
+            ending=describe_ending(self.status, self, now),
+        )
+
+    def wait(self, seconds: float) -> None:
+        """Simulated time passes elsewhere."""
+
+    def signalled(self) -> tuple[float, str] | None:
+        return self.signal
+
+    def is_stopped(self) -> bool:
+        return self.stopped
