@@ -192,6 +192,17 @@ def lightning(hidden: int, heads: int, head_dim: int) -> Layer:
     )
 
 
+def griffin(hidden: int, width: int, heads: int, kernel: int) -> Layer:
+    """RecurrentGemma's block, whose two gates are block-diagonal (arXiv:2402.19427)."""
+    return (
+        _into(_SSM, "ssm_in", hidden, 2 * width),
+        convolution(width, kernel),
+        _into(_SSM, "ssm_gates", width // heads, 2 * width),
+        scan(width),
+        _out_of(_SSM, "ssm_out", width, hidden),
+    )
+
+
 def short_convolution(hidden: int, kernel: int) -> Layer:
     """LFM2's gated convolution."""
     return (

@@ -115,6 +115,7 @@ FAMILIES: dict[str, Family] = {
     **dict.fromkeys(("glm4_moe", "glm4v_moe_text", "param2moe", "sarvam_moe"), _DEEPSEEK),
     "qwen2_moe": replace(_QWEN3_MOE, mixers=patterns.qwen2_moe_windows, shared_gate=True),
     "gpt_oss": _GEMMA2,
+    "jetmoe": Family(head_dim=False, routed_attention=True),
     "dbrx": Family(
         head_dim=False,
         extra={
@@ -238,6 +239,11 @@ FAMILIES: dict[str, Family] = {
         mixers=patterns.must_be_listed,
         sparse=dense_first("num_dense_layers"),
     ),
+    "recurrent_gemma": Family(
+        recurrent="griffin",
+        mixers=patterns.griffin_mixers,
+        derived={"intermediate_size": lambda keys: keys.size("intermediate_size") // 2},
+    ),
     # Encoders.
     **dict.fromkeys(("bert", "roberta", "xlm-roberta", "xlm-roberta-xl", "camembert"), _BERT),
     **dict.fromkeys(("roberta-prelayernorm", "megatron-bert", "data2vec-text", "ernie"), _BERT),
@@ -246,6 +252,7 @@ FAMILIES: dict[str, Family] = {
     "jina_embeddings_v3": replace(_BERT, head_dim=True),
     **dict.fromkeys(("nomic_bert", "gte"), Family("encoder", head_transform=True)),
     "eurobert": Family("encoder"),
+    "esmc": Family("encoder", head_transform=True),
     "modernbert": _MODERNBERT,
     # Encoder-decoders.
     **dict.fromkeys(("t5", "mt5", "umt5", "bart", "mbart", "pegasus", "plbart"), _BART),

@@ -34,6 +34,7 @@ class Family:
     mixers: MixerPattern | None = None
     sparse: SparsePattern | None = None
     shared_gate: bool = False
+    routed_attention: bool = False  # each chosen expert brings its own queries
     head_transform: bool = False  # a dense layer before the logits
     # Sizes that the model works out for itself, by the reader's name for them.
     derived: Mapping[str, Callable[[Keys], int | None]] = field(default_factory=dict)

@@ -19,14 +19,14 @@ SYNONYMS = {
     "num_hidden_layers": "n_layer n_layers num_layers encoder_layers",
     "num_attention_heads": "n_head n_heads num_heads attention_heads encoder_attention_heads",
     "num_key_value_heads": "num_kv_heads attn_config.kv_n_heads",
-    "head_dim": "d_kv",
+    "head_dim": "d_kv kv_channels",
     "intermediate_size": (
         "n_inner ffn_dim ffn_hidden_size dff d_ff hidden_dim encoder_ffn_dim "
         "ffn_config.ffn_hidden_size"
     ),
     "max_position_embeddings": "n_positions max_seq_len",
     "embedding_size": "word_embed_proj_dim",
-    "sliding_window": "window_size",
+    "sliding_window": "window_size attention_window_size",
     "layer_types": "layers_block_type",
     "decoder_layers": "num_decoder_layers",
     "num_experts": "num_local_experts n_routed_experts moe_num_experts ffn_config.moe_num_experts",
@@ -51,7 +51,7 @@ SYNONYMS = {
 }
 
 # Every saved config states these. One that doesn't is damaged, and a default would hide that.
-_ESSENTIAL = (
+ESSENTIAL = (
     "hidden_size",
     "num_hidden_layers",
     "num_attention_heads",
@@ -103,7 +103,7 @@ class FamilyKeys(Keys):
             {key: value for key, value in stated.items() if key in spellings},
             defaults,
             aliases,
-            () if is_diff else _ESSENTIAL,
+            () if is_diff else ESSENTIAL,
         )
         self.family = family
 

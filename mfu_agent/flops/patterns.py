@@ -103,6 +103,12 @@ def jamba_sparse(keys: Keys, index: int, count: int) -> bool:
     return on_beat and keys.size("num_experts") > 1
 
 
+def griffin_mixers(keys: Keys, index: int, count: int) -> str:
+    kinds = keys.items("block_types") or ["recurrent", "recurrent", "attention"]
+    kind = str(kinds[index % len(kinds)])
+    return {"recurrent": RECURRENT, "attention": SLIDING}.get(kind, kind)
+
+
 def lfm2_mixers(keys: Keys, index: int, count: int) -> str:
     listed = keys.numbers("full_attn_idxs")
     return FULL if listed is None or index in listed else RECURRENT

@@ -70,6 +70,11 @@ def _lightning(keys: FamilyKeys, hidden: int) -> Layer:
     return blocks.lightning(hidden, heads, keys.optional("head_dim") or hidden // heads)
 
 
+def _griffin(keys: FamilyKeys, hidden: int) -> Layer:
+    width, heads = keys.optional("lru_width") or hidden, keys.size("num_attention_heads")
+    return blocks.griffin(hidden, width, heads, keys.size("conv1d_width"))
+
+
 def _convolution(keys: FamilyKeys, hidden: int) -> Layer:
     return blocks.short_convolution(hidden, keys.size("conv_kernel"))
 
@@ -80,5 +85,6 @@ _MIXERS = {
     "gated_delta_net": _gated_delta_net,
     "kimi_delta": _kimi_delta,
     "lightning": _lightning,
+    "griffin": _griffin,
     "convolution": _convolution,
 }

@@ -8,7 +8,7 @@ from .family import CHUNKED, FULL, INDEXED, PARALLEL, RECURRENT, SLIDING
 from .family_keys import FamilyKeys
 from .keys import MAX_LAYERS, shown
 from .recurrent import recurrent_mixer
-from .shape import Layer, Mask
+from .shape import Layer, Mask, Matmul, Stage
 
 _OLD_KINDS = {
     "attention": FULL,
@@ -100,6 +100,8 @@ def _mixer(keys: FamilyKeys, kind: str, index: int) -> Layer:
     mask = attention_mask(keys, kind)
     if keys.has("kv_lora_rank"):
         return _latent(keys, mask) + (_indexer(keys, index) if kind == INDEXED else ())
+    if keys.family.routed_attention:
+        return _routed_attention(keys, mask)
     heads, head_dim = keys.size("num_attention_heads"), head_size(keys)
     kv_heads = keys.resolved("num_key_value_heads") or heads
     if kind == SLIDING:
@@ -118,6 +120,13 @@ def _mixer(keys: FamilyKeys, kind: str, index: int) -> Layer:
         gate_width={"channels": heads * head_dim, "heads": heads, None: 0}[gate],
         value_dim=keys.optional("v_head_dim"),
     )
+
+
+def _routed_attention(keys: FamilyKeys, mask: Mask) -> Layer:
+    hidden, kv_heads = keys.size("hidden_size"), keys.size("num_key_value_heads")
+    heads = kv_heads * keys.size("num_experts_per_tok")
+    router = Matmul("router", "router", hidden, keys.size("num_experts"), Stage.MIXER_IN)
+    return (router, *blocks.attention(hidden, heads, kv_heads, keys.size("head_dim"), mask))
 
 
 def _latent(keys: FamilyKeys, mask: Mask) -> Layer:
