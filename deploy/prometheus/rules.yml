@@ -1,0 +1,228 @@
+# Made by deploy/generate.py from helm/mfu-agent. Change the chart or its values.
+groups:
+- name: mfu-agent.records
+  rules:
+  - record: cluster:mfu:ratio_rate5m
+    expr: |-
+      sum by (job, namespace, basis) (rate(mfu_cluster_used_flops_total{job="mfu-agent"}[5m]))
+      / (sum by (job, namespace, basis) (rate(mfu_cluster_available_flops_total{job="mfu-agent"}[5m])) > 0)
+  - record: run:mfu:ratio_rate5m
+    expr: |-
+      sum by (job, namespace, run, basis) (rate(mfu_used_flops_total{job="mfu-agent"}[5m]))
+      / (sum by (job, namespace, run, basis) (rate(mfu_available_flops_total{job="mfu-agent"}[5m])) > 0)
+  - record: run:mfu_goodput:ratio_rate5m
+    expr: |-
+      sum by (job, namespace, run) (rate(mfu_step_seconds_sum{job="mfu-agent"}[5m]))
+      / (sum by (job, namespace, run) (rate(mfu_wall_seconds_total{job="mfu-agent"}[5m])) > 0)
+  - record: cluster:mfu:ratio_rate1h
+    expr: |-
+      sum by (job, namespace, basis) (rate(mfu_cluster_used_flops_total{job="mfu-agent"}[1h]))
+      / (sum by (job, namespace, basis) (rate(mfu_cluster_available_flops_total{job="mfu-agent"}[1h])) > 0)
+  - record: run:mfu:ratio_rate1h
+    expr: |-
+      sum by (job, namespace, run, basis) (rate(mfu_used_flops_total{job="mfu-agent"}[1h]))
+      / (sum by (job, namespace, run, basis) (rate(mfu_available_flops_total{job="mfu-agent"}[1h])) > 0)
+  - record: run:mfu_goodput:ratio_rate1h
+    expr: |-
+      sum by (job, namespace, run) (rate(mfu_step_seconds_sum{job="mfu-agent"}[1h]))
+      / (sum by (job, namespace, run) (rate(mfu_wall_seconds_total{job="mfu-agent"}[1h])) > 0)
+  - record: cluster:mfu_used_flops:rate5m
+    expr: sum by (job, namespace, basis) (rate(mfu_cluster_used_flops_total{job="mfu-agent"}[5m]))
+  - record: cluster:mfu_available_flops:rate5m
+    expr: sum by (job, namespace, basis) (rate(mfu_cluster_available_flops_total{job="mfu-agent"}[5m]))
+  - record: run:mfu_tokens:rate5m
+    expr: sum by (job, namespace, run) (rate(mfu_tokens_total{job="mfu-agent"}[5m]))
+- name: mfu-agent.alerts
+  rules:
+  - alert: MfuGpuLost
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding{job="mfu-agent", kind="gpu_lost"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 0s
+    keep_firing_for: 5m
+    labels:
+      severity: critical
+    annotations:
+      summary: Run {{ .Labels.run }} lost a GPU{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
+      description: NVML says that the GPU is lost. Drain the node and read its Xid log.
+      runbook_url: docs/runbook.md#mfugpulost
+  - alert: MfuRankLost
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding{job="mfu-agent", kind="rank_lost"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 30s
+    keep_firing_for: 5m
+    labels:
+      severity: critical
+    annotations:
+      summary: Run {{ .Labels.run }} failed{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
+      description: That rank left first, and the others followed. Read its log first.
+      runbook_url: docs/runbook.md#mfuranklost
+  - alert: MfuRunStalled
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding{job="mfu-agent", kind="stalled"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 1m
+    keep_firing_for: 5m
+    labels:
+      severity: critical
+    annotations:
+      summary: Run {{ .Labels.run }} has stalled{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
+      description: 'The run holds its GPUs and takes no steps.{{ range printf `group by (reason) (mfu_finding{kind="stalled", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
+      runbook_url: docs/runbook.md#mfurunstalled
+  - alert: MfuRanksUnreachable
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding{job="mfu-agent", kind="agent_unreachable"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: Run {{ .Labels.run }} does not report{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
+      description: Its nodes are down, or can't reach the aggregator. Training may be going on.
+      runbook_url: docs/runbook.md#mfuranksunreachable
+  - alert: MfuGpuThrottled
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding{job="mfu-agent", kind="throttled"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 1m
+    keep_firing_for: 5m
+    labels: {}
+    annotations:
+      summary: Run {{ .Labels.run }} has a throttled GPU{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
+      description: 'Its clock is held down. Check the node''s cooling, power and clock settings.{{ range printf `group by (reason) (mfu_finding{kind="throttled", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
+      runbook_url: docs/runbook.md#mfugputhrottled
+  - alert: MfuStraggler
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding{job="mfu-agent", kind="straggler"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 1m
+    keep_firing_for: 5m
+    labels: {}
+    annotations:
+      summary: Run {{ .Labels.run }} has a straggler{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
+      description: It takes longer than its peers for the same work, and its clock is not why.
+      runbook_url: docs/runbook.md#mfustraggler
+  - alert: MfuPrecisionFallback
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding{job="mfu-agent", kind="precision_fallback"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 1m
+    keep_firing_for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: Run {{ .Labels.run }} does not compute in the FP8 or FP4 that it should
+      description: 'Check the recipe, the autocast block and --transformer-impl.{{ range printf `group by (reason) (mfu_finding{kind="precision_fallback", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
+      runbook_url: docs/runbook.md#mfuprecisionfallback
+  - alert: MfuImplausible
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding{job="mfu-agent", kind="implausible_mfu"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 5m
+    keep_firing_for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: Run {{ .Labels.run }} reads an MFU above 100%
+      description: Its tokens, FLOPs or step time are miscounted. It is left out of the cluster's MFU.
+      runbook_url: docs/runbook.md#mfuimplausible
+  - alert: MfuDropSudden
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding_cost_ratio{job="mfu-agent", kind="mfu_drop", reason="sudden"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 3m
+    keep_firing_for: 3m
+    labels:
+      severity: warning
+    annotations:
+      summary: 'Run {{ .Labels.run }}: MFU fell by {{ humanizePercentage .Value }}'
+      description: Steps got slower. Look at the run's other findings, the network and recent changes.
+      runbook_url: docs/runbook.md#mfudropsudden
+  - alert: MfuDropSlow
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding_cost_ratio{job="mfu-agent", kind="mfu_drop", reason="slow"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: 'Run {{ .Labels.run }}: MFU has decayed by {{ humanizePercentage .Value }}'
+      description: Steps have grown slower bit by bit. Look at garbage collection, memory and heat.
+      runbook_url: docs/runbook.md#mfudropslow
+  - alert: MfuGoodputDrop
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding_cost_ratio{job="mfu-agent", kind="goodput_drop"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: 'Run {{ .Labels.run }}: goodput fell by {{ humanizePercentage .Value }}'
+      description: The time between steps grew. Look at data loading, logging and checkpoints.
+      runbook_url: docs/runbook.md#mfugoodputdrop
+  - alert: MfuBelowFloor
+    expr: |-
+      (
+        sum by (job, namespace, run) (rate(mfu_used_flops_total{job="mfu-agent", basis="bf16"}[30m]))
+        / (sum by (job, namespace, run) (rate(mfu_available_flops_total{job="mfu-agent", basis="bf16"}[30m])) > 0)
+        < 0.15
+      )
+      * on (job, namespace, run) group_right ()
+      group by (job, namespace, run, owner, job_namespace, simulated) (
+        (mfu_bf16_ratio{job="mfu-agent"} > 0 < 0.15)
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 15m
+    keep_firing_for: 2m
+    labels:
+      severity: warning
+    annotations:
+      summary: Run {{ .Labels.run }} has an MFU of only {{ humanizePercentage .Value }}
+      description: It is under the site's floor. The dashboard's loss breakdown shows what it loses.
+      runbook_url: docs/runbook.md#mfubelowfloor
+  - alert: MfuAggregatorDown
+    expr: |-
+      up{job="mfu-agent"} == 0
+      or absent(up{job="mfu-agent"})
+    for: 3m
+    labels:
+      severity: critical
+    annotations:
+      summary: 'An mfu-agent aggregator is {{ with .Labels.instance }}down: {{ . }}{{ else }}missing{{ end }}'
+      description: Its runs train on, but none of them can alert until it is back.
+      runbook_url: docs/runbook.md#mfuaggregatordown

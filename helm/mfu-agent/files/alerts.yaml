@@ -1,0 +1,82 @@
+# What each alert watches and says. templates/_rules.tpl makes the rules from it.
+#
+#   finding         label matchers for the aggregator's finding
+#   metric          where the alert's value comes from, if not mfu_finding
+#   cause           it mutes other alerts, and so fires on for alerts.keepFiringFor
+#   keepFiringFor   for an effect: it ends before its causes, and after what it mutes
+#   grafana         it is also a Grafana alert
+
+# These stand for WHERE and REASON below.
+where: >-
+  {{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end
+  }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
+reason: >-
+  {{ range printf `group by (reason) (mfu_finding{FINDING, run=%q, hostname=%q, reason!=""})`
+  .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}
+
+alerts:
+  - name: MfuGpuLost
+    finding: kind="gpu_lost"
+    cause: true
+    summary: "Run {{ .Labels.run }} lost a GPUWHERE"
+    description: NVML says that the GPU is lost. Drain the node and read its Xid log.
+  - name: MfuRankLost
+    finding: kind="rank_lost"
+    cause: true
+    summary: "Run {{ .Labels.run }} failedWHERE"
+    description: That rank left first, and the others followed. Read its log first.
+  - name: MfuRunStalled
+    finding: kind="stalled"
+    cause: true
+    summary: "Run {{ .Labels.run }} has stalledWHERE"
+    description: The run holds its GPUs and takes no steps.REASON
+  - name: MfuRanksUnreachable
+    finding: kind="agent_unreachable"
+    summary: "Run {{ .Labels.run }} does not reportWHERE"
+    description: Its nodes are down, or can't reach the aggregator. Training may be going on.
+  - name: MfuGpuThrottled
+    finding: kind="throttled"
+    cause: true
+    grafana: true
+    summary: "Run {{ .Labels.run }} has a throttled GPUWHERE"
+    description: Its clock is held down. Check the node's cooling, power and clock settings.REASON
+  - name: MfuStraggler
+    finding: kind="straggler"
+    cause: true
+    summary: "Run {{ .Labels.run }} has a stragglerWHERE"
+    description: It takes longer than its peers for the same work, and its clock is not why.
+  - name: MfuPrecisionFallback
+    finding: kind="precision_fallback"
+    cause: true
+    summary: "Run {{ .Labels.run }} does not compute in the FP8 or FP4 that it should"
+    description: Check the recipe, the autocast block and --transformer-impl.REASON
+  - name: MfuImplausible
+    finding: kind="implausible_mfu"
+    cause: true
+    summary: "Run {{ .Labels.run }} reads an MFU above 100%"
+    description: Its tokens, FLOPs or step time are miscounted. It is left out of the cluster's MFU.
+  - name: MfuDropSudden
+    finding: kind="mfu_drop", reason="sudden"
+    metric: mfu_finding_cost_ratio
+    keepFiringFor: 3m
+    grafana: true
+    summary: "Run {{ .Labels.run }}: MFU fell by {{ humanizePercentage .Value }}"
+    description: Steps got slower. Look at the run's other findings, the network and recent changes.
+  - name: MfuDropSlow
+    finding: kind="mfu_drop", reason="slow"
+    metric: mfu_finding_cost_ratio
+    grafana: true
+    summary: "Run {{ .Labels.run }}: MFU has decayed by {{ humanizePercentage .Value }}"
+    description: Steps have grown slower bit by bit. Look at garbage collection, memory and heat.
+  - name: MfuGoodputDrop
+    finding: kind="goodput_drop"
+    metric: mfu_finding_cost_ratio
+    summary: "Run {{ .Labels.run }}: goodput fell by {{ humanizePercentage .Value }}"
+    description: The time between steps grew. Look at data loading, logging and checkpoints.
+  - name: MfuBelowFloor
+    keepFiringFor: 2m
+    summary: "Run {{ .Labels.run }} has an MFU of only {{ humanizePercentage .Value }}"
+    description: It is under the site's floor. The dashboard's loss breakdown shows what it loses.
+  - name: MfuAggregatorDown
+    summary: "An mfu-agent aggregator is {{ with .Labels.instance }}down: {{ . }}{{ else }}missing{{ end }}"
+    description: Its runs train on, but none of them can alert until it is back.
