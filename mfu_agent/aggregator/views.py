@@ -15,6 +15,14 @@ from mfu_agent.aggregator.history import SERIES
 from mfu_agent.aggregator.run import Run
 
 _MAX_LISTED = 1024
+_LOSS_LABELS = {
+    "useful": "Model FLOPs",
+    "recomputation": "Recomputation",
+    "clocks": "Clocks under boost",
+    "waiting": "Waiting for the slowest GPU",
+    "rest": "Rest of the step",
+    "between_steps": "Between steps",
+}
 
 
 def describe_cluster(cluster: Cluster) -> dict[str, Any]:
@@ -22,6 +30,7 @@ def describe_cluster(cluster: Cluster) -> dict[str, Any]:
     return {
         "version": __version__,
         "cluster_mfu": cluster.ratio(),
+        "window_seconds": cluster.settings.window_seconds,
         "runs": [describe_run(run, now) for _, run in sorted(cluster.runs.items())],
     }
 
@@ -41,7 +50,10 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
         **{name: getattr(attempt.figures, name) for name in HEADLINES},
         "reason": _explain_absence(run, findings),
         "findings": [_describe_finding(finding, now) for finding in findings],
-        "losses": [dataclasses.asdict(loss) for loss in attempt.losses],
+        "losses": [
+            {**dataclasses.asdict(loss), "label": _LOSS_LABELS.get(loss.part, loss.phase)}
+            for loss in attempt.losses
+        ],
         "precision": dict(attempt.figures.precision),
         "quantized_weight_ratio": census.quantized_weight_ratio(),
         "phase": "" if attempt.ended_at else attempt.lead.activity.phase,

@@ -1,0 +1,25 @@
+// Writes numbers for people. Unknown is a dash, never 0.
+
+export const UNKNOWN = "–";
+
+const known = (write) => (value, ...rest) => (value == null ? UNKNOWN : write(value, ...rest));
+const SHORT = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 });
+
+export const percent = known((ratio, digits = 1) => `${(ratio * 100).toFixed(digits)}%`);
+export const whole = known((value) => Math.round(value).toLocaleString("en-US"));
+export const short = known((value) => SHORT.format(value));
+export const amount = known((value) => (value < 100 || value >= 1e7 ? short(value) : whole(value)));
+export const unit = known((value, name) => `${value} ${name}`);
+export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+export const duration = known((seconds) => {
+  if (seconds < 1) return `${SHORT.format(seconds * 1000)} ms`;
+  if (seconds < 120) return `${SHORT.format(seconds)} s`;
+  return seconds < 7200 ? `${whole(seconds / 60)} min` : `${SHORT.format(seconds / 3600)} h`;
+});
+
+export const age = known((seconds) => duration(Math.max(Math.round(seconds), 1)));
+
+export function timeOfDay(unixSeconds, withSeconds = true) {
+  return new Date(unixSeconds * 1000).toTimeString().slice(0, withSeconds ? 8 : 5);
+}

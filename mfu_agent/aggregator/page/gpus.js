@@ -1,0 +1,214 @@
+// The GPUs by host, coloured by clock against boost: tiles for a few, a canvas for thousands.
+
+import { addTip, byId, el, fill, note, table } from "./dom.js";
+import { UNKNOWN, count, percent, unit, whole } from "./format.js";
+import { isLive } from "./runs.js";
+
+const MOST_TILES = 64;
+const SLOWEST_LISTED = 8;
+const BLOCK = 8; // A host with more GPUs takes several blocks.
+const MAP_HEIGHT = 480;
+// Healthy GPUs under load sit at 75-95% of boost, so that range is calm. Blue against orange
+// stays apart under colour blindness.
+const SCALE = [
+  [0.5, [190, 24, 42]],
+  [0.62, [232, 89, 40]],
+  [0.7, [240, 184, 74]],
+  [0.78, [176, 208, 224]],
+  [0.9, [116, 172, 220]],
+  [1, [72, 140, 208]],
+];
+const NO_READING = [150, 156, 166];
+const LOST = [150, 40, 190];
+
+const canvas = byId("gpu-map");
+const byName = new Intl.Collator("en", { numeric: true }).compare;
+let gpuAt = () => null;
+addTip(canvas, (x, y) => {
+  const gpu = gpuAt(x, y);
+  return gpu && describe(gpu);
+});
+
+export function showGpus(run) {
+  const gpus = readColumns(run);
+  const hosts = groupByHost(gpus);
+  const seen = gpus.some((gpu) => gpu.uuid || gpu.clock_mhz || gpu.state === "lost");
+  const many = seen && gpus.length > MOST_TILES;
+  const flagged = gpus.filter((gpu) => gpu.flag).length;
+  const summary = [
+    `${whole(gpus.length)} on ${count(hosts.length, "host")}`,
+    flagged && `${whole(flagged)} flagged`,
+    !isLive(run) && "as they last were",
+  ];
+  fill(byId("gpu-note"), seen && summary.filter(Boolean).join(" · "));
+  fill(byId("gpu-key"), seen && key(gpus));
+  fill(
+    byId("gpu-tiles"),
+    !seen && note("No rank has found a GPU. ", el("code", {}, "mfu-agent doctor"), " says why."),
+    seen && !many && hosts.map(hostTiles),
+  );
+  canvas.hidden = !many;
+  canvas.setAttribute("aria-label", `A map of ${count(gpus.length, "GPU")}. The slowest are listed below.`);
+  if (many) drawMap(hosts);
+  fill(byId("gpu-slowest"), many && slowestTable(gpus));
+}
+
+function readColumns({ gpus: columns, findings }) {
+  const stragglers = new Set(findings.filter((f) => f.kind === "straggler").flatMap((f) => f.ranks));
+  const names = Object.keys(columns);
+  return columns.rank.map((_, index) => {
+    const gpu = {};
+    for (const name of names) gpu[name] = columns[name][index];
+    const current = gpu.state !== "silent" && gpu.state !== "lost";
+    if (!current) gpu.clock_mhz = gpu.power_watts = gpu.temperature_celsius = null;
+    gpu.ratio = gpu.clock_mhz && gpu.boost_mhz ? gpu.clock_mhz / gpu.boost_mhz : null;
+    gpu.flag = gpu.state === "lost" ? "lost" : gpu.throttled || (stragglers.has(gpu.rank) ? "straggler" : "");
+    return gpu;
+  });
+}
+
+function groupByHost(gpus) {
+  const hosts = new Map();
+  for (const gpu of gpus) {
+    if (!hosts.has(gpu.hostname)) hosts.set(gpu.hostname, []);
+    hosts.get(gpu.hostname).push(gpu);
+  }
+  return [...hosts].sort(([a], [b]) => byName(a, b));
+}
+
+function colourOf({ state, ratio }) {
+  if (state === "lost") return LOST;
+  if (ratio === null) return NO_READING;
+  const above = SCALE.findIndex(([stop]) => stop >= ratio);
+  if (above <= 0) return SCALE.at(above)[1];
+  const [[low, from], [high, to]] = [SCALE[above - 1], SCALE[above]];
+  return from.map((part, i) => Math.round(part + ((to[i] - part) * (ratio - low)) / (high - low)));
+}
+
+const css = (colour) => `rgb(${colour})`;
+
+function key(gpus) {
+  const stops = SCALE.map(([stop, colour]) => `${css(colour)} ${(stop - 0.5) * 200}%`);
+  const swatch = (colour, text) => el("span", { class: "marked", style: `--colour: ${css(colour)}` }, text);
+  return [
+    gpus.some((gpu) => gpu.state === "lost") && swatch(LOST, "lost"),
+    gpus.some((gpu) => gpu.state !== "lost" && gpu.ratio === null) && swatch(NO_READING, "unknown"),
+    el("span", {}, "clock at 50%", el("i", { class: "scale", style: `background: linear-gradient(90deg, ${stops})` }), "100% of boost"),
+  ];
+}
+
+function describe(gpu) {
+  const against = gpu.ratio === null ? "" : `, ${percent(gpu.ratio, 0)} of boost`;
+  return [
+    `Rank ${gpu.rank} on ${gpu.hostname}`,
+    gpu.clock_mhz ? `${gpu.clock_mhz} MHz${against}` : "No clock reading",
+    boardReadings(gpu),
+    statusOf(gpu),
+    gpu.uuid && gpu.uuid + (gpu.provisional ? " (not confirmed by CUDA)" : ""),
+  ].filter(Boolean);
+}
+
+const statusOf = (gpu) => gpu.flag || (gpu.state === "ok" ? "" : gpu.state);
+
+const boardReadings = ({ temperature_celsius: celsius, power_watts: watts }) =>
+  [celsius && `${celsius} °C`, watts && `${watts} W`].filter(Boolean).join(" · ");
+
+function hostTiles([hostname, gpus]) {
+  const tile = (gpu) => {
+    const colour = colourOf(gpu);
+    const dark = 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] < 110;
+    return el(
+      "div",
+      {
+        class: gpu.flag ? "tile flagged" : "tile",
+        style: `background: ${css(colour)}; color: ${dark ? "#fff" : "#0b1420"}`,
+        title: describe(gpu).join("\n"),
+      },
+      el("small", {}, `rank ${gpu.rank}`, statusOf(gpu) && ` · ${statusOf(gpu)}`),
+      el("b", {}, unit(gpu.clock_mhz, "MHz")),
+      el("small", {}, boardReadings(gpu) || UNKNOWN),
+    );
+  };
+  const attributes = { class: "host", style: `--gpus: ${Math.min(gpus.length, BLOCK)}` };
+  return el("div", attributes, el("h3", {}, hostname), el("div", {}, gpus.map(tile)));
+}
+
+/** Each host is a block of cells, as large as fits. A ring marks a host with a flagged GPU. */
+function drawMap(hosts) {
+  const blocks = hosts.flatMap(([, gpus]) =>
+    Array.from({ length: Math.ceil(gpus.length / BLOCK) }, (_, i) => gpus.slice(i * BLOCK, (i + 1) * BLOCK)),
+  );
+  const largest = blocks.reduce((most, block) => Math.max(most, block.length), 1);
+  const across = largest > 4 ? 4 : Math.min(largest, 2);
+  const down = Math.ceil(largest / across);
+  const [width, edge] = [canvas.clientWidth, 4];
+  let cell = 23, gap, blockWidth, blockHeight, columns, height;
+  do {
+    cell -= 1;
+    gap = Math.ceil(cell / 3);
+    [blockWidth, blockHeight] = [across * cell + gap, down * cell + gap];
+    columns = Math.max(Math.floor((width - 2 * edge + gap) / blockWidth), 1);
+    height = Math.ceil(blocks.length / columns) * blockHeight + 2 * edge;
+  } while (height > MAP_HEIGHT && cell > 3);
+
+  const density = Math.min(devicePixelRatio, 3);
+  [canvas.width, canvas.height] = [width * density, height * density];
+  canvas.style.height = `${height}px`;
+  const pen = canvas.getContext("2d");
+  pen.scale(density, density);
+  const corner = (i) => [edge + (i % columns) * blockWidth, edge + Math.floor(i / columns) * blockHeight];
+  const side = cell > 7 ? cell - 1 : cell;
+  blocks.forEach((block, index) => {
+    const [left, top] = corner(index);
+    block.forEach((gpu, i) => {
+      // Among thousands, the healthy ones step back so that the eye finds the others.
+      pen.globalAlpha = gpu.flag || gpu.ratio < 0.74 ? 1 : 0.7;
+      pen.fillStyle = css(colourOf(gpu));
+      pen.fillRect(left + (i % across) * cell, top + Math.floor(i / across) * cell, side, side);
+    });
+  });
+  [pen.globalAlpha, pen.lineWidth, pen.strokeStyle] = [1, 2, getComputedStyle(canvas).color];
+  blocks.forEach((block, index) => {
+    const [left, top] = corner(index);
+    if (block.some((gpu) => gpu.flag)) pen.strokeRect(left - 2, top - 2, across * cell + 4, down * cell + 4);
+  });
+
+  gpuAt = (pointerX, pointerY) => {
+    const [x, y] = [pointerX - edge, pointerY - edge];
+    if (x < 0 || y < 0 || x >= columns * blockWidth) return null;
+    const block = blocks[Math.floor(y / blockHeight) * columns + Math.floor(x / blockWidth)];
+    const column = Math.min(Math.floor((x % blockWidth) / cell), across - 1);
+    const row = Math.min(Math.floor((y % blockHeight) / cell), down - 1);
+    return block?.[row * across + column];
+  };
+}
+
+function slowestTable(gpus) {
+  const slowest = gpus
+    .filter((gpu) => gpu.flag || gpu.clock_mhz)
+    .sort((a, b) => !a.flag - !b.flag || a.ratio - b.ratio || a.clock_mhz - b.clock_mhz)
+    .slice(0, SLOWEST_LISTED);
+  const headings = {
+    "Slowest GPUs": "name",
+    Rank: "number",
+    Clock: "number",
+    "Of boost": "number",
+    Temperature: "number wide",
+    Power: "number wide",
+    Flag: "",
+    UUID: "rest wide",
+  };
+  const row = (gpu) => ({
+    cells: [
+      el("span", { class: "marked", style: `--colour: ${css(colourOf(gpu))}` }, gpu.hostname),
+      String(gpu.rank),
+      unit(gpu.clock_mhz, "MHz"),
+      percent(gpu.ratio, 0),
+      unit(gpu.temperature_celsius, "°C"),
+      unit(gpu.power_watts, "W"),
+      statusOf(gpu),
+      gpu.uuid,
+    ],
+  });
+  return slowest.length > 0 && table(headings, slowest.map(row));
+}

@@ -1,0 +1,147 @@
+// One run: its figures, findings, losses and precision.
+
+import { makeChart } from "./chart.js";
+import { byId, el, fill, note } from "./dom.js";
+import { age, amount, count, duration, percent, short, whole } from "./format.js";
+import { showGpus } from "./gpus.js";
+import { badges, isLive } from "./runs.js";
+
+const MOST_FINDINGS = 50;
+const MFU_LINES = {
+  mfu: "at the measured clock",
+  mfu_datasheet: "of the datasheet peak",
+  mfu_bf16: "of the 16-bit peak",
+};
+const LOSS_HINTS = {
+  useful: "the useful work",
+  recomputation: "activations computed twice",
+  clocks: "power and heat limits",
+  waiting: "an estimate",
+  rest: "communication, memory-bound kernels, bubbles",
+  phase: "a named phase",
+  between_steps: "unnamed pauses: data, logging",
+};
+const PRECISION_SOURCES = {
+  observed: "Observed in the model.",
+  argument: "As the job states it.",
+  assumed: "Assumed: pass the model to mfu_agent.init to have it observed.",
+};
+
+const drawMfu = makeChart(byId("mfu-chart"), percent, (v) => `${+(v * 100).toFixed(3)}%`);
+const drawTokens = makeChart(byId("tokens-chart"), amount, short);
+
+export function showRun(run, windowSeconds) {
+  showTitle(run, windowSeconds);
+  showFigures(run);
+  showFindings(run);
+  showHistory(run);
+  showLosses(run);
+  showPrecision(run);
+  showGpus(run);
+}
+
+function showTitle(run, windowSeconds) {
+  const { info, ranks } = run;
+  const unheard = ["starting", "silent", "missing"].filter((state) => ranks[state]);
+  const facts = [
+    info.model,
+    info.gpu ? `${whole(run.world_size)} × ${info.gpu}` : count(run.world_size, "rank"),
+    unheard.map((state) => `${whole(ranks[state])} ${state}`),
+    info.layout,
+    info.owner,
+    info.job_id && `job ${info.job_id}`,
+    run.attempts > 1 && `attempt ${run.attempts}`,
+    Object.entries(run.labels).map(([name, text]) => `${name}=${text}`),
+  ];
+  const period = isLive(run) ? `the last ${duration(windowSeconds)}` : "the whole last attempt";
+  fill(
+    byId("title"),
+    el("h1", {}, run.run),
+    badges(run),
+    run.phase && el("span", { class: "pill" }, `in ${run.phase}`),
+    el("span", { class: "quiet period" }, `Figures cover ${period}`),
+    el("p", { class: "quiet" }, facts.flat().filter(Boolean).join(" · ")),
+  );
+}
+
+function showFigures(run) {
+  const figure = (id, name, value, remark) =>
+    el("div", { class: "card figure", id }, el("span", {}, name), el("b", {}, value), el("small", {}, remark));
+  const lastStep = run.last_step_age_seconds;
+  const late = lastStep > Math.max(10, 2 * run.step_seconds + 2 * run.report_interval_seconds);
+  const recomputes = run.hfu > run.mfu * 1.001;
+  fill(
+    byId("figures"),
+    figure("mfu", "MFU", percent(run.mfu), recomputes ? `HFU ${percent(run.hfu)}` : MFU_LINES.mfu),
+    figure("mfu-datasheet", "Datasheet MFU", percent(run.mfu_datasheet), "at the boost clock"),
+    figure("mfu-bf16", "16-bit MFU", percent(run.mfu_bf16), "as papers give it"),
+    figure("tokens", "Tokens/s", amount(run.tokens_per_second), run.tokens != null && `${short(run.tokens)} so far`),
+    figure("step", "Step time", duration(run.step_seconds), [count(run.steps, "step"), late && `, last ${age(lastStep)} ago`]),
+    figure("goodput", "Goodput", percent(run.goodput), "wall time inside steps"),
+  );
+}
+
+function showFindings(run) {
+  const item = (severity, heading, message, when) =>
+    el("div", { class: `finding ${severity}` }, el("b", {}, heading), el("span", {}, message), el("small", {}, when));
+  const list = (findings, when) =>
+    findings.slice(0, MOST_FINDINGS).map((f) => item(f.severity, f.severity, f.message, when(f)));
+  const { findings, closed_findings: closed, reason } = run;
+  const unexplained = reason && !findings.some((finding) => finding.message === reason);
+  fill(
+    byId("findings"),
+    list(findings, (finding) => isLive(run) && `for ${age(finding.age_seconds)}`),
+    findings.length > MOST_FINDINGS && note(`${whole(findings.length - MOST_FINDINGS)} more are in the JSON.`),
+    unexplained && item("info", "no MFU", reason),
+    !findings.length && !reason && item("fine", "no findings", "Nothing was found wrong with this run."),
+  );
+  byId("closed").hidden = !closed.length;
+  fill(byId("closed-list"), list(closed, (finding) => `cleared ${age(finding.closed_seconds_ago)} ago`));
+}
+
+function showHistory({ history }) {
+  const lines = [];
+  for (const [name, label] of Object.entries(MFU_LINES)) {
+    const values = history[name];
+    const repeats = (line) => values.every((v, i) => v === null || Math.abs(v - line.values[i]) < 1e-6);
+    if (values.some((v) => v !== null) && !lines.some(repeats)) lines.push({ name, label, values });
+  }
+  fill(byId("mfu-key"), lines.map(({ name, label }) => el("span", { class: `marked ${name}` }, label)));
+  drawMfu(history.time, lines, "No MFU so far.");
+  const tokens = { name: "tokens", label: "tokens/s", values: history.tokens_per_second };
+  drawTokens(history.time, [tokens], "No tokens so far.");
+}
+
+/** A stacked bar, and a row for each part. */
+function shares(parts) {
+  const title = ({ label, ratio }) => `${label}: ${percent(ratio)}`;
+  return [
+    el("div", { class: "bar" }, parts.map((p) => el("i", { class: p.colour, style: `flex-grow: ${p.ratio}`, title: title(p) }))),
+    el("ul", { class: "shares" }, parts.map((p) =>
+      el("li", {}, el("span", { class: `marked ${p.colour}` }, p.label), el("small", {}, p.hint), el("b", {}, percent(p.ratio))),
+    )),
+  ];
+}
+
+function showLosses(run) {
+  const parts = run.losses
+    .filter(({ part, ratio }) => part === "useful" || ratio >= 0.0005)
+    .map((loss) => ({ ...loss, colour: loss.part, hint: LOSS_HINTS[loss.part] }));
+  const why = run.state === "stalled" ? "All of it is lost while the run is stalled." : "This needs a believable MFU.";
+  fill(byId("losses"), parts.length ? shares(parts) : note(why));
+}
+
+function showPrecision({ precision, info, quantized_weight_ratio: quantized }) {
+  const parts = Object.entries(precision).map(([name, ratio]) => ({ label: name.toUpperCase(), colour: name, ratio }));
+  const remarks = [
+    parts.length && PRECISION_SOURCES[info.precision_source],
+    info.requested_precision && info.precision_source !== "argument" && `${info.requested_precision.toUpperCase()} was asked for.`,
+    info.recipe && `Recipe: ${info.recipe}.`,
+    quantized && `${percent(quantized, 0)} of the weights are in quantized layers.`,
+  ];
+  fill(
+    byId("precision"),
+    parts.length ? shares(parts) : note("Not known: it needs the model's FLOPs, and a precision that can be seen."),
+    el("p", { class: "quiet" }, remarks.filter(Boolean).join(" ")),
+  );
+}
