@@ -1,0 +1,114 @@
+"""Reads an aggregator's JSON over HTTP."""
+
+from __future__ import annotations
+
+import gzip
+import http.client
+import json
+import ssl
+import urllib.error
+import urllib.parse
+import urllib.request
+from typing import Any
+
+from mfu_agent.address import HTTP_PORT, is_loopback, join_address
+from mfu_agent.wire.credentials import HTTP_TOKEN_VARIABLE
+
+_TIMEOUT_SECONDS = 10.0
+
+
+class ApiError(Exception):
+    """Its message says what was seen, and what to do."""
+
+
+class Client:
+    def __init__(self, url: str, token: str, ca: bytes | None) -> None:
+        """`url` may be a bare host, or the status page's address. Raises ValueError."""
+        self.url, self._token = _base_url(url.strip()), token
+        try:
+            context = ssl.create_default_context(cadata=ca and ca.decode("ascii", "ignore"))
+        except ssl.SSLError:
+            raise ValueError("The file that --ca names holds no certificate.") from None
+        direct = is_loopback(urllib.parse.urlsplit(self.url).hostname or "")
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({} if direct else None),
+            urllib.request.HTTPSHandler(context=context),
+        )
+
+    def cluster(self) -> dict[str, Any]:
+        document = self._get("runs")
+        if not (document and "version" in document and isinstance(document.get("runs"), list)):
+            raise self._stranger()
+        return document
+
+    def run(self, name: str) -> dict[str, Any] | None:
+        """None if the aggregator holds no such run."""
+        return self._get(f"run?name={urllib.parse.quote(name, safe='', errors='replace')}")
+
+    def _get(self, path: str) -> dict[str, Any] | None:
+        request = urllib.request.Request(f"{self.url}/api/v1/{path}")
+        request.add_header("Accept-Encoding", "gzip")
+        if self._token:
+            request.add_unredirected_header("Authorization", f"Bearer {self._token}")
+        try:
+            with self._opener.open(request, timeout=_TIMEOUT_SECONDS) as response:
+                body = response.read()
+                if response.headers.get("Content-Encoding") == "gzip":
+                    body = gzip.decompress(body)
+        except urllib.error.HTTPError as error:
+            error.close()
+            if error.code == 404:
+                return None
+            raise self._refusal(error.code) from None
+        except (OSError, http.client.HTTPException) as error:
+            raise self._failure(error) from None
+        try:
+            document = json.loads(body)
+        except ValueError:
+            raise self._stranger() from None
+        if not isinstance(document, dict):
+            raise self._stranger()
+        return document
+
+    def _refusal(self, status: int) -> ApiError:
+        if status != 401:
+            return ApiError(f"{self.url} answers with HTTP {status}.")
+        seen = "refused the token" if self._token else "needs a token"
+        return ApiError(
+            f"{self.url} {seen}: set {HTTP_TOKEN_VARIABLE} or {HTTP_TOKEN_VARIABLE}_FILE to the "
+            "aggregator's."
+        )
+
+    def _failure(self, error: Exception) -> ApiError:
+        cause = error.reason if isinstance(error, urllib.error.URLError) else error
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return ApiError(
+                f"The certificate of {self.url} is not trusted ({cause.verify_message}): use the "
+                "name that it was issued for, and give its authority with --ca."
+            )
+        if isinstance(cause, ssl.SSLError | http.client.HTTPException | ConnectionResetError):
+            return self._stranger()
+        return ApiError(
+            f"No aggregator answers at {self.url} ({getattr(cause, 'strerror', None) or cause}): "
+            "give --url the address that the job or `mfu-agent aggregator` logged."
+        )
+
+    def _stranger(self) -> ApiError:
+        return ApiError(
+            f"{self.url} does not answer as an aggregator does: check http against https, and "
+            f"that this is its HTTP port ({HTTP_PORT} by default), not its gRPC port."
+        )
+
+
+def _base_url(text: str) -> str:
+    try:
+        parts = urllib.parse.urlsplit(text if "://" in text else f"http://{text}")
+        port = parts.port or (None if "://" in text else HTTP_PORT)
+        usable = parts.scheme in ("http", "https") and text.isprintable() and " " not in text
+        if not (usable and parts.hostname and parts.hostname.encode("idna")) or parts.username:
+            raise ValueError
+    except ValueError:
+        raise ValueError(f"--url must be like http://HOST:{HTTP_PORT}, with no user.") from None
+    place = join_address(parts.hostname, port) if port else parts.netloc
+    path = parts.path.rstrip("/").removesuffix("/metrics").removesuffix("/api/v1/runs")
+    return f"{parts.scheme}://{place}{urllib.parse.quote(path, safe='/%')}"

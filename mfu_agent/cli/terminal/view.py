@@ -1,0 +1,174 @@
+"""The table of runs, and one run in full, as lines."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.text import Text
+
+from mfu_agent.cli.terminal.cells import (
+    LEVELS,
+    amount,
+    columns,
+    count,
+    duration,
+    flow,
+    name,
+    percent,
+)
+from mfu_agent.cli.terminal.gpus import gpu_lines
+
+Run = Mapping[str, Any]
+
+NO_RUNS = (
+    "No run has reported yet. Call mfu_agent.report_step(tokens, dt) in the training loop, with "
+    "MFU_AGENT_ADDRESS set to this aggregator's gRPC address. If a job should be here, run "
+    "`mfu-agent doctor` where it runs."
+)
+_LABEL_WIDTH = 10
+_SEVERITY_STYLES = {"critical": "bold red", "warning": "yellow", "info": "blue"}
+_STATE_STYLES = {"running": "green", "finished": "blue", "terminated": "yellow"}
+_LOSS_STYLES = {
+    "useful": "blue",
+    "recomputation": "cyan",
+    "clocks": "yellow",
+    "waiting": "red",
+    "phase": "magenta",
+}
+_RATIOS = {"mfu": "MFU", "mfu_datasheet": "Datasheet", "mfu_bf16": "16-bit"}
+
+
+def worst_first(runs: Sequence[Run]) -> list[Run]:
+    """Live runs before ended ones, and then by their worst finding."""
+
+    def order(run: Run) -> tuple[bool, bool, bool]:
+        found = {finding["severity"] for finding in run["findings"]}
+        ended = run["state"] not in ("running", "stalled")
+        return ended, "critical" not in found, "warning" not in found
+
+    return sorted(runs, key=order)
+
+
+def table_lines(runs: Sequence[Run], chosen: str | None, name_width: int | None) -> list[Text]:
+    headings = ("RUN", "STATE", "MFU", "TOKENS/S", "RANKS", "FINDINGS")
+    rows: list[list[Text | str]] = [[Text(heading, "dim") for heading in headings]]
+    for run in runs:
+        kinds = {f["kind"]: f["severity"] for f in run["findings"]}
+        found = [name(kind, _SEVERITY_STYLES.get(severity, "")) for kind, severity in kinds.items()]
+        rows.append(
+            [
+                name(run["run"], "reverse" if run["run"] == chosen else "", name_width),
+                _state(run),
+                percent(run["mfu"]),
+                amount(run["tokens_per_second"]),
+                f"{run['world_size']:,}",
+                Text(" ").join(found),
+            ]
+        )
+    return columns(rows, right=(2, 3, 4))
+
+
+def run_lines(run: Run, width: int, most_findings: int | None = None) -> list[Text]:
+    """What matters most comes first, since a short terminal loses the end."""
+    room = max(width - _LABEL_WIDTH, 20)
+    findings = [finding_line(finding) for finding in run["findings"][:most_findings]]
+    if hidden := len(run["findings"]) - len(findings):
+        findings.append(Text(f"and {hidden:,} more: `mfu-agent top --once` lists all", "dim"))
+    if run["reason"] and all(run["reason"] != f["message"] for f in run["findings"]):
+        findings.append(name(f"No MFU: {run['reason']}"))
+    return [
+        Text.assemble(name(run["run"], "bold"), "  ", _state(run), "  ", _facts(run)),
+        *flow(figures(run), width),
+        *(findings or [Text("No findings.", "green")]),
+        Text(),
+        *_history(run["history"], room),
+        *_section("Peak use", _losses(run["losses"], room)),
+        *_section("Precision", _precision(run)),
+        *_section("GPUs", gpu_lines(run, room)),
+    ]
+
+
+def finding_line(finding: Mapping[str, Any]) -> Text:
+    heading = f"{finding['severity'].upper()} {finding['kind']}"
+    style = _SEVERITY_STYLES.get(finding["severity"], "")
+    return Text.assemble(name(heading, style), ": ", name(finding["message"]))
+
+
+def _state(run: Run) -> Text:
+    state = name(run["state"], _STATE_STYLES.get(run["state"], "bold red"))
+    return Text.assemble(state, (" (simulated)" * run["simulated"], "dim"))
+
+
+def _facts(run: Run) -> Text:
+    info, size, ranks = run["info"], run["world_size"], run["ranks"]
+    facts = [
+        run["phase"] and f"in {run['phase']}",
+        info["model"],
+        f"{size:,} x {info['gpu']}" if info["gpu"] else count(size, "rank"),
+        *(f"{ranks[s]:,} {s}" for s in ("starting", "silent", "missing") if ranks[s]),
+        info["layout"],
+    ]
+    return name(" · ".join(filter(None, facts)), "dim")
+
+
+def figures(run: Run) -> list[Text]:
+    shown = {label: percent(run[key]) for key, label in _RATIOS.items()}
+    if run["hfu"] and run["hfu"] > run["mfu"] * 1.001:
+        shown["HFU"] = percent(run["hfu"])
+    shown["Tokens/s"] = amount(run["tokens_per_second"])
+    shown["Step"] = duration(run["step_seconds"])
+    shown["Goodput"] = percent(run["goodput"])
+    shown["Steps"] = f"{run['steps']:,}"
+    return [Text.assemble(f"{label} ", (value, "bold")) for label, value in shown.items()]
+
+
+def _section(label: str, lines: Sequence[Text]) -> list[Text]:
+    return [
+        Text.assemble(("" if index else label).ljust(_LABEL_WIDTH), line)
+        for index, line in enumerate(lines)
+    ]
+
+
+def _history(history: Mapping[str, Sequence[Any]], width: int) -> list[Text]:
+    """A line for MFU, for the datasheet's if that differs, and for tokens/s. Each starts at 0."""
+    times, lines = history["time"], []
+    labels = {**_RATIOS, "tokens_per_second": "Tokens/s"}
+    drawn: list[list[Any]] = []
+    for key, label in labels.items():
+        values = history[key]
+        known = [round(value, 6) for value in values if value is not None]
+        if not known or known in drawn:
+            continue
+        drawn.append(known)
+        write, top = percent if key in _RATIOS else amount, max(known)
+        stride = math.ceil(len(values) / max(width - 30, 10))
+        marks = "".join(
+            " " if value is None else LEVELS[round(value / (top or 1) * (len(LEVELS) - 1))]
+            for value in values[::-stride][::-1]
+        ).lstrip()
+        span = duration(max(round(times[-1] - times[0]), 1))
+        lines += _section(
+            label, [Text.assemble((marks, "blue"), (f" {span}, at most {write(top)}", "dim"))]
+        )
+    return lines
+
+
+def _losses(losses: Sequence[Mapping[str, Any]], width: int) -> list[Text]:
+    bar, items, total = Text(), [], 0.0
+    for loss in losses:
+        total += loss["ratio"]
+        style = _LOSS_STYLES.get(loss["part"], "dim")
+        mark = "█" if loss["part"] == "useful" else "░" if style == "dim" else "▄"
+        bar.append(mark * (round(total * width) - len(bar)), style)
+        if loss["part"] == "useful" or loss["ratio"] >= 0.0005:
+            label = name(loss["label"], style)
+            items.append(Text.assemble(label, " ", (percent(loss["ratio"]), "bold")))
+    return [bar, *flow(items, width)] if items else []
+
+
+def _precision(run: Run) -> list[Text]:
+    shares = [f"{key.upper()} {percent(share)}" for key, share in run["precision"].items()]
+    source = {"argument": "as stated"}.get(seen := run["info"]["precision_source"], seen)
+    return [Text.assemble(name("  ".join(shares)), name(f" ({source})", "dim"))] if shares else []
