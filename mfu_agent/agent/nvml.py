@@ -46,6 +46,11 @@ class NvmlGpu:
             energy_joules=self._milli("nvmlDeviceGetTotalEnergyConsumption"),
         )
 
+    def read_max_clock(self) -> float | None:
+        """In Hz. It can be above the clock that the datasheet peak is rated at."""
+        mhz = self._field("nvmlDeviceGetMaxClockInfo", pynvml.NVML_CLOCK_SM)
+        return mhz * 1e6 if mhz else None
+
     def is_sliced(self) -> bool:
         mode = self._field("nvmlDeviceGetMigMode")
         return bool(mode and mode[0])
@@ -74,6 +79,14 @@ def list_gpus() -> list[NvmlGpu | GpuError]:
     except pynvml.NVMLError as error:
         raise GpuError(f"No NVIDIA driver answers ({error})") from None
     return [_open_index(index) for index in range(count)]
+
+
+def read_driver_version() -> str:
+    """To be called after `list_gpus`. Empty if the driver does not say."""
+    try:
+        return _text(pynvml.nvmlSystemGetDriverVersion())
+    except pynvml.NVMLError:
+        return ""
 
 
 def open_gpu(hint: GpuHint, environ: Mapping[str, str]) -> NvmlGpu:
