@@ -22,6 +22,7 @@ class MFUCallback:
         LOOP.expect_steps()
 
     def on_train_start(self, context: Any) -> None:
+        LOOP.start()
         for name in () if options.disabled() else WRAPPERS:
             if name in sys.modules:
                 attach(sys.modules[name], steps=False)

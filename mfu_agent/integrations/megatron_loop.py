@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import logging  # noqa: F401  (importing it in an exit hook would turn Ctrl-C's exit status into 1)
 import os
 import sys
 from collections.abc import Callable
@@ -47,13 +48,21 @@ class Loop:
             atexit.register(self._say_if_idle)
 
     @guarded
+    def start(self, *_: Any, **__: Any) -> None:
+        """Starts the agent, so that a job that hangs or dies before its first step is seen."""
+        api.current_reporter()
+
+    @guarded
     def begin(self, model: Any) -> None:
         if self._step is not None and self._step.has_run:
             self.finish()
         self._step = None  # One that never ended was cut short by a restart.
         reporter = api.current_reporter()
         if reporter is not None and reporter.claim(SOURCE, "global", names_phases=True):
-            Offer.model = Chunks(model)
+            chunks = Chunks(model)
+            if not Offer.model.holds(chunks.get()):  # The first step, or the first after a restart.
+                Offer.model = chunks
+                reporter.survey_soon()
             self._step = _Step(monotonic())
 
     @guarded
@@ -94,9 +103,11 @@ class Loop:
             tokens = step.sequences * seq_len
         if seq_len is not None and squares == tokens * seq_len:
             squares = None  # Nothing was packed after all.
-        Offer.only_length_sums |= squares is not None
         reporter = api.current_reporter()
         if reporter is not None:
+            if squares is not None and not Offer.only_length_sums:
+                Offer.only_length_sums = True
+                reporter.survey_soon()
             reporter.full_step(tokens, seconds, squared_lengths=squares, source=SOURCE)
 
     @guarded
@@ -131,6 +142,7 @@ def _as_step(train_step: Callable[..., Any]) -> Callable[..., Any]:
 
 LOOP = Loop()
 LOOPS = ("megatron.training.training", "megatron.bridge.training.train")
+_START = {"initialize_megatron": listening(LOOP.start)}
 _EVALUATE = {"evaluate": as_phase("eval", LOOP.finish)}
 _COUNT = {"num_floating_point_operations": listening(LOOP.count)}
 _TRAIN = {
@@ -139,8 +151,9 @@ _TRAIN = {
     "save_checkpoint_and_time": as_phase("checkpoint", LOOP.finish),
 }
 WRAPPERS: dict[str, dict[str, Wrapper]] = {
-    LOOPS[0]: {**_TRAIN, **_EVALUATE, **_COUNT},
+    LOOPS[0]: {**_START, **_TRAIN, **_EVALUATE, **_COUNT},
     LOOPS[1]: _TRAIN,
+    "megatron.bridge.training.setup": _START,
     "megatron.bridge.training.eval": _EVALUATE,
     "megatron.bridge.training.utils.flop_utils": _COUNT,
 }

@@ -96,8 +96,6 @@ class Counting:
         from mfu_agent import flops
 
         self._per_token = None
-        chunks = Chunks(model).get()
-        model = megatron.core_model(chunks) or model
         try:
             shape = flops.read_model(model)
         except flops.UnsupportedModelError as error:

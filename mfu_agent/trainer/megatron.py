@@ -52,7 +52,8 @@ def core_model(chunks: list[Any]) -> Any:
     """The first chunk without its wrappers, or None if it is not Megatron's."""
     module = chunks[0] if chunks else None
     for _ in range(16):
-        inner = getattr(module, "module", None) or getattr(module, "_orig_mod", None)
+        children = getattr(module, "_modules", {})
+        inner = children.get("module", children.get("_orig_mod"))
         if inner is None:
             break
         module = inner

@@ -133,6 +133,11 @@ class Reporter:
     def has_steps(self) -> bool:
         return bool(self._steps or self._pending)
 
+    def survey_soon(self) -> None:
+        """The job has changed: the next step must not be counted by the old plan."""
+        with self.lock:
+            self._survey_due = self._fast_until = 0.0
+
     def start_clock(self) -> None:
         """The next step that comes without a `dt` is timed from now."""
         with self.lock:

@@ -37,6 +37,7 @@ class Survey:
         self._counting = Counting(options, problems.get("model", ""))
         self._given = Chunks(options.get("model"))
         self._model: Chunks | None = None  # The one followed: given, offered or found.
+        self._arguments: Any = None  # Megatron's, which a restart replaces.
         self._layout: megatron.Layout | None = None
         self._scope: tuple[str | None, str] | None = None
         self._observer: Observer | None = None
@@ -81,10 +82,12 @@ class Survey:
 
     def _follow_model(self, world_size: int) -> list[Any]:
         """The modules being trained. An in-process restart brings new ones, and a new layout."""
-        chunks = self._given.get() or Offer.model.get() or (self._model or self._given).get()
-        if not chunks and megatron.arguments() is not None:
-            chunks = megatron.find_model()
-        if self._model is None or not self._model.holds(chunks):
+        chunks, arguments = self._given.get() or Offer.model.get(), megatron.arguments()
+        restarted, self._arguments = arguments is not self._arguments, arguments
+        if not chunks and arguments is not None:
+            known = [] if restarted or self._model is None else self._model.get()
+            chunks = known or megatron.find_model()
+        if self._model is None or restarted or not self._model.holds(chunks):
             self.close()
             self._model, self._layout = Chunks(chunks), None
             self._counting.follow(chunks)

@@ -5,6 +5,7 @@ import gc
 import pickle
 import weakref
 
+import peft
 import pytest
 import torch
 import transformers
@@ -248,15 +249,40 @@ def test_a_torchao_prototype_is_unknown_rather_than_16_bit():
     assert "MXFP8Linear" in watch(model).plan(1, 16, None).precision_reason
 
 
-def test_scans_are_spaced_by_what_they_cost(monkeypatch):
+def test_scans_are_spaced_by_their_cost_but_a_change_to_every_layer_shows_at_once(monkeypatch):
     monkeypatch.undo()
     spent = iter(range(1000))
     monkeypatch.setattr(observer, "thread_time", lambda: next(spent) * 1e-3)
-    now, model = [0.0], Net().bfloat16()
+    now, model = [0.0], nn.Sequential(*(nn.Linear(4, 4) for _ in range(16))).bfloat16()
     watcher = observer.Observer(observer.Sizing(), clock=lambda: now[0])
     assert watcher.observe([model]).linear == {"bf16": 1}
-    model.half()
+    model[0].half()
     now[0] = 10.0  # A scan of 1 ms every 10 s would be 0.01%.
     assert watcher.observe([model]).linear == {"bf16": 1}
     now[0] = 30.0
+    for _ in range(2):  # It looks twice at a change.
+        assert watcher.observe([model]).linear == {"fp16": 1 / 16, "bf16": 15 / 16}
+    assert not watcher.changed
+    model.half()
     assert watcher.observe([model]).linear == {"fp16": 1}
+
+
+@pytest.mark.parametrize(("param_dtype", "name"), [(torch.bfloat16, "bf16"), (None, "fp32")])
+def test_fsdp_mixed_precision_is_seen_though_its_shards_are_fp32(param_dtype, name):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    try:
+        model = fully_shard(Net(), mp_policy=MixedPrecisionPolicy(param_dtype))
+        assert train(watch(model), model).linear_shares == {name: 1}
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_fp32_adapters_do_not_hide_a_16_bit_model():
+    shape = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 64, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=2, **shape))
+    model = peft.get_peft_model(model.bfloat16(), peft.LoraConfig(r=2))
+    assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16, torch.float32}
+    assert Survey({"model": model, "seq_len": 8}, {}).plan(1, 8, None).linear_shares == {"bf16": 1}

@@ -12,15 +12,22 @@ from mfu_agent.trainer import megatron
 from mfu_agent.trainer.precision import engine
 from mfu_agent.trainer.precision.autocast import AutocastReader, NotSeenYetError, fp32_or_tf32
 from mfu_agent.trainer.precision.budget import Budget, from_sizes, one_stage, whole_model
-from mfu_agent.trainer.precision.inventory import Inventory
-from mfu_agent.trainer.precision.products import FLOAT32, NO_AUTOCAST, UnknownPrecisionError
+from mfu_agent.trainer.precision.inventory import Inventory, Site
+from mfu_agent.trainer.precision.products import (
+    FLOAT32,
+    NO_AUTOCAST,
+    Products,
+    UnknownPrecisionError,
+)
 from mfu_agent.trainer.precision.tally import LAYERS, Tally
 
 # Waits are multiples of what the last look cost, so any model spends under 0.01% of its time here.
 _SCAN_WAIT_FACTOR = 25_000
 _INVENTORY_WAIT_FACTOR = 50_000
 _MIN_INVENTORY_WAIT_SECONDS = 60.0
-NEGLIGIBLE = 0.02  # Of a model's weights: adapters, routers and unused poolers.
+_SPOT_CHECKS = 3  # Modules read between scans, which catch a change to the whole model at once.
+_UNREADABLE = (AttributeError, LookupError, TypeError, ValueError)
+_NEGLIGIBLE = 0.02  # Of a model's weights: adapters, routers and unused poolers.
 
 
 @dataclass
@@ -57,12 +64,15 @@ class Observer:
         self._inventory: Inventory | None = None
         self._budgets: dict[bool, Budget] = {}
         self._mix: Mix | None = None
+        self._samples: list[Site] = []
+        self._readings: list[Products | None] = []
         self._scan_due = self._inventory_due = self._began = 0.0
         self._has_seen_quantized = False
 
     def observe(self, chunks: list[Any]) -> Mix:
         """The mix of the step that has just ended. It scans only when it can afford to."""
-        if self._mix is not None and self._clock() < self._scan_due and not self.changed:
+        is_due = self.changed or self._clock() >= self._scan_due
+        if self._mix is not None and not is_due and _spot_check(self._samples) == self._readings:
             return self._mix
         mix, self._began = Mix(), thread_time()
         try:
@@ -70,10 +80,13 @@ class Observer:
         except UnknownPrecisionError as error:
             mix.reason, mix.pending = str(error), isinstance(error, NotSeenYetError)
             mix.recipe = "custom" if isinstance(error, engine.CustomRecipeError) else mix.recipe
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
+        except _UNREADABLE as error:
             mix.reason = f"a library keeps its state in an unknown way ({error!r:.100})"
         if mix.reason:
             mix.linear, mix.scores, mix.stage_weighted = {}, {}, False
+        sites = self._inventory.sites if self._inventory else []
+        self._samples = sites[len(sites) // 8 :: len(sites) // _SPOT_CHECKS + 1]
+        self._readings = _spot_check(self._samples)
         self._scan_due = self._clock() + (thread_time() - self._began) * _SCAN_WAIT_FACTOR
         # One more look, in case this one followed an evaluation; never two in a row.
         differs = self._mix is not None and mix != self._mix
@@ -104,7 +117,7 @@ class Observer:
         if config is None and inventory.uses_engine and not self._has_seen_quantized:
             _refuse_hidden_forward(inventory)
         signs = quantized or megatron.may_quantize(config)
-        if signs and tally.unseen_ratio() > NEGLIGIBLE:
+        if signs and tally.unseen_ratio() > _NEGLIGIBLE:
             raise UnknownPrecisionError("some Transformer Engine layers run out of sight")
         if any(attention) and self._sizing.shape is None:
             raise UnknownPrecisionError("FP8 attention's share of the FLOPs is not known")
@@ -126,10 +139,10 @@ class Observer:
     def _meanings(self, inventory: Inventory, tally: Tally) -> dict[str, str]:
         """Precisions for the readers' open answers. "" is that of FLOPs which no module covers."""
         ratios = tally.surroundings() or {inventory.precision: 1.0}
-        if ratios.get("", 0) > NEGLIGIBLE:
+        if ratios.get("", 0) > _NEGLIGIBLE:
             raise UnknownPrecisionError("the weights' dtype does not tell what is computed in")
         meanings = {NO_AUTOCAST: fp32_or_tf32()} if NO_AUTOCAST in ratios else {}
-        if ratios.get(FLOAT32, 0) > NEGLIGIBLE:
+        if ratios.get(FLOAT32, 0) > _NEGLIGIBLE:
             witness = tuple(inventory.witness.get())
             if not witness:
                 raise UnknownPrecisionError("no layer of the model has been seen to run")
@@ -151,6 +164,13 @@ class Observer:
                 else whole_model(shape)
             )
         return self._budgets[by_stage]
+
+
+def _spot_check(sites: list[Site]) -> list[Products | None]:
+    try:
+        return [site.read(site.module()) for site in sites]
+    except (UnknownPrecisionError, *_UNREADABLE):  # A scan will say what is wrong.
+        return []
 
 
 def _tally(inventory: Inventory) -> Tally | None:

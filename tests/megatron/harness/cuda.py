@@ -72,7 +72,8 @@ def _is_available():
 
 
 def _current_device():
-    return 0 if _caller().co_name == "canonicalize_device" else "cpu"
+    """Most callers pass it on as a device, but these want an index."""
+    return 0 if _caller().co_name in ("canonicalize_device", "_get_cached_emb") else "cpu"
 
 
 def _patch_tensors():

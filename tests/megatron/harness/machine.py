@@ -3,13 +3,13 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from tests.megatron.harness import wheels
+from tests.support.processes import clean_environment, free_port
 
 
 @dataclass
@@ -25,29 +25,18 @@ class Job:
         return json.loads((self.folder / f"rank{rank}.json").read_text())
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def environment(requirements):
+def variables(requirements):
+    """What a process needs in its environment to import these libraries."""
     path = [wheels.ROOT, *map(wheels.unpacked, requirements)]
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("MFU_AGENT_")}
-    inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # compiling Megatron takes each rank a second
-    return inherited | {
-        "MFU_AGENT_DEBUG": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join(map(str, path)),
-    }
+    # Without cached bytecode, every rank would spend seconds compiling Megatron.
+    return {"PYTHONPATH": os.pathsep.join(map(str, path)), "PYTHONDONTWRITEBYTECODE": None}
 
 
 class Machine:
     """One set of pinned libraries, loaded and ready to run jobs."""
 
     def __init__(self, requirements):
-        self._env = environment(requirements)
+        self._env = clean_environment(**variables(requirements))
         self._server = None
 
     def run(self, argv, folder, *, ranks=1, env=None):
@@ -68,6 +57,7 @@ class Machine:
             "LOCAL_WORLD_SIZE": str(ranks),
             **(env or {}),
         }
+        env = {name: str(value) for name, value in env.items()}
         request = {"argv": list(map(str, argv)), "folder": str(folder), "ranks": ranks, "env": env}
         try:
             print(json.dumps(request), file=self._server.stdin, flush=True)

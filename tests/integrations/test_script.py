@@ -1,0 +1,82 @@
+"""`mfu-agent run` starts a script as Python itself would."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+MODULE = ("-m", "mfu_agent", "run")
+COMMAND = ("-c", "from mfu_agent.cli import main; main()", "run")
+NO_STEP = "No step was reported"
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(source, *arguments, how=MODULE, **variables):
+        (tmp_path / "job").mkdir(exist_ok=True)
+        (tmp_path / "job" / "train.py").write_text(source)
+        return subprocess.run(
+            [sys.executable, *how, "job/train.py", *arguments],
+            cwd=tmp_path,
+            env={**os.environ, "PYTHONPATH": str(ROOT), **variables},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+
+    return run
+
+
+@pytest.mark.parametrize("how", [MODULE, COMMAND])
+def test_the_script_sees_what_it_would_under_python(run, how):
+    source = """
+import atexit, json, pickle, sys
+class Own: pass
+seen = [sys.argv, sys.path[0], __name__, __file__, __package__, __spec__, "click" in sys.modules]
+atexit.register(lambda: print(json.dumps([*seen, len(pickle.dumps(Own()))])))
+"""
+    arguments = ["--help", "-h", "--", "two words", "--lr=1e-3", ""]
+    ours, pythons = run(source, *arguments, how=how), run(source, *arguments, how=())
+    assert json.loads(ours.stdout) == json.loads(pythons.stdout)
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["raise SystemExit(3)", "1 / 0", "raise KeyboardInterrupt", "raise EOFError", "def (", ""],
+)
+def test_the_exit_status_is_the_scripts(run, source):
+    assert run(source).returncode == run(source, how=()).returncode
+
+
+def test_a_missing_script_is_named(run):
+    done = run("", how=(*MODULE, "missing.py"))
+    assert done.returncode == 2
+    assert done.stderr == "mfu-agent run: can't open 'missing.py': No such file or directory.\n"
+
+
+def test_help_comes_before_the_script(run):
+    assert "torchrun" in run("", how=(*MODULE, "--help")).stdout
+
+
+def test_it_says_once_that_no_step_came_and_forked_children_say_nothing(run):
+    (line,) = run("import os, sys\nif not os.fork(): sys.exit()\nos.wait()").stderr.splitlines()
+    assert NO_STEP in line
+    assert "training loop was imported" in line
+
+
+def test_it_is_silent_when_disabled(run):
+    assert run("", MFU_AGENT_DISABLE="1").stderr == ""
+
+
+def test_a_megatron_without_the_usual_functions_trains_on_and_is_named(run, tmp_path):
+    package = tmp_path / "job" / "megatron" / "training"
+    package.mkdir(parents=True)
+    (package / "training.py").write_text("def pretrain(): print('trained')")
+    done = run("from megatron.training.training import pretrain; pretrain()")
+    assert (done.returncode, done.stdout) == (0, "trained\n")
+    assert "train_step or" in done.stderr
+    assert NO_STEP in done.stderr
