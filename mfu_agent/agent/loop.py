@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -134,6 +135,8 @@ class Agent:
             self._sampler.settled.wait(wait_seconds)
         gpu = self._sampler.info
         if self._priced_for[0] is not self._plan or self._priced_for[1] != gpu:
+            if gpu and self._priced_for[1] and gpu.uuid != self._priced_for[1].uuid:
+                self._ledger.clocks.forget_before(math.inf)  # They were another GPU's.
             self._priced_for = (self._plan, gpu)
             self._tariff = make_tariff(self._plan, gpu, self._catalogue)
             self._profile = make_profile(self._plan, gpu, self._tariff)

@@ -63,6 +63,8 @@ class Sampler:
             self._changed.clear()
             try:
                 gpu = self._open_gpu(self._hint)
+                if self.info and self.info.uuid != gpu.info.uuid:
+                    self._samples.clear()
                 self.info = gpu.info
                 self._sample(gpu)
             except Exception as error:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from mfu_agent.wire.credentials import read_pem
+from mfu_agent.address import is_loopback
+from mfu_agent.wire.credentials import HTTP_TOKEN_VARIABLE, TOKEN_VARIABLE, read_pem
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,16 @@ class Security:
     http_token: str = field(default="", repr=False)
     grpc_tls: grpc.ServerCredentials | None = None
     http_tls: ssl.SSLContext | None = None
+
+    def exposure(self, grpc_host: str, http_host: str) -> str:
+        """A warning about what listens beyond loopback with neither TLS nor a secret, or ""."""
+        bare = []
+        if not (is_loopback(grpc_host) or self.token or self.grpc_tls):
+            bare.append(f"gRPC on {grpc_host} (set {TOKEN_VARIABLE})")
+        if not (is_loopback(http_host) or self.http_token or self.http_tls):
+            bare.append(f"HTTP on {http_host} (set {HTTP_TOKEN_VARIABLE})")
+        problem = "listening beyond loopback with no TLS and no secret"
+        return f"{problem}: {' and '.join(bare)}" if bare else ""
 
 
 def load_grpc_tls(cert: str, key: str, client_ca: str) -> grpc.ServerCredentials | None:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import grpc
 from aiohttp import web
 
-from mfu_agent.address import is_loopback, join_address
+from mfu_agent.address import join_address
 from mfu_agent.aggregator.cluster import Cluster
 from mfu_agent.aggregator.ingest import Ingest
 from mfu_agent.aggregator.security import Security
@@ -68,14 +68,7 @@ class Server:
 
     def exposed(self) -> str:
         """A warning about what listens beyond loopback with neither TLS nor a secret, or ""."""
-        security, problems = self._security, []
-        if not (is_loopback(self._hosts["gRPC"]) or security.token or security.grpc_tls):
-            problems.append(f"gRPC on {self.grpc_address} (set MFU_AGENT_TOKEN)")
-        if not (is_loopback(self._hosts["HTTP"]) or security.http_token or security.http_tls):
-            problems.append(f"HTTP on {self.url} (set MFU_AGENT_HTTP_TOKEN)")
-        if not problems:
-            return ""
-        return f"listening beyond loopback with no TLS and no secret: {' and '.join(problems)}"
+        return self._security.exposure(self._hosts["gRPC"], self._hosts["HTTP"])
 
     async def stop(self) -> None:
         self._ingest.stopping.set()

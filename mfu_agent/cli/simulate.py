@@ -56,7 +56,7 @@ def command(address: str, ranks: int, seconds: float, runs: int, name: str, as_j
         click.echo(json.dumps(dataclasses.asdict(outcome)))
     else:
         click.echo(
-            f"{ranks:,} simulated ranks sent {outcome.sent:,} reports, and {outcome.acknowledged:,} "
+            f"{ranks:,} simulated ranks sent {outcome.sent:,} reports; {outcome.acknowledged:,} "
             f"were acknowledged. The slowest answer took {outcome.slowest_answer_seconds:.2f} s."
         )
     if missing := ranks - outcome.delivered_ranks:

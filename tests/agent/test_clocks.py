@@ -1,0 +1,83 @@
+"""Clock samples are integrated over steps, and priced in 16-bit equivalents."""
+
+import pytest
+
+from mfu_agent.agent.clocks import ClockLog
+from mfu_agent.agent.ledger import Ledger
+from mfu_agent.agent.pricing import Tariff, price
+from mfu_agent.devices import load_catalogue
+
+H100 = load_catalogue().resolve("h100")
+PER_MHZ = 132 * 4096 * 1e6  # An H100's 16-bit FLOP/s for each MHz.
+
+
+def mean_mhz(samples, start, end):
+    log = ClockLog()
+    log.extend((time, mhz * 1e6, reasons) for time, mhz, reasons in samples)
+    return sum(share * hz for share, hz, _ in log.spans(start, end)) / 1e6 or None
+
+
+def ratio(added, basis):
+    return added[f"used_{basis}_flops"] / added[f"available_{basis}_flops"]
+
+
+def test_samples_are_weighted_by_time_and_those_outside_the_step_do_not_count():
+    samples = [(9.9, 345, 1), (10.2, 1000, 0), (10.4, 1000, 0), (11.6, 1600, 0), (12.1, 345, 1)]
+    assert mean_mhz(samples, 10, 12) == pytest.approx(1300)
+
+
+def test_a_short_step_takes_the_nearest_sample_of_a_busy_gpu():
+    assert mean_mhz([(10.0, 1500, 0), (10.2, 1700, 0)], 10.15, 10.17) == 1700
+    assert mean_mhz([(10.0, 1500, 0), (10.2, 345, 1)], 10.15, 10.17) == 1500
+
+
+def test_old_samples_and_a_step_that_is_mostly_unsampled_give_no_clock():
+    assert mean_mhz([(1.0, 1500, 0)], 10, 10.1) is None
+    assert mean_mhz([(10.1, 1500, 0), (10.3, 1500, 0)], 10, 70) is None
+
+
+def test_each_sample_is_capped_before_the_mean():
+    added = price(Tariff(H100), 4e14, 0, 1.0, [(0.5, 1980e6, 0), (0.5, 1230e6, 0)])
+    assert ratio(added, "clock") == pytest.approx(4e14 / (PER_MHZ * 1530))
+    assert ratio(added, "datasheet") == pytest.approx(4e14 / (PER_MHZ * 1830))
+
+
+def test_fp8_flops_count_half_and_recomputation_is_kept_apart():
+    tariff = Tariff(H100, None, {"fp8": 1.0}, {"bf16": 1.0}, recomputed=(1 / 3, 0.0))
+    added = price(tariff, 6e14, 1e14, 1.0, [(1.0, 1830e6, 0)])
+    assert ratio(added, "clock") == pytest.approx(4e14 / (PER_MHZ * 1830))
+    assert ratio(added, "bf16") == pytest.approx(7e14 / (PER_MHZ * 1830))
+    assert added["recomputed_flops"] == pytest.approx(1e14)
+
+
+def test_plain_fp32_is_measured_against_its_own_uncapped_peak():
+    added = price(Tariff(H100, None, {"fp32": 1.0}), 33.45e12, 0, 1.0, [(1.0, 1980e6, 0)])
+    assert (ratio(added, "clock"), ratio(added, "datasheet")) == pytest.approx((0.5, 0.5), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("tariff", "spans", "bases"),
+    [
+        (Tariff(H100), [], {"datasheet", "bf16"}),
+        (Tariff(H100, precision_known=False), [(1.0, 1e9, 0)], {"bf16"}),
+        (Tariff(H100, None, {"fp4": 1.0}), [(1.0, 1e9, 0)], {"bf16"}),
+        (Tariff(None), [(1.0, 1e9, 0)], set()),
+        (Tariff(None, 1e15), [], {"clock", "datasheet", "bf16"}),
+    ],
+)
+def test_a_numerator_and_its_denominator_advance_together_or_not_at_all(tariff, spans, bases):
+    added = price(tariff, 1e14, 0, 1.0, spans)
+    for side in ("used", "available"):
+        assert {name.split("_")[1] for name in added if name.startswith(side)} == bases
+
+
+def test_steps_reported_in_a_burst_are_believed_and_a_corrected_dt_is_believed_again():
+    ledger, tariff = Ledger(1, process_start=0.0), Tariff(None, 1e15)
+    ledger.add_steps([(10, 10.0, 100.0, 100.0, 1e15, 0.0, 101.0)], tariff)
+    assert ledger.totals.step_seconds == 100
+    ledger.add_steps([(11, 11.0, 10_100.0, 10_100.0, 2e15, 0.0, 111.0)], tariff)
+    assert ledger.overclaim == (10_000, 10)
+    ledger.add_steps([(12, 12.0, 10_110.0, 10_110.0, 3e15, 0.0, 121.0)], tariff)
+    totals = ledger.totals
+    assert (totals.steps, totals.step_seconds, totals.wall_seconds) == (12, 110, 110)
+    assert (totals.used_clock_flops, totals.available_clock_flops) == (2e15, 110e15)

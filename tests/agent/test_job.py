@@ -1,0 +1,73 @@
+"""Ranks, runs and attempts are found from each launcher's variables."""
+
+import os
+import re
+from collections import Counter
+
+import pytest
+
+from mfu_agent.agent.job import find_job
+from mfu_agent.trainer.placement import find_placement
+from mfu_agent.wire.connection import pick_shard
+
+TORCHRUN = {"MASTER_ADDR": "node1", "MASTER_PORT": "29500", "LOCAL_WORLD_SIZE": "8"}
+SLURM = {"SLURM_PROCID": "9", "SLURM_NTASKS": "16", "SLURM_LOCALID": "1"}
+POD = {"KUBERNETES_SERVICE_HOST": "x", "POD_NAMESPACE": "ml"}
+
+
+def job(env, run=None, launcher=1):
+    return find_job(env, 16, "train.py", run, launcher)
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        ({}, (0, 1, None)),
+        (SLURM, (9, 16, 1)),
+        ({**SLURM, "RANK": "75", "WORLD_SIZE": "128", "LOCAL_RANK": "3"}, (75, 128, 3)),
+        ({**SLURM, "OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "4"}, (2, 4, None)),
+        ({"RANK": "-1", "WORLD_SIZE": "many"}, (0, 1, None)),
+    ],
+)
+def test_the_innermost_launcher_gives_the_rank(monkeypatch, env, expected):
+    monkeypatch.setattr(os, "environ", env)
+    assert find_placement() == expected
+
+
+@pytest.mark.parametrize(
+    ("env", "name"),
+    [
+        ({"SLURM_JOB_ID": "77", "SLURM_JOB_NAME": "llama", "TORCHELASTIC_RUN_ID": "x"}, "llama-77"),
+        ({"SLURM_JOB_ID": "77", "SLURM_JOB_NAME": "bash"}, "train-77"),
+        ({**POD, "JOB_NAME": "llama"}, "ml/llama"),
+        ({**POD, "MASTER_ADDR": "llama-master-0"}, "ml/llama"),
+        ({**POD, "MASTER_ADDR": "llama-node-0-0.llama"}, "ml/llama"),
+        ({"TORCHELASTIC_RUN_ID": "llama"}, "llama"),
+        ({"TORCHELASTIC_RUN_ID": "none"}, "train-[0-9a-f]{6}"),
+        ({"TORCHELASTIC_RUN_ID": "0b9f1d6e-1111-4222-8333-444455556666"}, "train-[0-9a-f]{6}"),
+    ],
+)
+def test_the_run_is_named_by_its_launcher_unless_the_user_names_it(env, name):
+    assert re.fullmatch(name, job({**TORCHRUN, **env}).run)
+    assert job({**TORCHRUN, **env}, run="mine").run == "mine"
+
+
+def test_nodes_of_one_launch_agree_and_other_launches_differ():
+    here = job({**TORCHRUN, "NODE_NAME": "a", "TORCHELASTIC_RESTART_COUNT": "0"}, launcher=1)
+    there = job({**TORCHRUN, "NODE_NAME": "b", "TORCHELASTIC_RESTART_COUNT": "1"}, launcher=2)
+    other = job({**TORCHRUN, "MASTER_PORT": "29501"})
+    assert (here.run, here.attempt, here.ports) == (there.run, there.attempt, there.ports)
+    assert (here.hostname, here.master_host, here.one_node) == ("a", "node1", False)
+    assert other.run != here.run
+    assert not set(other.ports) & set(here.ports)
+
+
+def test_srun_alone_finds_rank_zero_in_the_node_list():
+    assert job({"SLURM_STEP_NODELIST": "gpu[03-05,09],other"}).master_host == "gpu03"
+
+
+def test_shards_share_runs_evenly_and_a_new_shard_takes_only_its_own():
+    runs, three = [f"run-{n}" for n in range(900)], ["a:1", "b:1", "c:1"]
+    before = {run: pick_shard(run, three) for run in runs}
+    assert all(250 < count < 350 for count in Counter(before.values()).values())
+    assert all(pick_shard(run, ["d:1", *three[::-1]]) in (before[run], "d:1") for run in runs)

@@ -1,0 +1,169 @@
+"""Slow GPUs are named, healthy ones are not, and the loss breakdown shows what they cost."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mfu_agent.aggregator.figures import Timeline, break_down
+from mfu_agent.aggregator.sums import Sums
+from mfu_agent.simulation import trials
+from mfu_agent.simulation.fleet import RUN, Fleet, Layout
+from tests.support.reports import Bench, job
+from tests.support.servers import findings
+
+
+def set_gpus(ranks, mhz, reasons=0, **fields):
+    for rank in ranks:
+        rank.gpu.step_clock_hertz, rank.gpu.step_reasons = mhz * 1e6, reasons
+        for name, value in {
+            "power_limit_watts": 700,
+            "default_power_limit_watts": 700,
+            **fields,
+        }.items():
+            setattr(rank.gpu, name, value)
+
+
+@pytest.mark.parametrize(
+    ("peers", "one", "limit_watts", "expected"),
+    [
+        ((1690, 0x4), (1650, 0x44), 700, ("hw_thermal", "critical")),
+        ((1690, 0x4), (86, 0x88), 700, ("hw_power_brake", "critical")),
+        ((1690, 0x4), (1480, 0x4), 700, ("power_cap", "warning")),
+        ((1980, 0x0), (1600, 0x0), 700, ("below_peers", "warning")),
+        ((1980, 0x0), (1740, 0x2), 700, ("clocks_setting", "warning")),
+        ((1690, 0x4), (1600, 0x4), 600, ("power_cap", "warning")),
+        ((1980, 0x0), (1100, 0x4), 700, ("power_cap", "warning")),
+        ((1690, 0x4), (1610, 0x4), 700, None),  # The usual spread.
+        ((1980, 0x0), (1980, 0xA4), 700, None),  # A reason, at the full clock.
+        ((1980, 0x0), (1700, 0x0), 700, None),  # 7% under the peers' tensor clock.
+        ((1690, 0x4), (345, 0x5), 700, None),  # Idle.
+        ((1300, 0x4), (1300, 0x4), 700, None),  # A power-capped fleet.
+        ((1100, 0x2), (1100, 0x2), 700, None),  # Set alike by its site.
+        ((1980, 0x0), (1450, 0x4), 700, None),  # The only busy one: its peers wait.
+    ],
+)
+def test_one_gpu_is_judged_against_its_peers_and_boost(peers, one, limit_watts, expected):
+    bench, ranks = Bench(), job(4)
+    set_gpus(ranks, *peers)
+    set_gpus(ranks[2:3], *one, power_limit_watts=limit_watts)
+    bench.train(ranks, 10)
+    found = [(f["reason"], f["severity"], f["ranks"]) for f in bench.run()["findings"]]
+    assert found == ([(*expected, [2])] if expected else [])
+
+
+def test_a_busy_gpu_is_not_blamed_when_its_peers_start_to_wait_and_clock_higher():
+    bench, ranks = Bench(), job(8)
+    set_gpus(ranks, 1400, 0x4, power_watts=695)
+    bench.train(ranks, 30)
+    set_gpus(ranks[1:], 1750, 0x4, power_watts=520)
+    bench.train(ranks, 600)
+    assert findings(bench.run(), "throttled") == []
+
+
+def test_only_like_gpus_of_one_stage_are_compared():
+    bench, ranks = Bench(), job(6)
+    set_gpus(ranks, 1700, 0x4)
+    set_gpus(ranks[:2], 1400, 0x4)
+    ranks[0].profile.pipeline_stage, ranks[1].profile.gpu_name = 1, "another"
+    bench.train(ranks, 10)
+    assert bench.run()["findings"] == []
+
+
+def test_lost_throughput_makes_a_slow_gpu_critical():
+    bench, ranks = Bench(), job(4)
+    bench.train(ranks, 30, seconds=0.8)
+    set_gpus(ranks[:1], 1300)
+    bench.train(ranks, 10, seconds=1.0)
+    [found] = bench.run()["findings"]
+    assert (found["severity"], found["cost"]) == ("critical", pytest.approx(0.2))
+
+
+def test_a_blip_opens_nothing_and_a_flapping_gpu_stays_one_finding():
+    bench, ranks = Bench(), job(4)
+    for hot_seconds, open_after in ((2, 0), (5, 1), (1, 1), (1, 1)):
+        set_gpus(ranks[:1], 1200, 0x40)
+        bench.train(ranks, hot_seconds)
+        set_gpus(ranks[:1], 1690)
+        bench.train(ranks, 20)
+        assert len(bench.run()["findings"]) == open_after
+    assert bench.run()["findings"][0]["age_seconds"] > 60
+    bench.train(ranks, 11)
+    assert bench.run()["findings"] == []
+
+
+def test_a_hot_node_is_one_finding_and_many_hot_nodes_are_bounded():
+    bench, ranks = Bench(), job(512)
+    set_gpus(ranks[8:16], 1200, 0x48)
+    bench.train(ranks, 5)
+    [found] = bench.run()["findings"]
+    assert (found["hostname"], found["ranks"]) == ("node1", list(range(8, 16)))
+    assert all(f"GPU-{rank}: 1200 MHz" in found["message"] for rank in range(8, 16))
+    set_gpus(ranks, 1200, 0x48)
+    bench.train(ranks, 5)
+    assert len(bench.metrics().select("mfu_finding")) == 17
+    assert sum(len(finding["ranks"]) for finding in bench.run()["findings"]) == 512
+
+
+@pytest.mark.parametrize(
+    ("mhz", "times", "named"), [(1830, 1.5, [[3]]), (1830, 1.1, []), (1400, 1.3, [])]
+)
+def test_a_straggler_is_slower_than_its_clock_explains(mhz, times, named):
+    bench, ranks = Bench(), job(4)
+    set_gpus(ranks, 1980)
+    set_gpus(ranks[3:], mhz, 0x4)
+    for _ in range(8):
+        for rank in ranks:
+            rank.activity.timer_samples += 1
+            rank.activity.timer_seconds_per_work = times if rank is ranks[3] else 1.0
+        bench.train(ranks)
+    assert [found["ranks"] for found in findings(bench.run(), "straggler")] == named
+
+
+def test_one_slow_gpu_among_1024_shows_as_waiting_and_not_as_the_rest():
+    fleet = Fleet(Layout(ranks=1024, interval_seconds=10, noise=0))
+    fleet.run(50)
+    before = {loss.part: loss.ratio for loss in fleet.cluster.runs[RUN].current.losses}
+    gpu = fleet.gpus[37]
+    gpu.clock_hz, gpu.reasons, gpu.watched = 1110e6, 0x48, True
+    fleet.run(80)
+    after = {loss.part: loss.ratio for loss in fleet.cluster.runs[RUN].current.losses}
+    assert fleet.findings[0].ranks == (37,)
+    assert fleet.findings[0].cost == pytest.approx(1 - 1110 / 1690, abs=0.01)
+    assert (before["waiting"], after["waiting"]) == pytest.approx((0, 1 - 1110 / 1690), abs=0.02)
+    assert after["rest"] < before["rest"]
+
+
+amounts = st.floats(0, 1e6)
+
+
+@given(st.tuples(*[amounts] * 7), st.floats(0, 1))
+def test_losses_are_never_negative_and_add_up_to_one(amounts, waiting):
+    used, again, slow, in_steps, wall, evaluating, saving = amounts
+    sums = Sums(
+        used_datasheet_flops=used, recomputed_flops=again, slow_clock_flops=slow, ceiling_flops=1e6
+    )
+    timeline = Timeline(wall, in_steps + 1e-3, 1, {"eval": evaluating, "checkpoint": saving})
+    ratios = [loss.ratio for loss in break_down(sums, timeline, waiting)]
+    assert min(ratios) >= 0
+    assert sum(ratios) == pytest.approx(1)
+
+
+def test_losses_by_hand():
+    sums = Sums(
+        used_datasheet_flops=40, recomputed_flops=10, slow_clock_flops=20, ceiling_flops=100
+    )
+    losses = break_down(sums, Timeline(100, 80, 8, {"eval": 15}), waiting=0.25)
+    expected = {"useful": 0.32, "recomputation": 0.08, "clocks": 0.16, "waiting": 0.16}
+    expected.update(rest=0.08, eval=0.15, between_steps=0.05)
+    assert {loss.phase or loss.part: loss.ratio for loss in losses} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("seed", [11, 1, 13, 3, 4, 16, 28, 7, 8, 9, 10])  # One of each fault.
+def test_a_simulated_fault_is_named_in_time_and_nobody_else_is(seed):
+    trial = trials.try_fault(seed)
+    assert trial.passed, trial
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_healthy_simulated_fleet_raises_no_warning(seed):
+    assert trials.try_healthy(seed, hours=0.55, intervals=(10,))[1] == []

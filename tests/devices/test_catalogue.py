@@ -1,0 +1,108 @@
+"""The catalogue gives datasheet peaks, matches whole names, and takes the user's rows."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from mfu_agent.cli import main
+from mfu_agent.devices import load_catalogue
+
+CATALOGUE = load_catalogue()
+GB10 = {
+    "id": "GB10",
+    "sm_count": 48,
+    "boost_mhz": 2500,
+    "rates": {"bf16": {"datasheet_tflops": 120}},
+}
+
+
+def tflops(device, precision, mhz=None, catalogue=CATALOGUE):
+    return catalogue.resolve(device).peak_flops_per_second(precision, mhz and mhz * 1e6) / 1e12
+
+
+@pytest.mark.parametrize("device", CATALOGUE.devices, ids=lambda device: device.id)
+def test_each_row_reproduces_its_datasheet_and_names_a_source(device):
+    for precision, rate in device.rates.items():
+        assert rate.source != "user"
+        if rate.datasheet_tflops:
+            assert tflops(device.id, precision) == pytest.approx(rate.datasheet_tflops, rel=0.015)
+
+
+@pytest.mark.parametrize(
+    ("device", "precision", "mhz", "expected"),
+    [
+        ("a100", "fp32", 1410, 19.5),
+        ("a100", "fp32", 1100, 15.2),
+        ("RTX A5000", "fp32", 1670, 27.4),
+        ("h100", "bf16", None, 989.4),
+        ("h100", "bf16", 1980, 989.4),  # Capped.
+        ("h100", "fp8", 1980, 1978.9),
+        ("h100", "bf16", 915, 494.7),
+        ("h100", "fp32", None, 66.9),  # Rated at 1980 MHz, with no cap.
+        ("H100 PCIe", "bf16", 1755, 756.4),
+        ("RTX 4090", "bf16", 2772, 181.7),  # 10% above boost, with no cap.
+    ],
+)
+def test_the_peak_follows_the_clock(device, precision, mhz, expected):
+    assert tflops(device, precision, mhz) == pytest.approx(expected, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("NVIDIA H100 80GB HBM3", "H100 SXM"),
+        ("NVIDIA H100 PCIe", "H100 PCIe"),
+        ("NVIDIA L40S", "L40S"),
+        ("NVIDIA RTX A1000", None),
+        ("NVIDIA RTX A4000", None),
+        ("NVIDIA H100", None),
+        ("NVIDIA GeForce RTX 4090 D", None),
+        ("NVIDIA GB10", None),
+        ("", None),
+    ],
+)
+def test_only_whole_driver_names_match(name, expected):
+    assert getattr(CATALOGUE.find(name), "id", None) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_users_add_and_override_devices(tmp_path, encoding):
+    rows = [GB10, {"id": "h100 sxm", "tensor_cap_mhz": None}, {"id": "T4", "sm_count": "20"}]
+    file = tmp_path / "devices.json"
+    file.write_text(json.dumps({"devices": rows}, indent=1), encoding, newline="\r\n")
+    catalogue = load_catalogue(file)
+    assert catalogue.find("NVIDIA GB10").peak_flops_per_second("bf16", 1250e6) == pytest.approx(
+        60e12
+    )
+    assert tflops("h100", "bf16", 1980, catalogue) == pytest.approx(1070.5, abs=0.1)
+    assert tflops("t4", "fp16", None, catalogue) == pytest.approx(32.56, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("{", "line 1"),
+        ({"devices": [{**GB10, "sm_count": -1}]}, "GB10: sm_count must be a positive number"),
+        ({"devices": [{**GB10, "boost_mhz": 2.5}]}, "must be in MHz"),
+        ({"devices": [{**GB10, "sms": 1}]}, "unknown key 'sms'"),
+        ({"devices": [{**GB10, "rates": {"fp8": {"datasheet_tflops": 1}}}]}, "bf16 or fp16"),
+        ({"devices": [{**GB10, "rates": {"bf16": 120}}]}, "GB10: bf16 must be an object"),
+        ({"devices": [{"sm_count": 1}]}, 'device 1 needs an "id"'),
+    ],
+)
+def test_a_wrong_device_file_is_refused_by_cause(tmp_path, content, cause):
+    file = tmp_path / "devices.json"
+    file.write_text(content if isinstance(content, str) else json.dumps(content))
+    result = CliRunner().invoke(main, ["devices", "--devices", str(file)])
+    assert result.exit_code == 1
+    assert cause in result.output
+    assert "devices.json" in result.output
+
+
+def test_the_command_lists_every_device():
+    output = CliRunner().invoke(main, ["devices"]).output
+    assert all(device.id in output for device in CATALOGUE.devices)
+    assert "989.4" in output
+    rows = json.loads(CliRunner().invoke(main, ["devices", "--json"]).output)["devices"]
+    assert len(rows) == 38

@@ -1,0 +1,122 @@
+"""How real processes end or hang is told apart, and the right rank is named."""
+
+import signal
+
+import psutil
+import pytest
+
+from tests.support.processes import is_running, wait_for
+from tests.support.servers import findings
+from tests.support.trainers import MEASURABLE, Trainer, start_job, tell_all
+
+_LOOP = """
+import os, signal, sys, time
+import torch, torch.distributed as dist
+import mfu_agent
+
+dist.init_process_group("gloo")
+for step in range(1, 100_000):
+    time.sleep(0.02)
+    dist.all_reduce(torch.zeros(1))
+    mfu_agent.report_step(100, 0.02)
+    if step == 100 and dist.get_rank() == 1:
+        {fault}
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "how"),
+    [
+        ("sys.exit(3)", "sys.exit"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "died without its exit hooks"),
+    ],
+)
+def test_under_torchrun_the_rank_that_left_first_is_named(processes, aggregator, fault, how):
+    script = processes.folder / "train.py"
+    script.write_text(_LOOP.format(fault=fault))
+    processes.torchrun(3, script, env={**aggregator.env, **MEASURABLE}).finish(1)
+    run = aggregator.wait_for_run(lambda run: run["ranks"]["ended"] == 3, state="failed")
+    [lost] = run["findings"]
+    assert (lost["kind"], lost["ranks"]) == ("rank_lost", [1])
+    assert how in lost["message"]
+    assert run["steps"] == 100
+    assert aggregator.metrics().value("mfu_finding", kind="rank_lost", rank="1") == 1
+
+
+def stepping_job(processes, aggregator, size=2):
+    ranks = start_job(processes, size, {**aggregator.env, **MEASURABLE})
+    tell_all(ranks, "with mfu_agent.phase('load'): pass\nsteps(3)")
+    aggregator.wait_for_run(tokens=3000 * size)
+    return ranks
+
+
+def test_preemption_delivers_the_last_steps_blames_nobody_and_leaves_nothing(processes, aggregator):
+    ranks = stepping_job(processes, aggregator)
+    agents = [rank.agent() for rank in ranks]
+    for rank in ranks:
+        rank.do("steps(2)")
+    for rank in ranks:
+        rank.process.signal_group(signal.SIGTERM)
+    aggregator.wait_for_run(state="terminated", tokens=10_000, findings=[])
+    wait_for(lambda: not any(map(is_running, agents)), 20)
+    assert [rank.finish(-signal.SIGTERM) for rank in ranks] == [[], []]
+    assert {path.suffix for path in processes.folder.iterdir()} == {".log"}
+
+
+def test_a_signal_before_the_agent_is_up_loses_no_step(processes, aggregator):
+    trainer = Trainer(processes, {**aggregator.env, **MEASURABLE})
+    trainer.tell("mfu_agent.report_step(5, 0.01); os.killpg(0, 15)")
+    aggregator.wait_for_run(state="terminated", tokens=5)
+
+
+def test_an_exception_is_named_and_not_the_peer_that_was_then_stopped(processes, aggregator):
+    peer, culprit = stepping_job(processes, aggregator)
+    culprit.tell("raise MemoryError")
+    culprit.finish(1)
+    peer.process.signal_group(signal.SIGTERM)
+    [lost] = aggregator.wait_for_run(state="failed")["findings"]
+    assert lost["ranks"] == [1]
+    assert "raised MemoryError" in lost["message"]
+
+
+def test_a_rank_killed_with_its_agent_is_named(processes, aggregator):
+    culprit, peer = stepping_job(processes, aggregator)
+    culprit.process.signal_group(signal.SIGKILL)
+    culprit.process.wait()
+    peer.process.signal_group(signal.SIGTERM)
+    [lost] = aggregator.wait_for_run(state="failed")["findings"]
+    assert (lost["kind"], lost["ranks"]) == ("rank_lost", [0])
+
+
+def test_the_agent_sees_its_trainer_die_while_a_forked_worker_lives(processes, aggregator):
+    [trainer] = stepping_job(processes, aggregator, 1)
+    agent = trainer.agent()
+    trainer.do("if not os.fork(): time.sleep(100); os._exit(0)\nsteps(1)")
+    trainer.process.kill()
+    aggregator.wait_for_run(state="failed", tokens=4000)
+    wait_for(lambda: not is_running(agent), 20)
+
+
+def test_a_suspended_rank_stalls_the_run_until_it_goes_on(processes, aggregator):
+    aggregator.process.end()
+    aggregator.start("--stall-seconds", "2")
+    ranks = stepping_job(processes, aggregator)
+    psutil.Process(ranks[1].process.pid).suspend()
+    run = aggregator.wait_for_run(lambda run: "stopped" in str(run["findings"]), state="stalled")
+    assert findings(run, "stalled")[0]["ranks"] == [1]
+    assert aggregator.metrics().value("mfu_ratio") == 0
+    psutil.Process(ranks[1].process.pid).resume()
+    tell_all(ranks, "steps_until_told()")
+    assert aggregator.wait_for_run(state="running", findings=[])["mfu"] == pytest.approx(0.4)
+
+
+def test_a_rank_that_holds_the_gil_is_named_as_behind(processes, aggregator):
+    aggregator.process.end()
+    aggregator.start("--stall-seconds", "2")
+    ahead, stuck = stepping_job(processes, aggregator)
+    stuck.tell("import ctypes; ctypes.PyDLL(None).sleep(100)")
+    ahead.do("steps(1)")
+    aggregator.wait_for_run(
+        lambda run: "rank 1 (" in str(run["findings"]), state="stalled", steps=4
+    )
+    assert aggregator.wait_for_finding("stalled")["reason"] == "behind"
