@@ -83,7 +83,7 @@ dashboard:
         - {id: merge, options: {}}
         - id: organize
           options:
-            excludeByName: {Time: true, "Value #A": true}
+            excludeByName: {Time: true, Value: true, "Value #A": true}
             indexByName: {run: 0, state: 1, owner: 2}
             renameByName:
               "Value #B": ranks
