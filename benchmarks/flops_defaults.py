@@ -1,6 +1,6 @@
 """Writes mfu_agent/flops/defaults.json from the installed transformers' config classes.
 
-Run it after adding a family: python benchmarks/flops_defaults.py
+Run it after adding a family: python -m benchmarks.flops_defaults
 """
 
 from __future__ import annotations

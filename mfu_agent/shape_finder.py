@@ -11,7 +11,7 @@ from typing import Any
 from mfu_agent.flops import ModelShape, UnsupportedModelError, read_model
 from mfu_agent.flops.files import load_config
 from mfu_agent.flops.sources import config_of, unwrap_model
-from mfu_agent.flops.survey import is_module
+from mfu_agent.flops.survey import is_module, weights
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SHORTEST_TRACE = 128
@@ -98,11 +98,12 @@ class ShapeFinder:
             ) from None
         config, model_class = getattr(self._core, "config", self._core), None
         if is_module(self._core):
-            if any(p.dim() > 1 and not p.requires_grad for p in self._core.parameters()):
+            frozen = (w for w in weights(self._core) if w.is_matrix and not w.trained)
+            if any("embed" not in weight.path for weight in frozen):
                 raise UnsupportedModelError("a trace does not see which weights are frozen")
-            classes = type(self._core).__mro__
+            classes = type(self._core).__mro__  # FSDP2 puts a class of its own first
             model_class = next(
-                (c for c in classes if c.__module__.startswith("transformers")), None
+                c for c in classes if not c.__module__.startswith("torch.distributed")
             )
         if isinstance(config, Mapping) or not hasattr(config, "get_text_config"):
             config = config_of(self._core)

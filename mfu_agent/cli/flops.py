@@ -34,7 +34,7 @@ class _Positive(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         return number
 
 
-_COUNT: dict[str, Any] = {"type": click.IntRange(1, 2**40), "metavar": "N"}
+_COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
 
 
 @click.command("flops")
@@ -91,7 +91,7 @@ def command(
             report = _model_report(model, options)
         else:
             raise click.UsageError("Give either MODEL or --gemm M N K.")
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise click.ClickException(printable(str(error))) from None
     if as_json:
         click.echo(json.dumps(report, indent=2))

@@ -29,7 +29,9 @@ def read_transformers(config: Mapping[str, Any], *, logits: bool | None = None) 
     nested = text is not config
     keys = FamilyKeys(text, SAME_AS.get(model_type, model_type), family, is_diff=nested)
     max_seq_len = keys.optional("max_position_embeddings", minimum=-1) or 0
-    keys.defaulted.clear()
+    if keys.defaulted:  # a default limit says nothing of this checkpoint
+        max_seq_len = 0
+        keys.defaulted.clear()
     notes = ["text part only"] if nested or "vision_config" in config else []
     if family.layout == "encoder_decoder":
         layers = _encoder_decoder_layers(keys)

@@ -21,7 +21,9 @@ _OUTPUT = re.compile(
     r"\b(o_proj|out_proj|c_proj|down_proj|linear_proj|(linear_)?fc2|fc_out|w2|wo|o|lin2|out_lin"
     r"|dense_4h_to_h|output_linear|output\.dense|attn\.dense|attention\.dense)\b"
 )
-_FIRST_NORM = re.compile(r"^(input_layernorm|ln_1|norm_?1|norm|ln_attn|attn_norm|operator_norm)\b")
+_FIRST_NORM = re.compile(
+    r"^(input_layernorm|ln_1|norm_?1|norm|ln_attn|attn_norm|operator_norm|layer\.0\.layer_norm)\b"
+)
 _UNCOUNTABLE_TUNERS = re.compile(r"peft\.tuners\.(?!lora|ia3|trainable_tokens|tuners_utils)")
 
 

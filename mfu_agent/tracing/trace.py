@@ -60,7 +60,7 @@ def trace_shape(
                 raise
             except Exception as error:  # the model's own code, which can raise anything
                 raise UnsupportedModelError(_failure(error)) from None
-        if attention == "mask" and seq_len > longest:
+        if attention == "mask":
             _refuse_unseen_windows(text.to_dict(), length, seq_len)
         hidden_mask = _hidden_mask(text.to_dict(), seq_len, attention) if is_causal else None
         for product in products:
