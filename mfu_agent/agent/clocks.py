@@ -40,6 +40,8 @@ class ClockLog:
         inside = self._samples[first:after]
         if not inside:
             return self._nearest(start, end, first)
+        if len(inside) == 1 and end - start <= REACH_SECONDS:
+            return [(1.0, *inside[0][1:])]
         # Each moment belongs to the nearest sample within the step.
         times = [sample[0] for sample in inside]
         edges = [start, *((a + b) / 2 for a, b in pairwise(times)), end]
@@ -65,8 +67,11 @@ class ClockLog:
 
 def reason_shares(spans: list[Span]) -> dict[int, float]:
     """The share of a step under each reason, by bit."""
-    shares: dict[int, float] = {}
+    by_mask: dict[int, float] = {}
     for share, _, reasons in spans:
+        by_mask[reasons] = by_mask.get(reasons, 0.0) + share
+    shares: dict[int, float] = {}
+    for reasons, share in by_mask.items():
         for bit in range(reasons.bit_length()):
             if reasons >> bit & 1:
                 shares[bit] = shares.get(bit, 0.0) + share

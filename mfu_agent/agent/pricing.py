@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from mfu_agent.agent.clocks import Span
 from mfu_agent.devices import Device
@@ -20,75 +22,78 @@ class Tariff:
     precision_known: bool = True
     recomputed: tuple[float, float] = (0.0, 0.0)
 
-    def by_precision(self, linear: float, scores: float) -> dict[str, float]:
-        """Splits FLOPs by precision. With no shares they are 16-bit."""
+    @cached_property
+    def shares(self) -> dict[str, tuple[float, float]]:
+        """Each precision's share of the linear and of the score FLOPs. 16-bit if none is given."""
         if not self.precision_known:
             return {}
-        assumed = {self.device.sixteen_bit if self.device else "bf16": 1.0}
-        linear_shares = self.linear_shares or assumed
-        split = {name: linear * share for name, share in linear_shares.items()}
-        for name, share in (self.score_shares or linear_shares).items():
-            split[name] = split.get(name, 0.0) + scores * share
-        if "tf32" in split and self.device and "tf32" not in self.device.rates:
-            split["fp32"] = split.get("fp32", 0.0) + split.pop("tf32")  # The flag does nothing.
-        return {name: flops for name, flops in split.items() if flops}
+        linear = self.linear_shares or {self.device.sixteen_bit if self.device else "bf16": 1.0}
+        scores = self.score_shares or linear
+        shares: dict[str, tuple[float, float]] = {}
+        for name in {*linear, *scores}:
+            # Without TF32 hardware, the flag does nothing.
+            plain = name == "tf32" and self.device and name not in self.device.rates
+            runs_as = "fp32" if plain else name
+            a, b = shares.get(runs_as, (0.0, 0.0))
+            shares[runs_as] = (a + linear.get(name, 0.0), b + scores.get(name, 0.0))
+        return {name: pair for name, pair in shares.items() if any(pair)}
 
+    @cached_property
     def unrated_precisions(self) -> list[str]:
         """Those in use that the device has no peak for."""
         if self.device is None or self.peak_flops_per_second:
             return []
-        return sorted(self.by_precision(1.0, 1.0).keys() - self.device.rates.keys())
+        return sorted(self.shares.keys() - self.device.rates.keys())
 
 
 def price(
     tariff: Tariff, linear: float, scores: float, seconds: float, spans: list[Span]
 ) -> dict[str, float]:
     """What one step adds to each field of Totals. A basis that is not known adds nothing."""
-    flops, split = linear + scores, tariff.by_precision(linear, scores)
-    again = tariff.by_precision(linear * tariff.recomputed[0], scores * tariff.recomputed[1])
-    added = {f"{name}_flops": value for name, value in split.items()}
+    flops, more_linear, more_scores = (
+        linear + scores,
+        linear * tariff.recomputed[0],
+        scores * tariff.recomputed[1],
+    )
+    added = {f"{name}_flops": linear * a + scores * b for name, (a, b) in tariff.shares.items()}
     if tariff.peak_flops_per_second:
         available = tariff.peak_flops_per_second * seconds
         for basis in ("clock", "datasheet", "bf16"):
             added[f"used_{basis}_flops"], added[f"available_{basis}_flops"] = flops, available
-        recomputed = linear * tariff.recomputed[0] + scores * tariff.recomputed[1]
-        return {**added, "ceiling_flops": available, "recomputed_flops": recomputed}
+        return {**added, "ceiling_flops": available, "recomputed_flops": more_linear + more_scores}
 
     device = tariff.device
     if device is None:
         return added
-    rated = _peak(device, device.sixteen_bit, None)
-    added.update(used_bf16_flops=flops, available_bf16_flops=rated * seconds)
-    if not tariff.precision_known or not split.keys() <= device.rates.keys():
+    base = device.sixteen_bit
+    rated = device.peak_flops_per_second(base) or 0.0
+    added["used_bf16_flops"], added["available_bf16_flops"] = flops, rated * seconds
+    if not tariff.precision_known or tariff.unrated_precisions:
         return added
-    measured = _peak(device, device.sixteen_bit, spans) if spans else rated
+    measured = _mean_peak(device, base, spans) if spans else rated
+    # used = sum over p of (FLOPs run at p) x peak_16bit / peak_p
+    at_boost = at_clock = again = 0.0
+    for name, (a, b) in tariff.shares.items():
+        own = linear * a + scores * b
+        boost_weight = 1.0 if name == base else rated / (device.peak_flops_per_second(name) or 0.0)
+        at_boost += own * boost_weight
+        again += (more_linear * a + more_scores * b) * boost_weight
+        if spans:
+            at_clock += own if name == base else own * measured / _mean_peak(device, name, spans)
     added.update(
-        used_datasheet_flops=_equivalent(device, split, None),
+        used_datasheet_flops=at_boost,
         available_datasheet_flops=rated * seconds,
-        recomputed_flops=_equivalent(device, again, None),
+        recomputed_flops=again,
         ceiling_flops=max(rated, measured) * seconds,
         slow_clock_flops=max(rated - measured, 0.0) * seconds,
     )
     if spans:
-        added.update(
-            used_clock_flops=_equivalent(device, split, spans),
-            available_clock_flops=measured * seconds,
-        )
+        added["used_clock_flops"], added["available_clock_flops"] = at_clock, measured * seconds
     return added
 
 
-def _equivalent(device: Device, split: Mapping[str, float], spans: list[Span] | None) -> float:
-    """used = sum over p of (FLOPs run at p) x peak_16bit / peak_p"""
-    base = device.sixteen_bit
-    return sum(
-        flops if name == base else flops * _peak(device, base, spans) / _peak(device, name, spans)
-        for name, flops in split.items()
-    )
-
-
-def _peak(device: Device, precision: str, spans: list[Span] | None) -> float:
-    """The time-weighted mean peak. Each sample is capped before the mean is taken."""
-    peak = device.peak_flops_per_second
-    if spans is None:
-        return peak(precision) or 0.0
-    return sum(share * (peak(precision, clock_hz) or 0.0) for share, clock_hz, _ in spans)
+def _mean_peak(device: Device, precision: str, spans: list[Span]) -> float:
+    """Each sample is capped before the time-weighted mean is taken."""
+    cap_hz = device.rates[precision].cap_hz or math.inf
+    mean_hz = sum([share * (hz if hz < cap_hz else cap_hz) for share, hz, _ in spans])
+    return device.peak_flops_per_second(precision, mean_hz) or 0.0

@@ -75,7 +75,7 @@ def explain_absence(
     if not tariff.precision_known:
         why = plan["precision_reason"] or "The precision can't be seen: set MFU_AGENT_PRECISION."
         return f"{why} Only mfu_bf16_ratio is given."
-    if unrated := tariff.unrated_precisions():
+    if unrated := tariff.unrated_precisions:
         return (
             f"{name!r} has no {' or '.join(unrated)} peak, so only mfu_bf16_ratio is given: "
             "check the precision, or set MFU_AGENT_PEAK_TFLOPS."

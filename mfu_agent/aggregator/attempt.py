@@ -141,20 +141,20 @@ class Attempt:
     def _tally(self, now: float) -> None:
         ranks, whole = self.census.stepped or [self.lead], self.lead.profile.global_scope
         work = tally.count_work([rank.sums for rank in ranks], self.world_size, whole)
-        self.totals = {**work, **tally.count_time(self.lead, pb.Totals())}
+        counters = self.totals = {**work, **tally.count_time(self.lead, pb.Totals())}
         if self._resumed:
             before = tally.count_work([rank.offset for rank in ranks], self.world_size, whole)
             work = {key: value - before[key] for key, value in work.items()}
-        counters = {**work, **tally.count_time(self.lead, self.lead.offset)}
+            counters = {**work, **tally.count_time(self.lead, self.lead.offset)}
         if self.is_rejoining and not self.ended_at:
             # The rank that was acknowledged furthest may not be back yet.
             counters = dict.fromkeys(counters, 0.0)
+        tally.raise_to(self.counters, counters)
         sums = Sums._make(self._sums)
         for basis in BASES if self.census.stages_balanced else ("bf16",):
             used, available = sums.pair(basis)
             if available:
-                counters["used", basis], counters["available", basis] = used, available
-        tally.raise_to(self.counters, counters)
+                self.counters["used", basis], self.counters["available", basis] = used, available
 
     def _measure(self, now: float) -> None:
         census, lead, sums = self.census, self.lead, Sums._make(self._sums)

@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 _MAX_PENDING = 16
 _PENDING_SECONDS = 30.0
 _LATE_STEP_SECONDS = 10.0
-_RANKS_REVIEWED_PER_SECOND = 8192
+_REVIEWS_PER_INTERVAL = 5
+_RUNS_REVIEWED_PER_SECOND = 400
 _REFRESHED_RANKS = 1024
 
 
@@ -187,13 +188,18 @@ class Cluster:
             last_heard = max(attempt.ended_at, attempt.stepped_at)
             if now - last_heard > self.settings.retention_seconds and not run.pending:
                 self._remove(run)
-        elif now - attempt.reviewed_at >= self.rank_count / _RANKS_REVIEWED_PER_SECOND - 0.5:
+        elif now - attempt.reviewed_at >= self._review_gap_seconds(attempt) - 0.5:
             attempt.review(run.name, now)
             if not attempt.ended_at:
                 run.history.add(now, attempt.figures)
         run.log_state()
         if not attempt.dropped:
             self._credit(attempt)
+
+    def _review_gap_seconds(self, attempt: Attempt) -> float:
+        """A busy aggregator reviews less often, as it asks for fewer reports."""
+        by_ranks = attempt.interval_seconds / _REVIEWS_PER_INTERVAL
+        return min(max(by_ranks, len(self.runs) / _RUNS_REVIEWED_PER_SECOND), 4.0)
 
     def _settle(self, run: Run, attempt: Attempt, now: float) -> None:
         """Decides whether a newer attempt follows the current one or runs beside it."""

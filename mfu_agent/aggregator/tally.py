@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import TypeAlias
 
 from mfu_agent.aggregator.rank import Rank
@@ -19,7 +20,7 @@ def count_work(totals: Sequence[Sums] | Sequence[pb.Totals], world: int, whole: 
     """Steps, tokens and model FLOPs. With `whole`, each rank reports the whole run's."""
     tally: Tally = {}
     for name in ("steps", "dropped_steps", "tokens", "model_flops"):
-        values = [getattr(rank, name) for rank in totals]
+        values = map(attrgetter(name), totals)
         if whole or name.endswith("steps"):
             tally[name, ""] = max(values, default=0)
         else:

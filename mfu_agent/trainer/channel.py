@@ -19,10 +19,16 @@ if TYPE_CHECKING:
 
     # steps, tokens, seconds, counted seconds, linear FLOPs, score FLOPs, end time
     StepTotals = tuple[int, float, float, float, float, float, float]
+    # What a plain step adds: tokens for each token, counted seconds for each second, and linear
+    # and score FLOPs for each token.
+    Rates = tuple[float, float, float, float]
 
-# StepTotals, then its hash. Python hashes a tuple of numbers alike in every process.
-RECORD = struct.Struct("=Q6dq")
-RING_SLOTS = 4096
+# Steps; the tokens and seconds of the plain steps since the basis; the end time; the basis; and
+# a hash, which Python computes alike in every process for a tuple of numbers. The basis holds
+# earlier totals and the Rates, so that the trainer has only two sums to keep on a plain step.
+_BASIS = struct.Struct("=9d")
+RECORD = struct.Struct(f"=Q3d{_BASIS.size}sq")
+RING_SLOTS = 2048
 _RING_BYTES = RING_SLOTS * RECORD.size
 _HEADER = struct.Struct("=QII")  # version, length, CRC-32
 _SLOT_BYTES = 32 * 1024
@@ -71,14 +77,21 @@ class Channel:
         self.saved = Mailbox(self.memory, 2)  # agent: its totals, for a restarted agent
         self.figures = Mailbox(self.memory, 3)  # agent: the run's figures
 
-    def write_step(self, totals: StepTotals) -> None:
-        RECORD.pack_into(self.memory, totals[0] % RING_SLOTS * RECORD.size, *totals, hash(totals))
+    def write_step(self, totals: StepTotals, rates: Rates = (0, 0, 0, 0)) -> tuple[bytes, int]:
+        """Returns the basis for the plain steps that follow, and its CRC."""
+        steps, end, basis = totals[0], totals[6], _BASIS.pack(*totals[1:6], *rates)
+        crc = zlib.crc32(basis)
+        offset, check = steps % RING_SLOTS * RECORD.size, hash((steps, 0, 0, end, crc))
+        RECORD.pack_into(self.memory, offset, steps, 0, 0, end, basis, check)
+        return basis, crc
 
     def read_slot(self, step: int) -> StepTotals | None:
         """What the slot of step number `step` holds now: that step, or one a lap away."""
-        record = RECORD.unpack_from(self.memory, step % RING_SLOTS * RECORD.size)
-        totals = record[:-1]
-        return totals if hash(totals) == record[-1] else None
+        offset = step % RING_SLOTS * RECORD.size
+        steps, tokens, seconds, end, basis, check = RECORD.unpack_from(self.memory, offset)
+        if hash((steps, tokens, seconds, end, zlib.crc32(basis))) != check:
+            return None
+        return (steps, *add_plain_steps(basis, tokens, seconds), end)
 
     def newest_step(self, after: int) -> int:
         """The number of the newest step, given that `after` was reached."""
@@ -94,6 +107,20 @@ class Channel:
     def close(self) -> None:
         self.memory.close()
         os.close(self.fd)
+
+
+def add_plain_steps(
+    basis: bytes, tokens: float, seconds: float
+) -> tuple[float, float, float, float, float]:
+    """The middle five of StepTotals."""
+    a, b, c, d, e, scale, counted, linear, scores = _BASIS.unpack(basis or bytes(_BASIS.size))
+    return (
+        a + tokens * scale,
+        b + seconds,
+        c + seconds * counted,
+        d + tokens * linear,
+        e + tokens * scores,
+    )
 
 
 def _create_file() -> int:

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from mfu_agent.flops import StepCounter
+    from mfu_agent.trainer.channel import Rates
 
 
 class Plan:
@@ -46,6 +47,11 @@ class Plan:
         self.stage = 0  # The pipeline stage.
         self.replica: int | None = None  # The data-parallel rank.
         self.note = ""  # A decision that rank 0's agent logs once, such as the token scope.
+
+    def rates(self) -> Rates:
+        linear, scores = self.per_token or (0.0, 0.0)
+        counted = 1.0 if self.per_token and self.scale else 0.0
+        return self.scale, counted, linear * self.scale, scores * self.scale
 
     def count(
         self,

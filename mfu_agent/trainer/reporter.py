@@ -6,7 +6,7 @@ import _thread
 from time import monotonic, sleep
 
 from mfu_agent.trainer import values
-from mfu_agent.trainer.channel import RECORD, RING_SLOTS
+from mfu_agent.trainer.channel import RECORD, RING_SLOTS, add_plain_steps
 from mfu_agent.trainer.guard import swallow, warn_once
 from mfu_agent.trainer.placement import find_placement
 from mfu_agent.trainer.plan import Plan
@@ -32,8 +32,9 @@ class Reporter:
         self.lock: Any = _thread.RLock()  # type: ignore[attr-defined,unused-ignore]
         self.session: Session
         self._steps = 0
-        self._tokens = self._seconds = self._counted_seconds = self._linear = self._scores = 0.0
-        self._last_call: float | None = None
+        self._basis, self._basis_crc = b"", 0
+        self._plain_tokens, self._plain_seconds = 0, 0.0
+        self._last_call = 0.0  # Zero before the first.
         self._phase_seconds_then = 0.0
         self._pending: list[tuple[Any, ...]] = []  # Steps that wait for a CUDA copy, in order.
         self._source: str | None = None  # The integration that reports in the user's place.
@@ -42,7 +43,7 @@ class Reporter:
         self._survey_due = 0.0
         self._fast_until = 0.0  # Until then, `step` has nothing to do but add.
         self._options, self._survey = options, survey
-        self._adopt(self._make_plan(None, find_placement()[1]))
+        self._plan = self._make_plan(None, find_placement()[1])
         self._open_session()
 
     def configure(self, options: dict[str, Any], survey: Survey) -> None:
@@ -53,27 +54,29 @@ class Reporter:
 
     def step(self, tokens: Any, dt: Any) -> None:
         """The user's plain `report_step(tokens, dt)`. Each operation here shows in benchmarks."""
-        with self.lock:
+        lock = self.lock
+        lock.acquire()  # Half the cost of `with`.
+        try:
             now = monotonic()
+            seconds = now - self._last_call if dt is None else dt
             if (
                 now < self._fast_until
-                and type(dt) is float
+                and type(seconds) is float
                 and type(tokens) is int
-                and 0.0 < dt < 1e7
+                and 0.0 < seconds < 1e7
                 and 0 <= tokens < 1_000_000_000
             ):
                 self._last_call = now
                 self._steps = steps = self._steps + 1
-                self._tokens = a = self._tokens + tokens * self._scale
-                self._seconds = b = self._seconds + dt
-                self._counted_seconds = c = self._counted_seconds + dt * self._counted
-                self._linear = d = self._linear + tokens * self._linear_per_token
-                self._scores = e = self._scores + tokens * self._scores_per_token
-                check = hash((steps, a, b, c, d, e, now))
+                self._plain_tokens = tokens = self._plain_tokens + tokens
+                self._plain_seconds = seconds = self._plain_seconds + seconds
+                check = hash((steps, tokens, seconds, now, self._basis_crc))
                 offset = steps % RING_SLOTS * _RECORD_BYTES
-                _pack_into(self._ring, offset, steps, a, b, c, d, e, now, check)
+                _pack_into(self._ring, offset, steps, tokens, seconds, now, self._basis, check)
             else:
                 self.full_step(tokens, dt)
+        finally:
+            lock.release()
 
     def full_step(
         self,
@@ -102,7 +105,7 @@ class Reporter:
             in_phases = phases.total_seconds - self._phase_seconds_then
             self._phase_seconds_then = phases.total_seconds
             if dt is None:
-                if last is None:
+                if not last:
                     return
                 dt = max(now - last - in_phases, 1e-9)
             given = {"tokens": tokens, "dt": dt, "seq_lens": seq_lens, "flops": flops}
@@ -141,7 +144,7 @@ class Reporter:
     def start_clock(self) -> None:
         """The next step that comes without a `dt` is timed from now."""
         with self.lock:
-            self._last_call = monotonic()
+            self._last_call, self._fast_until = monotonic(), 0.0
             self._phase_seconds_then = self.session.phases.total_seconds
 
     def release(self, source: str) -> None:
@@ -211,17 +214,21 @@ class Reporter:
         if end >= self._survey_due:
             self._look_around(tokens)
         counted = self._plan.count(tokens, lengths, squared_lengths, flops)
-        self._steps += 1
-        self._tokens += tokens * self._scale
-        self._seconds += dt
-        if counted is not None:
-            self._counted_seconds += dt
-            self._linear += counted[0] * self._scale
-            self._scores += counted[1] * self._scale
-        seconds = (self._seconds, self._counted_seconds)
-        self.session.channel.write_step(
-            (self._steps, self._tokens, *seconds, self._linear, self._scores, end)
+        linear, scores = counted or (0.0, 0.0)
+        scale, rates = self._plan.scale, self._plan.rates()
+        a, b, c, d, e = add_plain_steps(self._basis, self._plain_tokens, self._plain_seconds)
+        c += 0.0 if counted is None else dt
+        totals = (
+            self._steps + 1,
+            a + tokens * scale,
+            b + dt,
+            c,
+            d + linear * scale,
+            e + scores * scale,
+            end,
         )
+        self._basis, self._basis_crc = self.session.channel.write_step(totals, rates)
+        self._steps, self._plain_tokens, self._plain_seconds = totals[0], 0, 0.0
 
     def _drop(self, error: BadValueError) -> None:
         name, message = error.args
@@ -233,7 +240,7 @@ class Reporter:
         self._survey_due = monotonic() + SURVEY_SECONDS
         self._thread = _thread.get_ident()
         placement = self.session.placement if self._steps else find_placement()
-        self._adopt(self._make_plan(tokens, placement[1]))
+        self._plan = self._make_plan(tokens, placement[1])
         if self._survey.unsettled:
             self._survey_due = 0.0
         if placement != self.session.placement:  # `init` ran before torch.distributed's.
@@ -254,12 +261,6 @@ class Reporter:
             plan = Plan()
             plan.scale, plan.reason = 0.0, f"mfu_agent failed to read the job: {error!r:.200}"
             return plan
-
-    def _adopt(self, plan: Plan) -> None:
-        linear, scores = plan.per_token or (0.0, 0.0)
-        self._plan, self._scale = plan, float(plan.scale)
-        self._counted = 1.0 if plan.per_token and plan.scale else 0.0
-        self._linear_per_token, self._scores_per_token = linear * self._scale, scores * self._scale
 
     def _open_session(self) -> None:
         self.session = Session(self._options, self._plan)

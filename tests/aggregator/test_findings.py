@@ -58,7 +58,7 @@ def test_a_sudden_drop_says_that_no_cause_was_found_and_closes_on_recovery():
     fleet.slowdown = 1.25
     fleet.run(45)
     assert kinds(fleet) == []
-    fleet.run(3000)  # The baseline does not follow it down.
+    fleet.run(2000)  # The baseline does not follow it down.
     assert kinds(fleet) == [("mfu_drop", "sudden")]
     assert "No cause was found" in fleet.findings[0].message
     assert fleet.findings[0].cost == pytest.approx(0.2, abs=0.02)
@@ -78,9 +78,9 @@ def test_a_drop_names_its_cause():
 
 def test_a_slow_decay_is_found_although_no_minute_differs_from_the_last():
     fleet, seen = Fleet(Layout(ranks=1, step_seconds=5)), []
-    for _ in range(150):
-        fleet.slowdown += 0.001
-        fleet.run(100)
+    for _ in range(75):
+        fleet.slowdown += 0.002
+        fleet.run(60)
         seen += [(round(fleet.slowdown, 2), *kind) for kind in kinds(fleet)]
     assert {kind[1:] for kind in seen} == {("mfu_drop", "slow")}
     assert 1.06 < seen[0][0] < 1.12

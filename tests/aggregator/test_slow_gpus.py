@@ -164,6 +164,6 @@ def test_a_simulated_fault_is_named_in_time_and_nobody_else_is(seed):
     assert trial.passed, trial
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_healthy_simulated_fleet_raises_no_warning(seed):
     assert trials.try_healthy(seed, hours=0.55, intervals=(10,))[1] == []

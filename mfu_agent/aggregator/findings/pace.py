@@ -30,7 +30,8 @@ class Pace:
     def __init__(self) -> None:
         self._lead: Rank | None = None
         self._own, self._all = Sums(), Sums()
-        self._recent: deque[tuple[float, float, float]] = deque(maxlen=_KEPT)  # time, speed, dt
+        self._recent: deque[tuple[float, float]] = deque(maxlen=_KEPT)  # time, speed
+        self._step_seconds: deque[float] = deque(maxlen=_COMPARED)
 
     def follow(self, scene: Scene) -> Stretch:
         """Returns what happened since the last call."""
@@ -43,24 +44,25 @@ class Pace:
             # Tokens a second, so that a batch-size schedule costs nothing.
             speed = (own.timed_tokens or steps) / own.step_seconds
             ended = scene.lead.heard_at - scene.lead.activity.step_age_seconds
-            self._recent.append((ended, speed, own.step_seconds / steps))
+            self._recent.append((ended, speed))
+            self._step_seconds.append(own.step_seconds / steps)
         return Stretch(
             steps, own.step_seconds, own.wall_seconds, own.timed_tokens, *together.pair("bf16")
         )
 
     def usual_step_seconds(self) -> float:
-        if self._recent:
-            return median(seconds for _, _, seconds in self._recent)
+        if self._step_seconds:
+            return median(self._step_seconds)
         return self._own.step_seconds / max(self._own.steps, 1)
 
     def speed_before(self, noticed: float) -> float | None:
         margin = max(_ONSET_SECONDS, 2 * self.usual_step_seconds())
-        speeds = [speed for time, speed, _ in self._recent if time < noticed - margin]
+        speeds = [speed for time, speed in self._recent if time < noticed - margin]
         return median(speeds[-_COMPARED:]) if len(speeds) >= 2 else None
 
     def cost(self, speed_before: float | None, noticed: float) -> float | None:
         """The share of the earlier speed that has been lost since a fault was noticed."""
-        speeds = [speed for time, speed, _ in self._recent if time >= noticed - 2]
+        speeds = [speed for time, speed in self._recent if time >= noticed - 2]
         if not speed_before or not speeds:
             return None
         return max(1 - median(speeds[-_COMPARED:]) / speed_before, 0.0)
