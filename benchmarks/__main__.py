@@ -1,0 +1,41 @@
+"""Runs the benchmarks, and prints each figure beside its target."""
+
+import argparse
+import importlib
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.support.processes import Processes
+
+NAMES = ("hot_path", "training", "agent", "fleet", "findings")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; all by default")
+    names = parser.parse_args().names or NAMES
+    if unknown := set(names) - set(NAMES):
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
+    print(f"Python {platform.python_version()}, {os.cpu_count()} {platform.machine()} cores")
+    missed = 0
+    for name in names:
+        print(f"\n{name}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            processes = Processes(Path(folder))
+            try:
+                for what, figure, met in importlib.import_module(f"benchmarks.{name}").run(
+                    processes
+                ):
+                    missed += met is False
+                    mark = {True: "met", False: "MISSED", None: ""}[met]
+                    print(f"  {mark:7}{what}: {figure}", flush=True)
+            finally:
+                processes.end_all()
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

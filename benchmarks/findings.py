@@ -1,0 +1,47 @@
+"""How well findings name simulated faults, and how quiet they keep on healthy fleets."""
+
+import logging
+from concurrent.futures import ProcessPoolExecutor
+from statistics import median
+
+from mfu_agent.simulation import trials
+
+FIRST_SEED = 1000  # Clear of the seeds that the tests use.
+FAULTS = 220
+HEALTHY_GPU_HOURS = 10_000
+
+
+def _healthy(seed):
+    # Frequent reports are dearer to simulate, so they get a shorter run.
+    return trials.try_healthy(seed, *((0.6, (1, 2, 5)) if seed % 4 == 0 else (3.0, (10,))))
+
+
+def run(processes):
+    with ProcessPoolExecutor(initializer=logging.disable) as pool:
+        done = list(pool.map(trials.try_fault, range(FIRST_SEED, FIRST_SEED + FAULTS)))
+        passed = sum(trial.passed for trial in done)
+        yield (
+            "faults named rightly and in time (99%)",
+            f"{passed} of {FAULTS}",
+            passed >= 0.99 * FAULTS,
+        )
+        for trial in done:
+            if not trial.passed:
+                yield "  missed", str(trial), None
+        quick = [
+            trial.named_after_seconds or float("inf")
+            for trial in done
+            if trials.FAULTS[trial.fault] == "throttled" and trial.allowed_seconds == 15
+        ]
+        figure = f"median {median(quick):.0f} s, most {max(quick):.0f} s, of {len(quick)}"
+        yield "time to name a throttled GPU, steps under 7.5 s", figure, None
+
+        hours, warnings, seed = 0.0, [], FIRST_SEED
+        while hours < HEALTHY_GPU_HOURS:
+            for more_hours, more in pool.map(_healthy, range(seed, seed + 8)):
+                hours, warnings = hours + more_hours, warnings + more
+            seed += 8
+    figure = f"{len(warnings)} in {hours:,.0f} GPU-hours of {seed - FIRST_SEED} fleets"
+    yield "warnings on healthy fleets (none)", figure, not warnings
+    for warning in warnings:
+        yield "  warned", warning, None
