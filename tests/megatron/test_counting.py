@@ -6,6 +6,7 @@ import pytest
 
 from tests.megatron.harness import wheels
 from tests.megatron.training import ARGUMENTS, BATCH, ITERATIONS, RUN, SCRIPT, SEQ_LEN, TOKENS
+from tests.support.programs import program
 
 TP, PP = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
 FP8 = "--bf16 --fp8-format hybrid --fp8-recipe tensorwise"
@@ -55,6 +56,7 @@ def test_tokens_are_exact_and_flops_are_megatrons(cluster, layout):
 def test_tokens_are_exact_and_flops_are_megatrons_on_0_19(cluster, layout, way):
     how = {"how": RUN, "tiny": ""} if way == "run" else {"how": (), "tiny": "line=replica"}
     options = {**LAYOUTS[layout], **how, "libraries": wheels.OLDER}
+    options["flags"] += " --ckpt-format torch"  # Its default spawns a process with no stand-ins.
     outcome = cluster.train(f"{layout}-{way}-0.19", **options)
     check_totals(outcome)
     fp8_flops = outcome.run["precision"].get("fp8", 0) * outcome.run["model_flops"]
@@ -156,5 +158,5 @@ def test_the_megatron_core_example_is_counted_under_tensor_parallelism(cluster):
 def test_the_one_line_example_applies_to_megatron(tmp_path):
     source = wheels.unpacked(wheels.CURRENT[0]) / "megatron/training/training.py"
     patch = wheels.ROOT / "examples" / "megatron_one_line.patch"
-    subprocess.run(["patch", "-o", tmp_path / "training.py", source, patch], check=True)
+    subprocess.run([program("patch"), "-o", tmp_path / "training.py", source, patch], check=True)
     assert "mfu_agent.report_step(" in (tmp_path / "training.py").read_text()

@@ -63,11 +63,12 @@ def test_a_custom_recipe_gives_only_the_bf16_ratio_and_one_line(cluster):
 
 PP, ROPE = "--pipeline-model-parallel-size 2", "--position-embedding-type rope"
 UNEVEN = {
-    "interleaved": f"{PP} --num-layers-per-virtual-pipeline-stage 1 --num-layers-at-start-in-bf16 0",
+    "vpp": f"{PP} --num-layers-per-virtual-pipeline-stage 1 --num-layers-at-start-in-bf16 0",
     "mtp": f"{PP} {ROPE} --mtp-num-layers 1 --untie-embeddings-and-output-weights",
+    # Without sequence parallelism both ranks would repeat the down projections.
     "mla": f"""--tensor-model-parallel-size 2 {ROPE} --rope-type rope --disable-bias-linear
         --multi-latent-attention --q-lora-rank 32 --kv-lora-rank 32 --qk-head-dim 16
-        --qk-pos-emb-head-dim 16 --v-head-dim 32""",
+        --qk-pos-emb-head-dim 16 --v-head-dim 32 --sequence-parallel""",
 }
 
 
