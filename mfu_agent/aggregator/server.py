@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import os
 import socket
 import threading
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 
 import grpc
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from mfu_agent.address import join_address
 from mfu_agent.aggregator.cluster import Cluster
@@ -25,6 +27,11 @@ T = TypeVar("T")
 _REVIEW_SECONDS = 1.0
 _FROZEN_SECONDS = 5.0
 _TURN_SECONDS = 0.02
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """Agents that are aimed at the HTTP port would otherwise log a traceback at each try."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 class ListenError(ValueError):
@@ -41,6 +48,7 @@ class Server:
         self._ingest = Ingest(cluster, security.token)
         self._grpc = grpc.aio.server(handlers=self._ingest.handlers(), options=SERVER_OPTIONS)
         app = make_app(cluster, security.http_token, self._ingest.stopping)
+        logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
         self._http = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
         self._reviewing: asyncio.Task[None] | None = None
 
