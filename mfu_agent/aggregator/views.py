@@ -13,16 +13,9 @@ from mfu_agent.aggregator.figures import HEADLINES
 from mfu_agent.aggregator.findings import Finding
 from mfu_agent.aggregator.history import SERIES
 from mfu_agent.aggregator.run import Run
+from mfu_agent.aggregator.wording import finding_title, loss_label
 
 _MAX_LISTED = 1024
-_LOSS_LABELS = {
-    "useful": "Model FLOPs",
-    "recomputation": "Recomputation",
-    "clocks": "Clocks under boost",
-    "waiting": "Waiting for the slowest GPU",
-    "rest": "Rest of the step",
-    "between_steps": "Between steps",
-}
 
 
 def describe_cluster(cluster: Cluster) -> dict[str, Any]:
@@ -51,8 +44,7 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
         "reason": _explain_absence(run, findings),
         "findings": [_describe_finding(finding, now) for finding in findings],
         "losses": [
-            {**dataclasses.asdict(loss), "label": _LOSS_LABELS.get(loss.part, loss.phase)}
-            for loss in attempt.losses
+            {**dataclasses.asdict(loss), "label": loss_label(loss)} for loss in attempt.losses
         ],
         "precision": dict(attempt.figures.precision),
         "quantized_weight_ratio": census.quantized_weight_ratio(),
@@ -116,6 +108,7 @@ def _describe_finding(finding: Finding, now: float) -> dict[str, Any]:
     return {
         "kind": finding.kind,
         "severity": finding.severity,
+        "title": finding_title(finding),
         "message": finding.message,
         "ranks": list(finding.ranks[:_MAX_LISTED]),
         "hostname": finding.hostname,

@@ -100,7 +100,7 @@ def command(seconds: float, http: tuple[str, int] | None) -> None:
         run = thread.call(describe)
         thread.wait_for(server.stop())
     if run:
-        click.echo(summarise(run))
+        print_lines(console, [Text(summarise(run))])
 
 
 def _show_live(

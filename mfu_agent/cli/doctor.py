@@ -19,7 +19,7 @@ from rich.text import Text
 from mfu_agent.address import split_addresses
 from mfu_agent.cli.checkup.check import Check, fail, ok
 from mfu_agent.cli.terminal import cells
-from mfu_agent.devices import Catalogue, load_catalogue
+from mfu_agent.devices import DEVICES_VARIABLE, load_catalogue
 from mfu_agent.trainer.options import read_environment
 
 if TYPE_CHECKING:
@@ -80,12 +80,13 @@ def command(
     from mfu_agent.cli.checkup.variables import check_variables
 
     report, given = _Report(as_json), read_environment()[0]
-    try:
-        catalogue = load_catalogue()
-    except ValueError:  # The variables' check names it.
-        catalogue = Catalogue(())
     report.add("software", check_software())
     report.add("variables", check_variables())
+    try:
+        catalogue = load_catalogue()
+    except ValueError:  # That has been said. The GPUs are held to the packaged rows.
+        del os.environ[DEVICES_VARIABLE]
+        catalogue = load_catalogue()
     report.add("gpus", check_gpus(os.environ, catalogue, "peak_tflops" in given, timeout))
     report.add("aggregator", check_aggregators(addresses, timeout))
     if measure:

@@ -155,7 +155,7 @@ class _Watch:
                 line.truncate(width, overflow="ellipsis")
             lines += [*table, Text()]
         if self._run:
-            lines += view.run_lines(self._run, width, most_findings=max(height // 12, 1))
+            lines += view.run_lines(self._run, width, most_findings=max(height // 14, 1))
         elif self._wanted:
             lines.append(name(f"No run is called {self._wanted!r}. Waiting for it."))
         else:

@@ -4,7 +4,9 @@ import { addTip, el, fill, note } from "./dom.js";
 import { timeOfDay } from "./format.js";
 
 const MARGIN = { left: 46, right: 10, top: 8, bottom: 22 };
-const TIME_STEPS = [2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 21600, 43200];
+const TIME_STEPS = [
+  2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 21600, 43200,
+];
 
 /** Returns `draw(times, lines, whenEmpty)`, where a line is `{ name, label, values }`. */
 export function makeChart(target, writeValue, writeTick) {
@@ -14,7 +16,10 @@ export function makeChart(target, writeValue, writeTick) {
     const { times, lines, x } = shown;
     const distances = times.map((time) => Math.abs(x(time) - pointerX));
     const index = distances.indexOf(Math.min(...distances));
-    return [timeOfDay(times[index]), ...lines.map((l) => `${writeValue(l.values[index])} ${l.label}`)];
+    return [
+      timeOfDay(times[index]),
+      ...lines.map((l) => `${writeValue(l.values[index])} ${l.label}`),
+    ];
   });
 
   return (times, lines, whenEmpty) => {
@@ -33,21 +38,38 @@ export function makeChart(target, writeValue, writeTick) {
     const y = (value) => bottom - (value / levels.at(-1)) * (bottom - MARGIN.top);
     shown = { times, lines, x };
 
-    fill(target, el(
-      "svg",
-      { width, height, role: "img", "aria-label": lines.map((l) => `${writeValue(l.values.at(-1))} ${l.label}`).join(", ") },
-      levels.map((level) => [
-        el("line", { x1: MARGIN.left, x2: right, y1: y(level), y2: y(level) }),
-        el("text", { x: MARGIN.left - 8, y: y(level) + 4, "text-anchor": "end" }, writeTick(level)),
-      ]),
-      timeTicks(start, end, width / 90)
-        .filter(([time]) => x(time) < width - 28)
-        .map(([time, text]) => el("text", { x: x(time), y: height - 4, "text-anchor": "middle" }, text)),
-      [...lines].reverse().map(({ name, values }) => [
-        el("path", { class: name, d: trace(times, values, x, y) }),
-        values.at(-1) !== null && el("circle", { class: name, cx: x(end), cy: y(values.at(-1)), r: 3 }),
-      ]),
-    ));
+    fill(
+      target,
+      el(
+        "svg",
+        {
+          width,
+          height,
+          role: "img",
+          "aria-label": lines.map((l) => `${writeValue(l.values.at(-1))} ${l.label}`).join(", "),
+        },
+        levels.map((level) => [
+          el("line", { x1: MARGIN.left, x2: right, y1: y(level), y2: y(level) }),
+          el(
+            "text",
+            { x: MARGIN.left - 8, y: y(level) + 4, "text-anchor": "end" },
+            writeTick(level),
+          ),
+        ]),
+        timeTicks(start, end, width / 90)
+          .filter(([time]) => x(time) < width - 28)
+          .map(([time, text]) =>
+            el("text", { x: x(time), y: height - 4, "text-anchor": "middle" }, text),
+          ),
+        [...lines]
+          .reverse()
+          .map(({ name, values }) => [
+            el("path", { class: name, d: trace(times, values, x, y) }),
+            values.at(-1) !== null &&
+              el("circle", { class: name, cx: x(end), cy: y(values.at(-1)), r: 3 }),
+          ]),
+      ),
+    );
   };
 }
 
@@ -68,7 +90,10 @@ function timeTicks(start, end, most) {
 
 /** The line also breaks where the history does, as between two attempts. */
 function trace(times, values, x, y) {
-  const gaps = times.slice(1).map((time, i) => time - times[i]).sort((a, b) => a - b);
+  const gaps = times
+    .slice(1)
+    .map((time, i) => time - times[i])
+    .sort((a, b) => a - b);
   const longest = Math.max(5 * (gaps[gaps.length >> 1] ?? 0), 15);
   const points = values.map((value, i) => {
     if (value === null) return "";

@@ -52,12 +52,20 @@ function setAttribute(node, name, value) {
 export function table(headings, rows) {
   const classes = Object.values(headings);
   const row = (tag, { cells, ...attributes }) =>
-    el("tr", attributes, cells.map((cell, i) => el(tag, { class: classes[i] }, cell)));
+    el(
+      "tr",
+      attributes,
+      cells.map((cell, i) => el(tag, { class: classes[i] }, cell)),
+    );
   return el(
     "table",
     {},
     el("thead", {}, row("th", { cells: Object.keys(headings) })),
-    el("tbody", {}, rows.map((each) => row("td", each))),
+    el(
+      "tbody",
+      {},
+      rows.map((each) => row("td", each)),
+    ),
   );
 }
 
@@ -71,7 +79,10 @@ export function addTip(target, describe) {
     const lines = describe(event.clientX - box.left, event.clientY - box.top);
     tip.hidden = !lines;
     if (!lines) return;
-    fill(tip, lines.filter(Boolean).map((line) => el("div", {}, line)));
+    fill(
+      tip,
+      lines.filter(Boolean).map((line) => el("div", {}, line)),
+    );
     const left = Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20);
     const below = event.clientY + 16 + tip.offsetHeight < innerHeight;
     tip.style.left = `${Math.max(left, 4)}px`;

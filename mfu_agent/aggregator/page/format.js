@@ -2,7 +2,10 @@
 
 export const UNKNOWN = "–";
 
-const known = (write) => (value, ...rest) => (value == null ? UNKNOWN : write(value, ...rest));
+const known =
+  (write) =>
+  (value, ...rest) =>
+    value == null ? UNKNOWN : write(value, ...rest);
 const SHORT = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 });
 
 export const percent = known((ratio, digits = 1) => `${(ratio * 100).toFixed(digits)}%`);

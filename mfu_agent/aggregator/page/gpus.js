@@ -5,19 +5,30 @@ import { UNKNOWN, count, percent, unit, whole } from "./format.js";
 import { isLive } from "./runs.js";
 
 const MOST_TILES = 64;
-const SLOWEST_LISTED = 8;
+const SLOWEST_LISTED = 6;
 const BLOCK = 8; // A host with more GPUs takes several blocks.
 const MAP_HEIGHT = 480;
 // Healthy GPUs under load sit at 75-95% of boost, so that range is calm. Blue against orange
 // stays apart under colour blindness.
-const SCALE = [
-  [0.5, [190, 24, 42]],
-  [0.62, [232, 89, 40]],
-  [0.7, [240, 184, 74]],
-  [0.78, [176, 208, 224]],
-  [0.9, [116, 172, 220]],
-  [1, [72, 140, 208]],
-];
+const SCALES = {
+  light: [
+    [0.5, [190, 24, 42]],
+    [0.62, [232, 89, 40]],
+    [0.7, [240, 184, 74]],
+    [0.78, [200, 222, 234]],
+    [0.9, [146, 190, 228]],
+    [1, [96, 156, 216]],
+  ],
+  dark: [
+    [0.5, [255, 72, 88]],
+    [0.62, [255, 122, 60]],
+    [0.7, [240, 190, 80]],
+    [0.78, [88, 118, 138]],
+    [0.9, [44, 88, 134]],
+    [1, [28, 76, 150]],
+  ],
+};
+const scale = () => SCALES[document.documentElement.dataset.theme];
 const NO_READING = [150, 156, 166];
 const LOST = [150, 40, 190];
 
@@ -48,13 +59,18 @@ export function showGpus(run) {
     seen && !many && hosts.map(hostTiles),
   );
   canvas.hidden = !many;
-  canvas.setAttribute("aria-label", `A map of ${count(gpus.length, "GPU")}. The slowest are listed below.`);
+  canvas.setAttribute(
+    "aria-label",
+    `A map of ${count(gpus.length, "GPU")}. The slowest are listed below.`,
+  );
   if (many) drawMap(hosts);
   fill(byId("gpu-slowest"), many && slowestTable(gpus));
 }
 
 function readColumns({ gpus: columns, findings }) {
-  const stragglers = new Set(findings.filter((f) => f.kind === "straggler").flatMap((f) => f.ranks));
+  const stragglers = new Set(
+    findings.filter((f) => f.kind === "straggler").flatMap((f) => f.ranks),
+  );
   const names = Object.keys(columns);
   return columns.rank.map((_, index) => {
     const gpu = {};
@@ -62,7 +78,10 @@ function readColumns({ gpus: columns, findings }) {
     const current = gpu.state !== "silent" && gpu.state !== "lost";
     if (!current) gpu.clock_mhz = gpu.power_watts = gpu.temperature_celsius = null;
     gpu.ratio = gpu.clock_mhz && gpu.boost_mhz ? gpu.clock_mhz / gpu.boost_mhz : null;
-    gpu.flag = gpu.state === "lost" ? "lost" : gpu.throttled || (stragglers.has(gpu.rank) ? "straggler" : "");
+    gpu.flag =
+      gpu.state === "lost"
+        ? "lost"
+        : gpu.throttled || (stragglers.has(gpu.rank) ? "straggler" : "");
     return gpu;
   });
 }
@@ -79,21 +98,29 @@ function groupByHost(gpus) {
 function colourOf({ state, ratio }) {
   if (state === "lost") return LOST;
   if (ratio === null) return NO_READING;
-  const above = SCALE.findIndex(([stop]) => stop >= ratio);
-  if (above <= 0) return SCALE.at(above)[1];
-  const [[low, from], [high, to]] = [SCALE[above - 1], SCALE[above]];
+  const stops = scale();
+  const above = stops.findIndex(([stop]) => stop >= ratio);
+  if (above <= 0) return stops.at(above)[1];
+  const [[low, from], [high, to]] = [stops[above - 1], stops[above]];
   return from.map((part, i) => Math.round(part + ((to[i] - part) * (ratio - low)) / (high - low)));
 }
 
 const css = (colour) => `rgb(${colour})`;
 
 function key(gpus) {
-  const stops = SCALE.map(([stop, colour]) => `${css(colour)} ${(stop - 0.5) * 200}%`);
-  const swatch = (colour, text) => el("span", { class: "marked", style: `--colour: ${css(colour)}` }, text);
+  const stops = scale().map(([stop, colour]) => `${css(colour)} ${(stop - 0.5) * 200}%`);
+  const swatch = (colour, text) =>
+    el("span", { class: "marked", style: `--colour: ${css(colour)}` }, text);
   return [
     gpus.some((gpu) => gpu.state === "lost") && swatch(LOST, "lost"),
     gpus.some((gpu) => gpu.state !== "lost" && gpu.ratio === null) && swatch(NO_READING, "unknown"),
-    el("span", {}, "clock at 50%", el("i", { class: "scale", style: `background: linear-gradient(90deg, ${stops})` }), "100% of boost"),
+    el(
+      "span",
+      {},
+      "clock at 50%",
+      el("i", { class: "scale", style: `background: linear-gradient(90deg, ${stops})` }),
+      "100% of boost",
+    ),
   ];
 }
 
@@ -116,7 +143,7 @@ const boardReadings = ({ temperature_celsius: celsius, power_watts: watts }) =>
 function hostTiles([hostname, gpus]) {
   const tile = (gpu) => {
     const colour = colourOf(gpu);
-    const dark = 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] < 110;
+    const dark = 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] < 120;
     return el(
       "div",
       {
@@ -136,13 +163,20 @@ function hostTiles([hostname, gpus]) {
 /** Each host is a block of cells, as large as fits. A ring marks a host with a flagged GPU. */
 function drawMap(hosts) {
   const blocks = hosts.flatMap(([, gpus]) =>
-    Array.from({ length: Math.ceil(gpus.length / BLOCK) }, (_, i) => gpus.slice(i * BLOCK, (i + 1) * BLOCK)),
+    Array.from({ length: Math.ceil(gpus.length / BLOCK) }, (_, i) =>
+      gpus.slice(i * BLOCK, (i + 1) * BLOCK),
+    ),
   );
   const largest = blocks.reduce((most, block) => Math.max(most, block.length), 1);
   const across = largest > 4 ? 4 : Math.min(largest, 2);
   const down = Math.ceil(largest / across);
   const [width, edge] = [canvas.clientWidth, 4];
-  let cell = 23, gap, blockWidth, blockHeight, columns, height;
+  let cell = 23,
+    gap,
+    blockWidth,
+    blockHeight,
+    columns,
+    height;
   do {
     cell -= 1;
     gap = Math.ceil(cell / 3);
@@ -156,21 +190,23 @@ function drawMap(hosts) {
   canvas.style.height = `${height}px`;
   const pen = canvas.getContext("2d");
   pen.scale(density, density);
-  const corner = (i) => [edge + (i % columns) * blockWidth, edge + Math.floor(i / columns) * blockHeight];
+  const corner = (i) => [
+    edge + (i % columns) * blockWidth,
+    edge + Math.floor(i / columns) * blockHeight,
+  ];
   const side = cell > 7 ? cell - 1 : cell;
   blocks.forEach((block, index) => {
     const [left, top] = corner(index);
     block.forEach((gpu, i) => {
-      // Among thousands, the healthy ones step back so that the eye finds the others.
-      pen.globalAlpha = gpu.flag || gpu.ratio < 0.74 ? 1 : 0.7;
       pen.fillStyle = css(colourOf(gpu));
       pen.fillRect(left + (i % across) * cell, top + Math.floor(i / across) * cell, side, side);
     });
   });
-  [pen.globalAlpha, pen.lineWidth, pen.strokeStyle] = [1, 2, getComputedStyle(canvas).color];
+  [pen.lineWidth, pen.strokeStyle] = [2, getComputedStyle(canvas).color];
   blocks.forEach((block, index) => {
     const [left, top] = corner(index);
-    if (block.some((gpu) => gpu.flag)) pen.strokeRect(left - 2, top - 2, across * cell + 4, down * cell + 4);
+    if (block.some((gpu) => gpu.flag))
+      pen.strokeRect(left - 2, top - 2, across * cell + 4, down * cell + 4);
   });
 
   gpuAt = (pointerX, pointerY) => {

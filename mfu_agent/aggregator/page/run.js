@@ -6,12 +6,13 @@ import { age, amount, count, duration, percent, short, whole } from "./format.js
 import { showGpus } from "./gpus.js";
 import { badges, isLive } from "./runs.js";
 
-const MOST_FINDINGS = 50;
+const FINDINGS_ON_VIEW = 3;
 const MFU_LINES = {
   mfu: "at the measured clock",
   mfu_datasheet: "of the datasheet peak",
   mfu_bf16: "of the 16-bit peak",
 };
+const OWN_PEAK = "of the peak given";
 const LOSS_HINTS = {
   useful: "the useful work",
   recomputation: "activations computed twice",
@@ -64,49 +65,97 @@ function showTitle(run, windowSeconds) {
   );
 }
 
+/** A device with no rated clock has an MFU only because the job gave a peak. */
+const hasOwnPeak = (run) => run.mfu !== null && !run.gpus.boost_mhz.some(Boolean);
+
 function showFigures(run) {
+  const basis = (usual) => (hasOwnPeak(run) ? OWN_PEAK : usual);
   const figure = (id, name, value, remark) =>
-    el("div", { class: "card figure", id }, el("span", {}, name), el("b", {}, value), el("small", {}, remark));
+    el(
+      "div",
+      { class: "card figure", id },
+      el("span", {}, name),
+      el("b", {}, value),
+      el("small", {}, remark),
+    );
   const lastStep = run.last_step_age_seconds;
   const late = lastStep > Math.max(10, 2 * run.step_seconds + 2 * run.report_interval_seconds);
   const recomputes = run.hfu > run.mfu * 1.001;
   fill(
     byId("figures"),
-    figure("mfu", "MFU", percent(run.mfu), recomputes ? `HFU ${percent(run.hfu)}` : MFU_LINES.mfu),
-    figure("mfu-datasheet", "Datasheet MFU", percent(run.mfu_datasheet), "at the boost clock"),
-    figure("mfu-bf16", "16-bit MFU", percent(run.mfu_bf16), "as papers give it"),
-    figure("tokens", "Tokens/s", amount(run.tokens_per_second), run.tokens != null && `${short(run.tokens)} so far`),
-    figure("step", "Step time", duration(run.step_seconds), [count(run.steps, "step"), late && `, last ${age(lastStep)} ago`]),
+    figure(
+      "mfu",
+      "MFU",
+      percent(run.mfu),
+      recomputes ? `HFU ${percent(run.hfu)}` : basis(MFU_LINES.mfu),
+    ),
+    figure(
+      "mfu-datasheet",
+      "Datasheet MFU",
+      percent(run.mfu_datasheet),
+      basis("at the boost clock"),
+    ),
+    figure("mfu-bf16", "16-bit MFU", percent(run.mfu_bf16), basis("as papers give it")),
+    figure(
+      "tokens",
+      "Tokens/s",
+      amount(run.tokens_per_second),
+      run.tokens != null && `${short(run.tokens)} so far`,
+    ),
+    figure("step", "Step time", duration(run.step_seconds), [
+      count(run.steps, "step"),
+      late && `, last ${age(lastStep)} ago`,
+    ]),
     figure("goodput", "Goodput", percent(run.goodput), "wall time inside steps"),
   );
 }
 
 function showFindings(run) {
-  const item = (severity, heading, message, when) =>
-    el("div", { class: `finding ${severity}` }, el("b", {}, heading), el("span", {}, message), el("small", {}, when));
-  const list = (findings, when) =>
-    findings.slice(0, MOST_FINDINGS).map((f) => item(f.severity, f.severity, f.message, when(f)));
+  const item = ({ severity, title, message }, remark) =>
+    el(
+      "div",
+      { class: `finding ${severity}` },
+      el("b", {}, title),
+      el("span", {}, message),
+      el("small", {}, remark),
+    );
+  const open = (finding) =>
+    item(finding, [finding.severity, isLive(run) && `, for ${age(finding.age_seconds)}`]);
   const { findings, closed_findings: closed, reason } = run;
   const unexplained = reason && !findings.some((finding) => finding.message === reason);
   fill(
     byId("findings"),
-    list(findings, (finding) => isLive(run) && `for ${age(finding.age_seconds)}`),
-    findings.length > MOST_FINDINGS && note(`${whole(findings.length - MOST_FINDINGS)} more are in the JSON.`),
-    unexplained && item("info", "no MFU", reason),
-    !findings.length && !reason && item("fine", "no findings", "Nothing was found wrong with this run."),
+    findings.slice(0, FINDINGS_ON_VIEW).map(open),
+    unexplained && item({ severity: "info", title: "No MFU", message: reason }),
+    !findings.length &&
+      !reason &&
+      item({ severity: "fine", title: "No findings", message: "Nothing was found wrong." }),
   );
+  const more = findings.slice(FINDINGS_ON_VIEW);
+  byId("more").hidden = !more.length;
+  fill(byId("more-count"), count(more.length, "more finding"));
+  fill(byId("more-list"), more.map(open));
   byId("closed").hidden = !closed.length;
-  fill(byId("closed-list"), list(closed, (finding) => `cleared ${age(finding.closed_seconds_ago)} ago`));
+  fill(
+    byId("closed-list"),
+    closed.map((finding) => item(finding, `cleared ${age(finding.closed_seconds_ago)} ago`)),
+  );
 }
 
-function showHistory({ history }) {
+function showHistory(run) {
+  const { history } = run;
   const lines = [];
   for (const [name, label] of Object.entries(MFU_LINES)) {
     const values = history[name];
-    const repeats = (line) => values.every((v, i) => v === null || Math.abs(v - line.values[i]) < 1e-6);
-    if (values.some((v) => v !== null) && !lines.some(repeats)) lines.push({ name, label, values });
+    const repeats = (line) =>
+      values.every((v, i) => v === null || Math.abs(v - line.values[i]) < 1e-6);
+    if (values.some((v) => v !== null) && !lines.some(repeats))
+      lines.push({ name, label: hasOwnPeak(run) ? OWN_PEAK : label, values });
   }
-  fill(byId("mfu-key"), lines.map(({ name, label }) => el("span", { class: `marked ${name}` }, label)));
+  fill(
+    byId("mfu-key"),
+    lines.map(({ name, label }) => el("span", { class: `marked ${name}` }, label)),
+  );
   drawMfu(history.time, lines, "No MFU so far.");
   const tokens = { name: "tokens", label: "tokens/s", values: history.tokens_per_second };
   drawTokens(history.time, [tokens], "No tokens so far.");
@@ -116,10 +165,26 @@ function showHistory({ history }) {
 function shares(parts) {
   const title = ({ label, ratio }) => `${label}: ${percent(ratio)}`;
   return [
-    el("div", { class: "bar" }, parts.map((p) => el("i", { class: p.colour, style: `flex-grow: ${p.ratio}`, title: title(p) }))),
-    el("ul", { class: "shares" }, parts.map((p) =>
-      el("li", {}, el("span", { class: `marked ${p.colour}` }, p.label), el("small", {}, p.hint), el("b", {}, percent(p.ratio))),
-    )),
+    el(
+      "div",
+      { class: "bar" },
+      parts.map((p) =>
+        el("i", { class: p.colour, style: `flex-grow: ${p.ratio}`, title: title(p) }),
+      ),
+    ),
+    el(
+      "ul",
+      { class: "shares" },
+      parts.map((p) =>
+        el(
+          "li",
+          {},
+          el("span", { class: `marked ${p.colour}` }, p.label),
+          el("small", {}, p.hint),
+          el("b", {}, percent(p.ratio)),
+        ),
+      ),
+    ),
   ];
 }
 
@@ -127,21 +192,32 @@ function showLosses(run) {
   const parts = run.losses
     .filter(({ part, ratio }) => part === "useful" || ratio >= 0.0005)
     .map((loss) => ({ ...loss, colour: loss.part, hint: LOSS_HINTS[loss.part] }));
-  const why = run.state === "stalled" ? "All of it is lost while the run is stalled." : "This needs a believable MFU.";
+  const why =
+    run.state === "stalled"
+      ? "All of it is lost while the run is stalled."
+      : "This shows once the run has an MFU of at most 100%.";
   fill(byId("losses"), parts.length ? shares(parts) : note(why));
 }
 
 function showPrecision({ precision, info, quantized_weight_ratio: quantized }) {
-  const parts = Object.entries(precision).map(([name, ratio]) => ({ label: name.toUpperCase(), colour: name, ratio }));
+  const parts = Object.entries(precision).map(([name, ratio]) => ({
+    label: name.toUpperCase(),
+    colour: name,
+    ratio,
+  }));
   const remarks = [
     parts.length && PRECISION_SOURCES[info.precision_source],
-    info.requested_precision && info.precision_source !== "argument" && `${info.requested_precision.toUpperCase()} was asked for.`,
+    info.requested_precision &&
+      info.precision_source !== "argument" &&
+      `${info.requested_precision.toUpperCase()} was asked for.`,
     info.recipe && `Recipe: ${info.recipe}.`,
     quantized && `${percent(quantized, 0)} of the weights are in quantized layers.`,
   ];
   fill(
     byId("precision"),
-    parts.length ? shares(parts) : note("Not known: it needs the model's FLOPs, and a precision that can be seen."),
+    parts.length
+      ? shares(parts)
+      : note("Not known: it needs the model's FLOPs, and a precision that can be seen."),
     el("p", { class: "quiet" }, remarks.filter(Boolean).join(" ")),
   );
 }

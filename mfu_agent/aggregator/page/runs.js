@@ -47,9 +47,11 @@ export function showRuns({ runs, cluster_mfu }, chosen) {
       percent(run.mfu),
       amount(run.tokens_per_second),
       whole(run.world_size),
-      run.findings.slice(0, 1).map(({ severity, message }) =>
-        el("span", { class: `marked ${severity}`, title: message }, message),
-      ),
+      run.findings
+        .slice(0, 1)
+        .map(({ severity, title, message }) =>
+          el("span", { class: `marked ${severity}`, title: message }, `${title}: ${message}`),
+        ),
     ],
   }));
   fill(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import secrets
 import sys
@@ -33,11 +34,12 @@ class MeasureError(Exception):
 
 @dataclass(frozen=True)
 class Measurement:
-    """As the aggregator worked it out. None is unknown."""
+    """All but the fastest step is as the aggregator worked it out. None is unknown."""
 
     precision: str
     size: int | None = None
     tflops: float | None = None
+    fastest_step_tflops: float | None = None
     clock_mhz: int | None = None
     boost_mhz: int | None = None
     power_watts: int | None = None
@@ -116,11 +118,11 @@ def _measure(
         lambda: matmuls.run(load),
     )
 
-    steps, spent = 0, 0.0
+    steps, spent, fastest = 0, 0.0, math.inf
     while spent < seconds:
         dt = matmuls.run(load)
         mfu_agent.report_step(load.size * load.repeats, dt, flops=load.flops)
-        steps, spent = steps + 1, spent + dt
+        steps, spent, fastest = steps + 1, spent + dt, min(fastest, dt)
         tell(precision, spent / seconds)
     watts = thread.call(describe)["gpus"]["power_watts"][0]  # While it is still under load.
     mfu_agent.shutdown()
@@ -136,6 +138,7 @@ def _measure(
         precision,
         size=load.size,
         tflops=run["model_flops"] / (run["steps"] * run["step_seconds"]) / 1e12,
+        fastest_step_tflops=load.flops / fastest / 1e12,
         clock_mhz=run["gpus"]["clock_mhz"][0],
         boost_mhz=run["gpus"]["boost_mhz"][0],
         power_watts=watts,

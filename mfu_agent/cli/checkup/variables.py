@@ -52,7 +52,7 @@ def check_variables() -> Iterator[Check]:
 
 
 def _check_model(given: dict[str, Any], problems: dict[str, str]) -> Iterator[Check]:
-    if "model" not in given or problems:
+    if "model" not in given:
         return
     try:
         plan = Survey(given, problems).plan(find_placement()[1], None, None)
@@ -61,7 +61,7 @@ def _check_model(given: dict[str, Any], problems: dict[str, str]) -> Iterator[Ch
             f"MFU_AGENT_MODEL can't be used: {error}", "Give the path of the model's config.json."
         )
         return
-    if plan.reason:
+    if plan.reason and not problems:
         yield warn(
             f"The variables alone give no FLOPs. {plan.reason}",
             "Do that, unless the training script gives it.",

@@ -11,6 +11,7 @@ from mfu_agent.cli.checkup.measure import Measurement
 _SIXTEEN_BIT = ("bf16", "fp16")
 _QUANTIZED = ("fp8", "fp4")
 _LOW_MFU = 0.4
+_HEADROOM = 1.1  # So that the next measurement does not pass a suggested peak by chance.
 
 
 def suggest_peak(results: Sequence[Measurement], given: Mapping[str, Any]) -> Measurement | None:
@@ -34,8 +35,8 @@ def judge(results: Sequence[Measurement], given: Mapping[str, Any]) -> Iterator[
             f"No peak is known for this device. It reached {best.tflops:.3g} TFLOP/s in "
             f"{best.precision.upper()}.",
             f"Set MFU_AGENT_PEAK_TFLOPS={round_peak(best):g}, or call "
-            f"mfu_agent.init(peak_tflops={round_peak(best):g}). MFU is then the share of this "
-            "measured rate, and reads higher than against a datasheet.",
+            f"mfu_agent.init(peak_tflops={round_peak(best):g}). That is its fastest step plus "
+            "10%. Prefer a datasheet's dense peak if there is one: against this, MFU reads higher.",
         )
         return
     # One number can't be the peak of every precision.
@@ -49,7 +50,7 @@ def judge(results: Sequence[Measurement], given: Mapping[str, Any]) -> Iterator[
 
 
 def round_peak(result: Measurement) -> float:
-    return float(f"{result.tflops:.3g}")
+    return float(f"{(result.fastest_step_tflops or result.tflops or 0) * _HEADROOM:.3g}")
 
 
 def _comparable(measured: Sequence[Measurement], given: Mapping[str, Any]) -> list[Measurement]:
@@ -64,7 +65,7 @@ def _judge_one(result: Measurement, own_peak: bool) -> Iterator[Check]:
         yield warn(f"{name} has no MFU to check.", result.reason or "Measure for longer.")
     elif result.mfu > 1:
         remedy = (
-            f"Raise MFU_AGENT_PEAK_TFLOPS above {round_peak(result):g}, or unset it."
+            f"Raise MFU_AGENT_PEAK_TFLOPS to at least {round_peak(result):g}, or unset it."
             if own_peak
             else "Correct this device's row in a file for MFU_AGENT_DEVICES. If the row is a "
             "packaged one, please report this output."

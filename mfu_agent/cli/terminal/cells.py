@@ -33,10 +33,10 @@ def for_console(line: Text, console: Console) -> Text:
 
 
 def print_lines(console: Console, lines: Sequence[Text]) -> None:
-    """Long lines stay whole, for grep."""
+    """In a pipe, long lines stay whole, for grep."""
     for line in lines:
         line.rstrip()
-        console.print(for_console(line, console), soft_wrap=True)
+        console.print(for_console(line, console), soft_wrap=not is_interactive(console))
 
 
 def name(text: str, style: str = "", width: int | None = None) -> Text:

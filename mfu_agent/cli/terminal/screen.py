@@ -29,7 +29,9 @@ class Screen:
     def show(self, lines: Sequence[Text], footer: Text) -> None:
         """Wraps the lines, and drops those that don't fit above the footer."""
         width, height = self.console.size
-        rows = [row for line in lines for row in line.wrap(self.console, width)][: height - 1]
+        rows = [row for line in lines for row in line.wrap(self.console, width)]
+        if len(rows) >= height:
+            rows[max(height - 2, 0) :] = [Text("… a taller window shows more", "dim")]
         rows += [Text()] * (height - 1 - len(rows))
         footer.truncate(width, overflow="ellipsis")
         self._context.update(Group(*(for_console(row, self.console) for row in (*rows, footer))))

@@ -91,7 +91,7 @@ def run_lines(run: Run, width: int, most_findings: int | None = None) -> list[Te
 
 
 def finding_line(finding: Mapping[str, Any]) -> Text:
-    heading = f"{finding['severity'].upper()} {finding['kind']}"
+    heading = f"{finding['severity'].upper()} {finding['title']} ({finding['kind']})"
     style = _SEVERITY_STYLES.get(finding["severity"], "")
     return Text.assemble(name(heading, style), ": ", name(finding["message"]))
 
