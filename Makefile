@@ -3,7 +3,7 @@ PYTHON ?= python3
 PYTEST_ARGS ?= -n 3 --dist loadgroup
 PROTO := proto/mfu_agent/wire/v1/telemetry.proto
 
-.PHONY: demo test test-slow lint bench stubs check-stubs
+.PHONY: demo test test-slow lint bench stubs check-protocol
 
 demo: .venv-demo/installed
 	.venv-demo/bin/mfu-agent demo $(ARGS)
@@ -25,7 +25,11 @@ bench: .venv/installed
 stubs: .cache/protoc/installed
 	.cache/protoc/bin/python -m grpc_tools.protoc -Iproto --python_out=. --pyi_out=. $(PROTO)
 
-check-stubs: .cache/protoc/installed
+# released.binpb is the protocol as last released. Record it again when a release adds fields:
+#   buf build proto --exclude-source-info -o proto/released.binpb
+check-protocol: export PATH := $(CURDIR)/.cache/programs/bin:$(PATH)
+check-protocol: .cache/protoc/installed
+	cd proto && buf lint && buf breaking --against released.binpb
 	rm -rf .cache/stubs && mkdir .cache/stubs
 	.cache/protoc/bin/python -m grpc_tools.protoc -Iproto \
 		--python_out=.cache/stubs --pyi_out=.cache/stubs $(PROTO)

@@ -1,0 +1,72 @@
+"""The package works as a new user gets it: a wheel, in an empty environment, beside old pins."""
+
+import re
+import sys
+import zipfile
+
+import pytest
+
+from tests.support.processes import free_port, wait_for
+from tests.support.programs import ROOT
+from tests.support.servers import Api, answers, fetch
+
+_JOB = """
+import time, google.protobuf, mfu_agent
+print(google.protobuf.__version__, mfu_agent.__file__)
+mfu_agent.init(flops_per_token=2e10, peak_tflops=1000)
+for _ in range(5):
+    time.sleep(0.05)
+    mfu_agent.report_step(1000, 0.05)
+"""
+_SUMMARY = "finished: 5 steps, 5,000 tokens, 20,000 tokens/s, MFU 40.0%"
+
+
+def install(processes, folder, *requirements):
+    processes.start(sys.executable, "-m", "venv", "--without-pip", folder).finish()
+    pip = (sys.executable, "-m", "pip", "--python", folder / "bin/python")
+    processes.start(*pip, "install", "--quiet", "--no-compile", *requirements).finish(seconds=400)
+
+
+def run_demo_and_job(processes, folder):
+    address = f"127.0.0.1:{free_port()}"
+    demo = processes.start(folder / "bin/mfu-agent", "demo", "--http", address, "--seconds", 300)
+    api = Api(f"http://{address}")
+    wait_for(lambda: answers(f"{api.url}/readyz"), what=lambda: demo.output)
+    api.wait_for_run(lambda run: run["mfu"], simulated=True)
+    assets = re.findall(r'(?:src|href)="(page/[^"]+)"', fetch(api.url))
+    assert assets
+    assert all(fetch(f"{api.url}/{asset}") for asset in assets)
+    demo.terminate()
+    demo.finish()
+    job = processes.start(folder / "bin/python", "-c", _JOB)
+    job.wait_for_output(_SUMMARY)
+    assert str(folder) in job.output
+    return job.output
+
+
+def test_the_wheel_runs_the_demo_the_page_and_a_job_outside_the_checkout(processes, tmp_path):
+    build = (sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+    processes.start(*build).finish()
+    [wheel] = tmp_path.glob("*.whl")
+    assert "mfu_agent/py.typed" in zipfile.ZipFile(wheel).namelist()
+    install(processes, tmp_path / "venv", wheel)
+    run_demo_and_job(processes, tmp_path / "venv")
+
+
+@pytest.mark.parametrize("version", ["4.24.4", "5.29.5", "6.33.0"])
+def test_a_job_runs_on_an_older_protobuf(processes, tmp_path, version):
+    pip = (sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile")
+    processes.start(*pip, "--target", tmp_path / "old", f"protobuf=={version}").finish()
+    job = processes.python(_JOB, {"PYTHONPATH": tmp_path / "old"})
+    job.wait_for_output(_SUMMARY)
+    assert version in job.output
+
+
+@pytest.mark.slow
+def test_the_oldest_requirements_work_from_a_git_url(processes, tmp_path):
+    listed = re.search(
+        r"^dependencies = \[(.*?)\]", (ROOT / "pyproject.toml").read_text(), re.S | re.M
+    )
+    oldest = [f"{name}~={version}.0" for name, version in re.findall(r'"(\S+)>=(\S+)"', listed[1])]
+    install(processes, tmp_path / "venv", f"git+file://{ROOT}", *oldest)
+    assert "4.24" in run_demo_and_job(processes, tmp_path / "venv")
