@@ -72,6 +72,8 @@ def explain_absence(
         if gpu and gpu.sliced and not plan["cuda"]:
             return f"The size of this MIG slice of {name!r} is unknown: set MFU_AGENT_PEAK_TFLOPS."
         return f"No peak is known for {name!r}: set MFU_AGENT_PEAK_TFLOPS or MFU_AGENT_DEVICES."
+    if plan["precision_pending"]:
+        return ""
     if not tariff.precision_known:
         why = plan["precision_reason"] or "The precision can't be seen: set MFU_AGENT_PRECISION."
         return f"{why} Only mfu_bf16_ratio is given."

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean
 
 from mfu_agent.aggregator.rank import Rank
+from mfu_agent.wire import pb
+from mfu_agent.wire.vocabulary import MAX_NAME_LENGTH
 
 
 @dataclass
@@ -27,10 +30,18 @@ class Census:
     def coverage(self) -> float:
         return len(self.stepped) / self.world_size
 
+    @cached_property
+    def _stages(self) -> list[pb.Profile]:
+        return list({rank.profile.pipeline_stage: rank.profile for rank in self.stepped}.values())
+
+    def recipe(self) -> str:
+        """Of all pipeline stages together, since one may run no FP8."""
+        names = {name for profile in self._stages for name in profile.recipe.split("+") if name}
+        return "+".join(sorted(names))[:MAX_NAME_LENGTH]
+
     def quantized_weight_ratio(self) -> float | None:
         """The mean over pipeline stages."""
-        by_stage = {rank.profile.pipeline_stage: rank.profile for rank in self.stepped}
-        known = [p for p in by_stage.values() if p.HasField("quantized_weight_ratio")]
+        known = [p for p in self._stages if p.HasField("quantized_weight_ratio")]
         return fmean(profile.quantized_weight_ratio for profile in known) if known else None
 
     def counts(self) -> dict[str, int]:

@@ -81,7 +81,7 @@ class Run:
             "token_scope": "global" if profile.global_scope else "replica",
             "precision_source": profile.precision_source,
             "requested_precision": profile.requested_precision,
-            "recipe": profile.recipe,
+            "recipe": self.current.census.recipe(),
             "user": identity.user,
             "owner": profile.owner or identity.user,
             "job_id": identity.job_id,

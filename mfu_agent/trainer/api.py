@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-from _thread import allocate_lock
+from _thread import RLock
 from time import monotonic
 
 from mfu_agent.trainer import options as _options
@@ -27,7 +27,7 @@ _forked = False
 _hooked = False
 _had_steps = False
 _last_figures: dict[str, float] = {}
-_starting = allocate_lock()
+_starting = RLock()  # A signal handler may call in while its own thread holds it.
 
 
 def report_step(tokens: Any, dt: Any = None, *, seq_lens: Any = None, flops: Any = None) -> None:

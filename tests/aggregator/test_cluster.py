@@ -136,14 +136,14 @@ def test_an_attempt_that_was_only_cut_off_comes_back_as_its_own_run():
 
 def test_stage_weighted_flops_give_mfu_only_when_every_stage_is_seen():
     bench, ranks = Bench(), job(2, stage_weighted=True, layout={"pp": 2})
-    ranks[1].profile.pipeline_stage = 1
+    ranks[1].profile.pipeline_stage, ranks[1].profile.recipe = 1, "mxfp8"
     bench.train(ranks[1:], 30)
     run = bench.run()
     assert (run["mfu"], run["mfu_bf16"]) == (None, pytest.approx(0.4))
     assert "every rank" in run["reason"]
     assert bench.metrics().value("mfu_used_flops_total", basis="clock") is None
     bench.train(ranks)
-    assert bench.run()["mfu"] == pytest.approx(0.4)
+    assert (bench.run()["mfu"], bench.run()["info"]["recipe"]) == (pytest.approx(0.4), "mxfp8")
 
 
 def test_small_runs_report_each_second_and_large_ones_share_the_budget():
