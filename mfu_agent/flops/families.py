@@ -58,15 +58,14 @@ _BART = Family("encoder_decoder", gated=False, head_dim=False)
 
 FAMILIES: dict[str, Family] = {
     # Dense decoders.
-    **dict.fromkeys(
-        ("llama", "mistral", "ministral", "ministral3", "phi3", "gemma", "granite"), _LLAMA
-    ),
+    **dict.fromkeys(("llama", "ministral", "ministral3", "phi3", "gemma", "granite"), _LLAMA),
     **dict.fromkeys(("olmo", "olmo2", "glm", "glm4", "cohere", "helium", "bitnet"), _LLAMA),
     **dict.fromkeys(("ernie4_5", "exaone", "hunyuan_v1_dense", "hyperclovax"), _LLAMA),
     **dict.fromkeys(("internlm3", "iquestcoder", "seed_oss", "qwen3_vl_text"), _LLAMA),
-    **dict.fromkeys(("glm4v_text", "glm_ocr_text", "paddleocr_vl_text"), _LLAMA),
+    **dict.fromkeys(("glm_ocr_text", "paddleocr_vl_text"), _LLAMA),
     **dict.fromkeys(("phi4_multimodal", "granite4_vision_text"), _LLAMA),
-    "stablelm": _FIXED_HEADS,
+    "mistral": Family(extra={"layer_types": None}),  # with those, AutoConfig loads a Ministral
+    **dict.fromkeys(("stablelm", "glm4v_text"), _FIXED_HEADS),
     **dict.fromkeys(("apertus", "arcee", "jais2", "nanochat", "nemotron"), _PLAIN),
     **dict.fromkeys(("phi", "starcoder2"), _PLAIN),
     **dict.fromkeys(("gpt_neox", "persimmon", "biogpt", "ctrl", "xglm", "opt"), _GPT),
@@ -153,6 +152,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "ergo": Family(
         gated=False,
+        head_dim=False,
         mixers=full_every("global_attention_every_n_layers"),
         sparse=dense_first("num_dense_blocks"),
     ),

@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+from pathlib import Path
 
 import pytest
 import transformers
@@ -39,6 +41,12 @@ def test_random_configs_match_the_real_model(model_type):
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_random_configs_of_every_family_match_the_real_model(model_type):
     check(model_type, range(5))
+
+
+def test_the_docs_list_every_family():
+    docs = (Path(__file__).parents[2] / "docs" / "flops.md").read_text()
+    rows = re.findall(r"^\| .* \(\d+\) \| (.*) \| .*% \|$", docs, re.MULTILINE)
+    assert sorted(", ".join(rows).split(", ")) == sorted(FAMILIES)
 
 
 @pytest.mark.slow
