@@ -9,7 +9,7 @@ from _thread import RLock
 from time import monotonic
 
 from mfu_agent.trainer import options as _options
-from mfu_agent.trainer.guard import swallow, warn_job, warn_once
+from mfu_agent.trainer.guard import swallow, untraced, warn_job, warn_once
 from mfu_agent.trainer.phases import MAX_PHASE_NAME_LENGTH
 from mfu_agent.trainer.placement import find_placement, placement_problem
 from mfu_agent.trainer.reporter import Reporter
@@ -42,13 +42,13 @@ def report_step(tokens: Any, dt: Any = None, *, seq_lens: Any = None, flops: Any
         flops: The step's model FLOPs, if you count them yourself. Same scope as `tokens`.
     """
     try:
-        reporter = _reporter or current_reporter()
+        reporter = _reporter or (None if _off else untraced(current_reporter)())
         if reporter is None:
             return
         if seq_lens is None and flops is None:
             reporter.step(tokens, dt)
         else:
-            reporter.full_step(tokens, dt, seq_lens, flops)
+            untraced(Reporter.full_step)(reporter, tokens, dt, seq_lens, flops)
     except Exception as error:
         swallow(error, "reporting a step")
 
@@ -132,8 +132,9 @@ class phase:
             if not isinstance(name, str) or not name:
                 warn_once("phase", "A phase's name must be text: this one is counted as 'other'.")
                 name = "other"
-            reporter = current_reporter()
-            if reporter and reporter.enter_phase("".join(name[:MAX_PHASE_NAME_LENGTH])):
+            name = "".join(name[:MAX_PHASE_NAME_LENGTH])  # A plain str, even from an Enum.
+            reporter = untraced(current_reporter)()
+            if reporter and untraced(Reporter.enter_phase)(reporter, name):
                 self._entered[-1] = reporter
         except Exception as error:
             swallow(error, "entering a phase")
@@ -142,7 +143,7 @@ class phase:
         try:
             reporter = self._entered.pop()
             if reporter is not None and reporter is _reporter:
-                reporter.leave_phase()
+                untraced(Reporter.leave_phase)(reporter)
         except Exception as error:
             swallow(error, "leaving a phase")
 

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from mfu_agent.text import printable
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, TypeVar
+
+    F = TypeVar("F")
+
 _MAX_LINES = 50
 _said: set[str] = set()
+_untraced: dict[Any, Any] = {}
 
 
 def warn_once(key: str, message: str) -> None:
@@ -29,6 +37,18 @@ def warn_job(key: str, message: str) -> None:
 
     if find_placement()[0] == 0:
         warn_once(key, message)
+
+
+def untraced(function: F) -> F:
+    """`function`, hidden from torch.compile.
+
+    Called from a compiled step, it would otherwise have a hundred frames of ours compiled.
+    """
+    if function not in _untraced and "torch._dynamo" in sys.modules:
+        disable = getattr(getattr(sys.modules.get("torch"), "compiler", None), "disable", None)
+        _untraced[function] = disable(function) if disable else function
+    hidden: F = _untraced.get(function, function)
+    return hidden
 
 
 def swallow(error: Exception, doing: str) -> None:

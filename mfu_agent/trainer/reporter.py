@@ -7,7 +7,7 @@ from time import monotonic, sleep
 
 from mfu_agent.trainer import values
 from mfu_agent.trainer.channel import RECORD, RING_SLOTS, add_plain_steps
-from mfu_agent.trainer.guard import swallow, warn_once
+from mfu_agent.trainer.guard import swallow, untraced, warn_once
 from mfu_agent.trainer.placement import find_placement
 from mfu_agent.trainer.plan import Plan
 from mfu_agent.trainer.session import Session
@@ -74,7 +74,7 @@ class Reporter:
                 offset = steps % RING_SLOTS * _RECORD_BYTES
                 _pack_into(self._ring, offset, steps, tokens, seconds, now, self._basis, check)
             else:
-                self.full_step(tokens, dt)
+                untraced(Reporter.full_step)(self, tokens, dt)
         finally:
             lock.release()
 

@@ -89,6 +89,29 @@ def test_numpy_and_torch_scalars_count_and_a_cuda_one_is_read_later(trainer, agg
     aggregator.wait_for_run(tokens=11111, steps=5)
 
 
+_COMPILED = """
+import torch
+
+@torch.compile(backend="eager")
+def step(x):
+    y = x.sum()
+    mfu_agent.report_step(x.numel(), 0.001)
+    with mfu_agent.phase("eval"):
+        return y * 2
+
+for _ in range(30):
+    step(torch.ones(8))
+print(torch._dynamo.utils.counters["frames"]["total"])
+"""
+
+
+def test_torch_compile_does_not_trace_into_the_reporter(trainer, aggregator):
+    trainer.do(_COMPILED)
+    [frames] = trainer.finish()
+    assert int(frames) < 20  # Tracing it all takes over a hundred.
+    aggregator.wait_for_run(state="finished", steps=30, tokens=240)
+
+
 def test_dt_in_milliseconds_gives_no_mfu_and_a_reason(trainer, aggregator):
     trainer.do("for _ in range(20): time.sleep(0.05); mfu_agent.report_step(1000, 50.0)")
     run = aggregator.wait_for_run(steps=20)
