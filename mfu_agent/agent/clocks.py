@@ -14,7 +14,7 @@ Sample = tuple[float, float, int]  # time, clock in Hz, reasons
 Span = tuple[float, float, int]  # share of a step, clock in Hz, reasons
 
 REACH_SECONDS = 3.0  # How far from its own time a sample is believed.
-_MAX_SAMPLES = 18_000  # An hour's worth.
+_MAX_SAMPLES = 14_400  # An hour's worth.
 _RECENT_SECONDS = 5.0
 _RECENT_REASON_SHARE = 0.3
 _OTHER = 1 << len(REASONS) - 1

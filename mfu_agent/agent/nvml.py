@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import pynvml
@@ -39,7 +40,7 @@ class NvmlGpu:
         return Board(
             power_watts=self._milli("nvmlDeviceGetPowerUsage"),
             power_limit_watts=limit or self._milli("nvmlDeviceGetPowerManagementLimit"),
-            default_power_limit_watts=self._milli("nvmlDeviceGetPowerManagementDefaultLimit"),
+            default_power_limit_watts=self._default_limit_watts,
             temperature_celsius=self._field(
                 "nvmlDeviceGetTemperature", pynvml.NVML_TEMPERATURE_GPU
             ),
@@ -50,6 +51,10 @@ class NvmlGpu:
         """In Hz. It can be above the clock that the datasheet peak is rated at."""
         mhz = self._field("nvmlDeviceGetMaxClockInfo", pynvml.NVML_CLOCK_SM)
         return mhz * 1e6 if mhz else None
+
+    @cached_property
+    def _default_limit_watts(self) -> float | None:
+        return self._milli("nvmlDeviceGetPowerManagementDefaultLimit")
 
     def is_sliced(self) -> bool:
         mode = self._field("nvmlDeviceGetMigMode")

@@ -11,8 +11,8 @@ from mfu_agent.agent.clocks import Sample
 from mfu_agent.agent.gpu import Board, Gpu, GpuError, GpuHint, GpuInfo, GpuLostError
 
 # NVML calls share a driver lock, and fast polling stalls its other users.
-CLOCK_PERIOD_SECONDS = 0.2
-_CLOCKS_PER_BOARD = 5
+CLOCK_PERIOD_SECONDS = 0.25
+_CLOCKS_PER_BOARD = 4
 _RETRY_SECONDS = 10.0
 _STALE_SECONDS = 5.0
 

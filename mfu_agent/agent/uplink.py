@@ -5,7 +5,8 @@ from __future__ import annotations
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
 from typing import Any
 
 import grpc
@@ -17,7 +18,6 @@ from mfu_agent.wire.credentials import ClientCredentials
 _FIRST_BACKOFF_SECONDS = 0.25
 _MAX_BACKOFF_SECONDS = 15.0
 _ACK_TIMEOUT_SECONDS = 30.0
-_MAX_IN_FLIGHT = 4
 
 
 def backoff_seconds(failures: int, interval_seconds: float) -> float:
@@ -46,10 +46,9 @@ class Uplink:
         self._identify, self._acknowledged, self._on_response = identify, acknowledged, on_response
         self._changed = threading.Condition()
         self._newest: tuple[pb.ReportRequest, float] | None = None
-        self._in_flight: dict[int, tuple[pb.Totals, float]] = {}
+        self._sent_at: float | None = None  # Of the report whose answer is awaited.
         self._acknowledged_sequence = 0
         self._call: Any = None
-        self._stream = 0
         self._hurry = threading.Event()
         self._closed = False
         threading.Thread(target=self._run, name="uplink", daemon=True).start()
@@ -59,8 +58,7 @@ class Uplink:
         with self._changed:
             self._newest = (report, now)
             self._changed.notify_all()
-            overdue = any(now - sent > _ACK_TIMEOUT_SECONDS for _, sent in self._in_flight.values())
-        if overdue and self._call is not None:
+        if now - (self._sent_at or now) > _ACK_TIMEOUT_SECONDS:
             self._call.cancel()
 
     def flush(self, seconds: float) -> bool:
@@ -95,64 +93,69 @@ class Uplink:
 
     def _converse(self, address: str) -> tuple[bool, str, bool]:
         """One stream, until it ends: whether it was answered, why it ended, and if by refusal."""
-        answered = False
+        requests: SimpleQueue[pb.ReportRequest | None] = SimpleQueue()
+        answered: pb.ReportRequest | None = None
         # A new channel each time, so that gRPC's own backoff doesn't add to ours.
-        channel = open_channel(address, self._credentials)
+        channel, metadata = (
+            open_channel(address, self._credentials),
+            call_metadata(self._credentials),
+        )
         try:
-            requests = self._requests(self._stream)
-            self._call = report_method(channel)(requests, metadata=call_metadata(self._credentials))
-            for response in self._call:
-                answered = True
-                self._accept(response)
-            return answered, "it closed the stream", False
+            self._call = report_method(channel)(iter(requests.get, None), metadata=metadata)
+            self._call.add_callback(self._wake)
+            # One report, one answer. Waiting for an answer that is not due would poll at 10 Hz.
+            while True:
+                newest = self._wait_for_news(answered.sequence if answered else 0)
+                if newest is not None:
+                    requests.put(self._make_request(*newest, answered))
+                self._sent_at = time.monotonic()
+                response = next(self._call, None)
+                self._sent_at = None
+                if response is None or newest is None:
+                    return answered is not None, "it closed the stream", False
+                answered = newest[0]
+                self._accept(response, answered)
         except grpc.RpcError as error:
-            return answered, *describe_error(error)
+            return answered is not None, *describe_error(error)
         finally:
-            with self._changed:
-                self._stream += 1
-                self._in_flight.clear()
-                self._changed.notify_all()
+            self._sent_at = None
+            requests.put(None)
             channel.close()
 
-    def _accept(self, response: pb.ReportResponse) -> None:
+    def _wait_for_news(self, sequence: int) -> tuple[pb.ReportRequest, float] | None:
+        """A report after `sequence`, and when it was made. None if the stream ends first."""
+        with self._changed:
+            while self._call.is_active():
+                if self._newest is not None and self._newest[0].sequence > sequence:
+                    return self._newest
+                self._changed.wait(_ACK_TIMEOUT_SECONDS)
+        return None
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def _make_request(
+        self, report: pb.ReportRequest, made: float, before: pb.ReportRequest | None
+    ) -> pb.ReportRequest:
+        request = pb.ReportRequest()
+        request.CopyFrom(report)
+        _age(request, time.monotonic() - made)
+        if before is None:
+            request.identity.CopyFrom(self._identify())
+            request.acknowledged.CopyFrom(self._acknowledged)
+        elif report.profile == before.profile:
+            request.ClearField("profile")
+        return request
+
+    def _accept(self, response: pb.ReportResponse, report: pb.ReportRequest) -> None:
         self.problem, self.refused, self.failing_since = "", False, None
         if 0 < response.interval_seconds <= 300:
             self.interval_seconds = response.interval_seconds
-        with self._changed:
-            held_back = len(self._in_flight) >= _MAX_IN_FLIGHT
-            sent = self._in_flight.pop(response.sequence, None)
-        if sent is not None:
-            self._acknowledged = sent[0]
-            self._on_response(response, sent[0])
-            with self._changed:
-                self._acknowledged_sequence = response.sequence
-                if held_back or self._hurry.is_set():
-                    self._changed.notify_all()
-
-    def _requests(self, stream: int) -> Iterator[pb.ReportRequest]:
-        sequence, profile = 0, None
-        while True:
-            with self._changed:
-                while stream == self._stream and not self._has_news(sequence):
-                    self._changed.wait()
-                if stream != self._stream or self._newest is None:
-                    return
-                (report, made), now = self._newest, time.monotonic()
-                self._in_flight[report.sequence] = (report.totals, now)
-            request = pb.ReportRequest()
-            request.CopyFrom(report)
-            _age(request, now - made)
-            if not sequence:
-                request.identity.CopyFrom(self._identify())
-                request.acknowledged.CopyFrom(self._acknowledged)
-            elif report.profile == profile:
-                request.ClearField("profile")
-            sequence, profile = report.sequence, report.profile
-            yield request
-
-    def _has_news(self, sequence: int) -> bool:
-        room = len(self._in_flight) < _MAX_IN_FLIGHT
-        return room and self._newest is not None and self._newest[0].sequence > sequence
+        self._acknowledged = report.totals
+        self._on_response(response, report.totals)
+        self._acknowledged_sequence = report.sequence
+        self._wake()
 
 
 def describe_error(error: Any) -> tuple[str, bool]:
