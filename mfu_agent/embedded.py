@@ -80,6 +80,8 @@ class EmbeddedAggregator:
     def _summarise(self) -> None:
         now = self._cluster.clock()
         for run in self._cluster.runs.values():
+            if not any(rank.sums.steps for rank in run.current.ranks.values()):
+                continue
             # Ranks that are still at work have not failed.
             still_going = any(not r.departure and r.streams for r in run.current.ranks.values())
             run.current.review(run.name, now, final=not still_going)

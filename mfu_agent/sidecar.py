@@ -15,8 +15,7 @@ log = logging.getLogger("mfu_agent")
 
 
 def main(trainer_pid: int) -> None:
-    # Sockets that the trainer's libraries opened must close when it dies.
-    os.closerange(AGENT_FD + 1, os.sysconf("SC_OPEN_MAX"))
+    _close_inherited_files()
     trainer = TrainerProcess(trainer_pid)
     channel = Channel(AGENT_FD)
     speaks = channel.plan.read()["placement"][0] == 0
@@ -39,6 +38,16 @@ def main(trainer_pid: int) -> None:
             log.warning("The agent failed (%r). Training is not affected.", error)
     # A thread may be stuck in the driver, and would hold up an orderly exit.
     os._exit(status)
+
+
+def _close_inherited_files() -> None:
+    """Sockets that the trainer's libraries opened must close when it dies."""
+    try:
+        # The limit on open files can be a billion, and closing up to it may try each one.
+        highest = max(map(int, os.listdir("/dev/fd")))
+    except OSError:
+        highest = 65_535
+    os.closerange(AGENT_FD + 1, highest + 1)
 
 
 def _run(channel: Channel, trainer: TrainerProcess, pid: int, handler: logging.Handler) -> None:

@@ -40,29 +40,29 @@ def find_job(
 
     master, master_port = get("MASTER_ADDR"), get("MASTER_PORT")
     local_size = get("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
-    one_node = (
-        world_size == 1
-        or local_size == str(world_size)
-        or is_loopback(master)
-        or (not local_size and get("SLURM_STEP_NUM_NODES", "SLURM_NNODES") == "1")
-    )
+    one_node = world_size == 1 or local_size == str(world_size)
+    if not local_size:
+        one_node |= is_loopback(master) or get("SLURM_STEP_NUM_NODES", "SLURM_NNODES") == "1"
     launch = get("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid") if not master_port else ""
-    # Every one-node job may call its master "localhost", so the host tells them apart.
-    place = socket.gethostname() if one_node else master
-    rendezvous = (place, master_port, get("SLURM_JOB_ID"), launch)
+    # Every one-node job may call its master "localhost", and so may the first node of a larger.
+    place = socket.gethostname() if one_node or is_loopback(master) else master
+    if not place.replace(".", "").isdigit():
+        place = place.split(".")[0]
+    rendezvous = (master_port, get("SLURM_JOB_ID"), launch)
     if world_size == 1 and not master_port:
-        rendezvous = (*rendezvous[:3], str(trainer_pid))
-    # TORCHELASTIC_RESTART_COUNT is left out, since it can differ between the nodes of a launch.
-    step = "" if master_port else get("SLURM_STEP_ID")
-    attempt = _digest(*rendezvous, step, get("SLURM_RESTART_COUNT"), str(world_size))
+        rendezvous = (*rendezvous[:2], str(trainer_pid))
     namespace = get("POD_NAMESPACE") or _pod_namespace()
-    kubernetes_job = _kubernetes_job(environ)
-    if not run:
-        run = _launcher_run(environ, script, kubernetes_job, namespace)
+    kubernetes_job = _kubernetes_job(environ, place if is_loopback(master) else master)
+    run = run or _launcher_run(environ, script, kubernetes_job, namespace)
+    # Nodes may spell their master differently, so a run's name is trusted over it. They may also
+    # differ in TORCHELASTIC_RESTART_COUNT.
+    step = "" if master_port else get("SLURM_STEP_ID")
+    where = run if run and not one_node else place
+    attempt = _digest(where, *rendezvous, step, get("SLURM_RESTART_COUNT"), str(world_size))
     # Under the ephemeral range, and scattered so that neighbouring master ports don't collide.
     ports = tuple(10_000 + int(_digest(master_port or attempt, n), 16) % 10_000 for n in "012")
     return Job(
-        run=clean(run or f"{_stem(script)}-{_digest(*rendezvous)[:6]}"),
+        run=clean(run or f"{_stem(script)}-{_digest(place, *rendezvous)[:6]}"),
         attempt=attempt,
         hostname=clean(get("NODE_NAME") or socket.gethostname()),
         job_id=clean(get("SLURM_JOB_ID") or kubernetes_job),
@@ -90,14 +90,13 @@ def _launcher_run(environ: Mapping[str, str], script: str, job: str, namespace: 
     return "" if run_id.lower() == "none" or _UUID.fullmatch(run_id) else run_id
 
 
-def _kubernetes_job(environ: Mapping[str, str]) -> str:
+def _kubernetes_job(environ: Mapping[str, str], master_pod: str) -> str:
     if "KUBERNETES_SERVICE_HOST" not in environ:
         return ""
     if environ.get("JOB_NAME"):
         return environ["JOB_NAME"]
     # Operators name the first pod JOB-master-0, JOB-worker-0, JOB-node-0-0 or JOB-0.
-    pod = environ.get("PET_MASTER_ADDR") or environ.get("MASTER_ADDR", "")
-    match = re.fullmatch(r"(.+?)(-(master|worker|node|launcher))?(-0)+", pod.split(".")[0])
+    match = re.fullmatch(r"(.+?)(-(master|worker|node|launcher))?(-0)+", master_pod.split(".")[0])
     return match[1] if match else ""
 
 

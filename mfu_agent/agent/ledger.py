@@ -39,11 +39,19 @@ class Ledger:
         self._phase_seconds_then = 0.0
         self._energy_joules: float | None = None
 
+    def is_too_early(self, record: StepTotals, now: float) -> bool:
+        """A first `dt` in milliseconds may fit into the start-up. The next steps would show it."""
+        return not self.cursor[0] and now - record[6] < min(record[2] / 200, _MAX_CREDIT_SECONDS)
+
     def add_steps(self, records: Sequence[StepTotals], tariff: Tariff) -> None:
         """Takes in the trainer's totals. Steps between two records are priced as one."""
         if not records:
             return
-        believable = self._believe(records[-1])
+        believable, since = True, self.cursor
+        if not since[0] and len(records) > 1:
+            # Only the first step may have filled the start-up, which can be long.
+            believable, since = self._believe(since, records[0]), records[0]
+        believable = self._believe(since, records[-1]) and believable
         phase_seconds = sum(self.totals.phase_seconds.values())
         if self.cursor[0]:
             quiet = records[0][6] - self.cursor[6] - (phase_seconds - self._phase_seconds_then)
@@ -89,8 +97,8 @@ class Ledger:
         for name in _SAVED:
             setattr(self, name, state[name])
 
-    def _believe(self, record: StepTotals) -> bool:
-        claimed, passed = record[2] - self.cursor[2], max(record[6] - self.cursor[6], 0.0)
+    def _believe(self, since: StepTotals, record: StepTotals) -> bool:
+        claimed, passed = record[2] - since[2], max(record[6] - since[6], 0.0)
         # Once in doubt, a loop must fit the time that passes with no help.
         slack = 0.0 if self.overclaim else _TIME_SLACK_SECONDS
         credit = self.credit_seconds + passed * _TIME_TOLERANCE - claimed

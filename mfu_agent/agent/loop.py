@@ -61,6 +61,7 @@ class Agent:
         self._saving = threading.Lock()
         # What an earlier agent of this rank left, if there was one.
         self._saved = {"sequence": 0, "acknowledged": b"", "said": [], **channel.saved.read()}
+        channel.figures.read()
         if "ledger" in self._saved:
             self._ledger.restore(self._saved["ledger"])
 
@@ -93,6 +94,8 @@ class Agent:
         if self._trainer.died and not self._trainer.signalled():
             time.sleep(0.05)
         records = self._read_steps()
+        if records and not ended and self._ledger.is_too_early(records[0], time.monotonic()):
+            records = []
         self._follow_plan(wait_seconds=1.0 if ended else _FIRST_SAMPLE_SECONDS)
         ledger, sampler = self._ledger, self._sampler
         now = time.monotonic()

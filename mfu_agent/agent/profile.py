@@ -36,6 +36,7 @@ def make_profile(plan: Mapping[str, Any], gpu: GpuInfo | None, tariff: Tariff) -
         replica=plan["replica"],
         global_scope=plan["token_scope"] == "global",
         tokens_unknown=not plan["scale"],
+        peak_given=bool(tariff.peak_flops_per_second),
         stage_weighted=plan["stage_weighted"] and not tariff.peak_flops_per_second,
         precision_source=plan["precision_source"],
         requested_precision=clean(plan["requested_precision"]),
@@ -66,6 +67,11 @@ def explain_absence(
     if tariff.peak_flops_per_second:
         return ""
     name = _gpu_name(plan, gpu)
+    if _drives_several_gpus(plan):
+        return (
+            "One process drives several GPUs: start one for each, or give the sum of their "
+            "peaks as MFU_AGENT_PEAK_TFLOPS."
+        )
     if tariff.device is None:
         if not name:
             return f"{gpu_problem or 'No GPU was found'}: set MFU_AGENT_PEAK_TFLOPS for an MFU."
@@ -91,9 +97,15 @@ def _gpu_name(plan: Mapping[str, Any], gpu: GpuInfo | None) -> str:
     return gpu.name if gpu else str(plan["cuda"].get("name", "")).partition(" MIG ")[0]
 
 
+def _drives_several_gpus(plan: Mapping[str, Any]) -> bool:
+    return bool(plan["placement"][1] == 1 and plan["cuda"].get("in_use", 0) > 1)
+
+
 def _find_device(
     plan: Mapping[str, Any], gpu: GpuInfo | None, catalogue: Catalogue
 ) -> Device | None:
+    if _drives_several_gpus(plan):
+        return None
     device = catalogue.find(_gpu_name(plan, gpu))
     # NVML has no SM count. CUDA's is right for MIG slices and for a part's variants.
     sm_count = plan["cuda"].get("sm_count")

@@ -44,7 +44,8 @@ class TrainerProcess:
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         signal.signal(WAKE_SIGNAL, lambda *_: None)
         for number in GROUP_SIGNALS:
-            signal.signal(number, self._record)
+            if signal.getsignal(number) != signal.SIG_IGN:  # As the trainer's is, under nohup.
+                signal.signal(number, self._record)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)
         try:
             self._pidfd: int | None = os.pidfd_open(pid)

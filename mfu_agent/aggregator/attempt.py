@@ -12,7 +12,7 @@ from mfu_agent.aggregator.figures import Figures, Loss, Timeline, break_down, co
 from mfu_agent.aggregator.findings import Examiner, Scene
 from mfu_agent.aggregator.rank import Rank
 from mfu_agent.aggregator.settings import Settings
-from mfu_agent.aggregator.sums import BASES, Sums, Window
+from mfu_agent.aggregator.sums import BASES, Sums, Window, read_sums
 from mfu_agent.wire import pb
 
 ENDED = ("finished", "terminated", "failed")
@@ -47,7 +47,9 @@ class Attempt:
 
         self._settings = settings
         self._sums: list[float] = list(Sums())
+        self._sums_before = list(self._sums)  # What earlier aggregators acknowledged.
         self._window = Window(Sums())
+        self._lead_at_step = first.offset
         self._lead_window = Window(first.offset)
         self._steps_arrived_at = now
         self._resumed = self._in_order = False
@@ -64,10 +66,13 @@ class Attempt:
             return True
         return born < self.ended_at + (_REJOIN_SECONDS if self.state == "finished" else 0)
 
-    def join(self, rank: Rank) -> None:
+    def join(self, rank: Rank, now: float) -> None:
         self.ranks[rank.number] = rank
         self._in_order = False
-        self._resumed = self._resumed or rank.offset.steps > 0
+        if rank.offset.steps:
+            self._resumed = True
+            self._sums_before = list(map(add, self._sums_before, read_sums(rank.offset)))
+            self.stepped_at = max(self.stepped_at, now - rank.activity.step_age_seconds)
 
     def add(self, rank: Rank, added: Sums, now: float) -> None:
         self._sums = list(map(add, self._sums, added))
@@ -122,7 +127,8 @@ class Attempt:
         if lead is not self.lead:
             long_running = self.reviewed_at - self.began_at > self._settings.window_seconds
             self.lead = lead
-            self._lead_window = Window(lead.totals if long_running else lead.offset)
+            self._lead_at_step = lead.totals if long_running else lead.offset
+            self._lead_window = Window(self._lead_at_step)
 
     def _judge(self, now: float, final: bool) -> None:
         census, ranks = self.census, self.ranks.values()
@@ -139,7 +145,7 @@ class Attempt:
             self.state, self.ended_at = self.verdict.state, self.ended_at or now
 
     def _tally(self, now: float) -> None:
-        ranks, whole = self.census.stepped or [self.lead], self.lead.profile.global_scope
+        ranks, whole = self.census.stepped or [self.lead], self.lead.reports_whole_batch
         work = tally.count_work([rank.sums for rank in ranks], self.world_size, whole)
         counters = self.totals = {**work, **tally.count_time(self.lead, pb.Totals())}
         if self._resumed:
@@ -159,21 +165,29 @@ class Attempt:
     def _measure(self, now: float) -> None:
         census, lead, sums = self.census, self.lead, Sums._make(self._sums)
         self._window.add(now, sums)
-        self._lead_window.add(now, lead.totals)
+        if lead.totals.steps != self._lead_at_step.steps:
+            self._lead_at_step = lead.totals
+        self._lead_window.add(now, self._lead_at_step)
         # The window reaches back before the last step, as all ranks reported it.
         spread = 2 * self.interval_seconds + 1
         start = min(now - self._settings.window_seconds, self._steps_arrived_at - spread)
         self.recent = sums.since(self._window.at(start))
         then = self._lead_window.at(start)
-        period, then = (sums, lead.offset) if self.ended_at else (self.recent, then)
-        timeline = Timeline.between(then, lead.totals)
+        period, timeline = self.recent, Timeline.between(then, self._lead_at_step)
+        pause_seconds = lead.totals.wall_seconds - self._lead_at_step.wall_seconds
+        if self.ended_at or (self.state == "stalled" and not period.steps):
+            period = Sums._make(map(add, sums, self._sums_before))
+            timeline = Timeline.between(pb.Totals(), lead.totals)
+        elif pause_seconds > 1.5 * timeline.wall_seconds / max(timeline.steps, 1):
+            # Less may be the phases of a step in progress, whose own time is not in yet.
+            timeline = Timeline.between(then, lead.totals)
 
         token_share: float | None = census.coverage
         if lead.profile.tokens_unknown:
             token_share = None
-        elif lead.profile.global_scope or self.is_rejoining:
+        elif lead.reports_whole_batch or self.is_rejoining:
             token_share = 1.0
-        dt_believed = lead.last_added.step_seconds > 0
+        dt_believed = lead.last_added.step_seconds > 0 or not lead.last_added.steps
         if dt_believed and (self.ended_at or census.running or census.ended):
             self.figures = compute_figures(period, timeline, token_share, census.stages_balanced)
         else:

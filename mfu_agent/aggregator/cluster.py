@@ -68,7 +68,7 @@ class Cluster:
             assert added is not None
             self._make_room(identity.run)
             attempt = self._place(rank, now)
-            attempt.join(rank)
+            attempt.join(rank, now)
             attempt.add(rank, added, now)
             self._members[key] = (rank, attempt)
             self.reports += 1

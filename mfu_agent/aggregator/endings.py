@@ -52,7 +52,7 @@ def judge(
     left += [(rank, Departure(VANISHED, "", time)) for rank, time in times if time >= stepped_at]
     signal = min((d.time for _, d in left if d.kind == _SIGNALLED), default=math.inf)
     own_fault = [d for _, d in left if not _follows_signal(d, signal)]
-    if all(d.kind == _KILLED and d.detail in ("SIGTERM", "SIGINT") for _, d in left):
+    if all(_is_signalled_alone(d) for _, d in left):
         own_fault = []  # Each trainer was signalled by its pid, not through its group.
     if not own_fault:
         return Verdict("terminated") if all_gone else None
@@ -61,7 +61,17 @@ def judge(
     in_doubt = any(r.closed_at and not r.departure and r not in silent for r in ranks)
     if not all_gone and (in_doubt or not crashed):
         return None
-    return Verdict("failed", min(left, key=lambda p: p[1].time + _BIAS_SECONDS.get(p[1].kind, 0)))
+    return Verdict("failed", min(left, key=lambda pair: _likely_time(pair[1])))
+
+
+def _is_signalled_alone(departure: Departure) -> bool:
+    return departure.kind == _KILLED and departure.detail in ("SIGTERM", "SIGINT")
+
+
+def _likely_time(departure: Departure) -> float:
+    if _is_signalled_alone(departure):  # Perhaps by a launcher that signals pids, as mp.spawn does.
+        return departure.time - 0.05
+    return departure.time + _BIAS_SECONDS.get(departure.kind, 0.0)
 
 
 def _follows_signal(departure: Departure, signal: float) -> bool:

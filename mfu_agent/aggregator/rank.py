@@ -84,6 +84,11 @@ class Rank:
         return cap if 0 < cap < clock else clock
 
     @property
+    def reports_whole_batch(self) -> bool:
+        profile = self.profile
+        return profile.global_scope or profile.model_parallel_size >= self.identity.world_size
+
+    @property
     def boost_ratio(self) -> float | None:
         clock, boost = self.gpu.step_clock_hertz, self.profile.boost_hertz
         return clock / boost if clock and boost else None

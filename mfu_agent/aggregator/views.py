@@ -53,6 +53,7 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
         "dropped_steps": round(totals.get(("dropped_steps", ""), 0)),
         "world_size": attempt.world_size,
         "ranks": census.counts(),
+        "peak_given": profile.peak_given,
         "coverage": census.coverage,
         "attempts": run.attempts,
         "simulated": attempt.lead.identity.simulated,
@@ -128,4 +129,6 @@ def _explain_absence(run: Run, findings: list[Finding]) -> str | None:
                 return finding.message
     if not run.current.census.stepped:
         return "No step has been reported yet."
+    if not run.current.recent.steps:
+        return "No step has ended since the aggregator started."
     return "The steps so far have no clock sample, or not all ranks have reported."

@@ -10,8 +10,9 @@ from time import monotonic
 
 from mfu_agent.trainer import options as _options
 from mfu_agent.trainer.guard import swallow, untraced, warn_job, warn_once
+from mfu_agent.trainer.modules import Chunks
 from mfu_agent.trainer.phases import MAX_PHASE_NAME_LENGTH
-from mfu_agent.trainer.placement import find_placement, placement_problem
+from mfu_agent.trainer.placement import awaits_rank, find_placement, placement_problem
 from mfu_agent.trainer.reporter import Reporter
 from mfu_agent.trainer.survey import Survey
 
@@ -91,10 +92,11 @@ def init(
     Raises:
         ValueError: An argument is wrong. Nothing has changed.
     """
+    global _off
     given = {name: value for name, value in locals().items() if name in _options.PARSERS}
     if _forked or _options.disabled():
         return
-    arguments = {**_arguments, **_options.check_arguments(given)}
+    arguments = {**_recall_arguments(), **_options.check_arguments(given)}
     size, world_size = arguments.get("model_parallel_size", 1), find_placement()[1]
     if world_size > 1 and world_size % size:
         raise ValueError(f"model_parallel_size={size} must divide the world size, {world_size}")
@@ -108,12 +110,18 @@ def init(
         with _starting:
             started_with = _reporter.session.channel.plan.read() if _reporter else {}
             if any(options.get(name) != started_with.get(name) for name in ("run", "address")):
-                shutdown()
-            if _reporter is None:
-                _start(options, survey)
-            else:
+                _stop(at_exit=False, wait=False)
+            if _reporter is not None:
                 _reporter.configure(options, survey)
+            elif awaits_rank():
+                _off = False  # Its first step starts the agent.
+            else:
+                _start(options, survey)
             _arguments.update(arguments)
+            if Chunks(arguments.get("model")).get():
+                _arguments["model"] = Chunks(
+                    arguments["model"]
+                )  # The user must be able to free it.
     except Exception as error:
         swallow(error, "starting")
 
@@ -178,7 +186,7 @@ def current_reporter() -> Reporter | None:
             if _reporter is None and not _off:
                 try:
                     if not _options.disabled():
-                        _start(*_prepare({}))
+                        _start(*_prepare(_recall_arguments()))
                 finally:
                     _off = _reporter is None
     return _reporter
@@ -187,6 +195,15 @@ def current_reporter() -> Reporter | None:
 def has_reported() -> bool:
     """Whether this process has reported a step, by any means."""
     return _had_steps or (_reporter is not None and _reporter.has_steps())
+
+
+def _recall_arguments() -> dict[str, Any]:
+    arguments = dict(_arguments)
+    if isinstance(arguments.get("model"), Chunks):
+        chunks = arguments.pop("model").get()
+        if chunks:
+            arguments["model"] = chunks if len(chunks) > 1 else chunks[0]
+    return arguments
 
 
 def _prepare(arguments: dict[str, Any]) -> tuple[dict[str, Any], Survey]:
@@ -203,6 +220,7 @@ def _prepare(arguments: dict[str, Any]) -> tuple[dict[str, Any], Survey]:
         survey = Survey(options, problems)
     for name, problem in problems.items():
         warn_job(f"variable {name}", problem)
+    options.pop("model", None)
     options["said"] = list(problems.values())
     if placement_problem():
         warn_job("placement", placement_problem())
@@ -227,7 +245,7 @@ def _start(options: dict[str, Any], survey: Survey) -> None:
             workers.Finalize(None, _stop, kwargs={"at_exit": True}, exitpriority=0)
 
 
-def _stop(at_exit: bool) -> None:
+def _stop(at_exit: bool, wait: bool = True) -> None:
     global _reporter, _off, _had_steps
     _had_steps = has_reported()
     reporter, _reporter = _reporter, None
@@ -236,7 +254,7 @@ def _stop(at_exit: bool) -> None:
     _off = True
     _arguments.clear()
     try:
-        reporter.close(at_exit)
+        reporter.close(at_exit, wait)
         _last_figures.update(_read_figures(reporter))
         reporter.session.channel.close()
     except Exception as error:

@@ -72,6 +72,8 @@ class Counting:
         counter, given = self._counter, self.flops_per_token
         plan.model = counter.shape.name if counter else ""
         plan.counter = None if given else counter
+        if plan.counter and "text part only" in plan.counter.shape.notes:
+            plan.note = "Only the FLOPs of the model's text part are counted."
         # Documents whose lengths have these sums cost what sequences of this length do.
         length = packed[1] / packed[0] if packed and packed[0] else self.seq_len
         if counter is None or (given and length is None):

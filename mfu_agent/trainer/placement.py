@@ -16,6 +16,7 @@ _LAUNCHERS = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
     ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
 )
+_IN_USE_SHARE = 0.05  # Of the memory on the fullest GPU.
 
 
 def find_placement() -> tuple[int, int, int | None]:
@@ -26,12 +27,24 @@ def find_placement() -> tuple[int, int, int | None]:
         if rank is not None and size is not None and rank < size:
             found = (rank, size, _whole(local_name) if found[2] is None else found[2])
             break
+    # A batch script, run without srun, is one process that is given rank 0 of the job's tasks.
+    in_batch_script = "SLURM_TASKS_PER_NODE" in os.environ and "SLURM_STEP_ID" not in os.environ
+    if size_name == "SLURM_NTASKS" and found[0] == 0 and in_batch_script:
+        found = (0, 1, found[2])
     if found[1] == 1 or "RANK" not in os.environ:
         # Workers of mp.spawn or Lightning get their rank from no variable.
         distributed = sys.modules.get("torch.distributed")
         if distributed and getattr(distributed, "is_initialized", bool)():
             return int(distributed.get_rank()), int(distributed.get_world_size()), found[2]
     return found
+
+
+def awaits_rank() -> bool:
+    """Whether this is a worker, as of mp.spawn, that has yet to join its process group."""
+    workers, distributed = sys.modules.get("multiprocessing"), sys.modules.get("torch.distributed")
+    if not (workers and distributed and workers.parent_process()) or "RANK" in os.environ:
+        return False
+    return not getattr(distributed, "is_initialized", bool)()
 
 
 def placement_problem() -> str:
@@ -47,14 +60,14 @@ def placement_problem() -> str:
 
 
 def find_cuda_device() -> dict[str, Any]:
-    """The UUID, name and SM count of the GPU in use. Empty until the user initialises CUDA."""
+    """The GPU in use, and how many are. Empty until the user initialises CUDA."""
     cuda = sys.modules.get("torch.cuda")
     if cuda is None or not getattr(cuda, "is_initialized", bool)():
         return {}
     # Code that says `.to("cuda:3")` and never calls set_device leaves device 0 current.
     reserved = [cuda.memory_reserved(index) for index in range(cuda.device_count())]
-    settled = any(reserved)
-    index = reserved.index(max(reserved)) if settled else cuda.current_device()
+    in_use = sum(size > max(reserved) * _IN_USE_SHARE for size in reserved)
+    index = reserved.index(max(reserved)) if in_use else cuda.current_device()
     properties = cuda.get_device_properties(index)
     uuid = str(getattr(properties, "uuid", ""))
     return {
@@ -62,7 +75,7 @@ def find_cuda_device() -> dict[str, Any]:
         "uuid": uuid and (uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"),
         "name": str(properties.name),
         "sm_count": int(properties.multi_processor_count),
-        "settled": settled,
+        "in_use": in_use,
     }
 
 

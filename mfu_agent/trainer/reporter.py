@@ -152,6 +152,9 @@ class Reporter:
             if self._source == source:
                 self._source = self._scope = None
                 self._survey_due = 0.0
+                # What follows, such as a last save and evaluation, is named by nobody.
+                self.session.names_phases = False
+                self.session.publish_status()
 
     def enter_phase(self, name: str) -> bool:
         """False for another thread's work, such as a background save: steps go on beside it."""
@@ -171,8 +174,8 @@ class Reporter:
             self.session.phases.leave(monotonic())
             self.session.publish_status()
 
-    def close(self, at_exit: bool) -> None:
-        deadline = monotonic() + EXIT_WAIT_SECONDS
+    def close(self, at_exit: bool, wait: bool) -> None:
+        deadline = monotonic() + EXIT_WAIT_SECONDS * wait
         with self.lock:
             self._source, self._fast_until = "closed", 0.0
             try:
@@ -244,9 +247,10 @@ class Reporter:
         if self._survey.unsettled:
             self._survey_due = 0.0
         if placement != self.session.placement:  # `init` ran before torch.distributed's.
-            self.session.end(0.0, at_exit=False)
+            old = self.session
             self._open_session()
-        self.session.publish_plan(self._options, self._plan)
+            self.session.take_over(old)
+        self.session.publish_plan(self._options, self._plan, has_stepped=True)
         self.session.agent.keep_alive()
         timings = self._survey.timings()
         if timings:

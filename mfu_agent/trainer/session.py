@@ -39,23 +39,34 @@ class Session:
         self._timings: list[tuple[float, float]] = []
         self._timing_count = 0
         self._cuda: dict[str, Any] = {}
+        self._cuda_settled = False
         self._identity = {
             "incarnation": os.urandom(8).hex(),
             "placement": self.placement,
             "script": os.path.basename(str((getattr(sys, "argv", None) or [""])[0])),
         }
-        self.publish_plan(options, plan)
+        self.publish_plan(options, plan, has_stepped=False)
         self.agent = AgentProcess(self.channel.fd)
 
-    def publish_plan(self, options: dict[str, Any], plan: Plan) -> None:
-        if not self._cuda.get("settled"):
+    def publish_plan(self, options: dict[str, Any], plan: Plan, *, has_stepped: bool) -> None:
+        if not self._cuda_settled:
             try:
                 self._cuda = find_cuda_device()
+                # Before a step, the only memory in use may be a checkpoint loaded to GPU 0.
+                self._cuda_settled = has_stepped and bool(self._cuda.get("in_use"))
             except Exception:  # CUDA is in trouble. The launcher's variables name the GPU.
                 self._cuda = {}
         message = describe_rank(options, plan, self._identity, self._cuda)
         if message != self.channel.plan.read():
             self.channel.plan.write(message)
+
+    def take_over(self, old: Session) -> None:
+        """Ends a session that was opened under the wrong rank, and keeps what it knew."""
+        self.phases, self.names_phases = old.phases, old.names_phases
+        self.dropped_steps = old.dropped_steps
+        self.publish_status()
+        old.end(0.0, at_exit=False)
+        old.channel.close()
 
     def add_timings(self, timings: list[tuple[float, float]]) -> None:
         self._timing_count += len(timings)
@@ -77,10 +88,13 @@ class Session:
 
     def end(self, deadline: float, at_exit: bool) -> None:
         """Says how the trainer ends, and lets the agent deliver that until `deadline`."""
-        # An exit hook can't see the exit status, but an uncaught exception leaves this behind.
-        # An interactive prompt sets it too, for errors that ended nothing.
-        error = getattr(sys, "last_value", None) if at_exit and not hasattr(sys, "ps1") else None
-        if error is None:
+        # An exit hook can't see the exit status, but an uncaught exception leaves `last_value`
+        # behind. So do errors at an interactive prompt, which ended nothing. `shutdown` in a
+        # `finally` block sees the exception on its way.
+        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        error = uncaught if at_exit else sys.exc_info()[1]
+        clean = isinstance(error, SystemExit) and not error.code
+        if error is None or clean or isinstance(error, StopIteration | GeneratorExit):
             kind, detail = "exited", ""
         elif isinstance(error, KeyboardInterrupt):
             kind, detail = "signalled", "SIGINT"

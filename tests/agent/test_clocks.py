@@ -81,3 +81,10 @@ def test_steps_reported_in_a_burst_are_believed_and_a_corrected_dt_is_believed_a
     totals = ledger.totals
     assert (totals.steps, totals.step_seconds, totals.wall_seconds) == (12, 110, 110)
     assert (totals.used_clock_flops, totals.available_clock_flops) == (2e15, 110e15)
+
+
+def test_a_first_dt_in_milliseconds_that_fits_a_long_start_up_is_not_believed():
+    ledger, first = Ledger(1, process_start=0.0), (1, 1.0, 400.0, 400.0, 1e15, 0.0, 900.0)
+    assert ledger.is_too_early(first, now=900.5)
+    ledger.add_steps([first, (2, 2.0, 800.0, 800.0, 2e15, 0.0, 900.4)], Tariff(None, 1e15))
+    assert (ledger.totals.steps, ledger.totals.available_clock_flops) == (2, 0)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from collections import Counter
 
 import pytest
@@ -26,6 +27,7 @@ def job(env, run=None, launcher=1):
         (SLURM, (9, 16, 1)),
         ({**SLURM, "RANK": "75", "WORLD_SIZE": "128", "LOCAL_RANK": "3"}, (75, 128, 3)),
         ({**SLURM, "OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "4"}, (2, 4, None)),
+        ({**SLURM, "SLURM_PROCID": "0", "SLURM_TASKS_PER_NODE": "8(x2)"}, (0, 1, 1)),  # No srun.
         ({"RANK": "-1", "WORLD_SIZE": "many"}, (0, 1, None)),
     ],
 )
@@ -60,6 +62,12 @@ def test_nodes_of_one_launch_agree_and_other_launches_differ():
     assert (here.hostname, here.master_host, here.one_node) == ("a", "node1", False)
     assert other.run != here.run
     assert not set(other.ports) & set(here.ports)
+
+
+@pytest.mark.parametrize(("run", "master"), [("named", "10.0.0.1"), (None, socket.gethostname())])
+def test_a_first_node_that_calls_itself_localhost_is_still_one_of_several(run, master):
+    first, second = (job({**TORCHRUN, "MASTER_ADDR": name}, run) for name in ("localhost", master))
+    assert (first.run, first.attempt, first.one_node) == (second.run, second.attempt, False)
 
 
 def test_srun_alone_finds_rank_zero_in_the_node_list():

@@ -84,6 +84,13 @@ def test_cudas_uuid_and_sm_count_beat_the_launchers_index(processes, aggregator,
     assert run["mfu"] == pytest.approx(4e13 / (PER_MHZ * 1500) * (2 if sliced else 1))
 
 
+def test_one_process_that_drives_two_gpus_gets_no_mfu(processes, aggregator, nvml):
+    trainer = Trainer(processes, {**aggregator.env, **nvml.add(2).env, **MODEL})
+    trainer.do(_CUDA.format(uuid="", sms=132) + "cuda.memory_reserved = lambda index: 1 << 30")
+    trainer.do("steps(3)")
+    assert "several GPUs" in aggregator.wait_for_run(steps=3, mfu=None, mfu_bf16=None)["reason"]
+
+
 @pytest.mark.parametrize(
     ("gpu", "driver", "reason", "datasheet"),
     [

@@ -88,6 +88,39 @@ def test_after_a_restart_counters_wait_for_the_rank_that_was_acknowledged_furthe
     assert (new.run()["tokens"], new.metrics().value("mfu_tokens_total")) == (110_000, 2000)
 
 
+def test_after_a_restart_a_hung_run_reads_zero_and_an_ended_one_has_its_whole_mfu():
+    old, new, ranks = Bench(), Bench(), job(1)
+    ranks[0].activity.names_phases = True
+    old.train(ranks, 3, mfu=0.5)
+    new.wait(2, ranks)
+    assert "since the aggregator started" in new.run()["reason"]
+    new.wait(40, ranks)
+    assert new.metrics().value("mfu_ratio") == 0
+    assert new.metrics().value("mfu_last_step_timestamp_seconds")
+    new.send(ranks[0].step(mfu=0.1).end())
+    new.wait()
+    assert new.run()["mfu"] == pytest.approx(0.4)
+
+
+def test_one_rank_of_a_single_replica_gives_the_runs_whole_tokens():
+    bench = Bench()
+    bench.train(job(8, model_parallel_size=8)[:1], 3)
+    assert (bench.run()["tokens"], bench.run()["tokens_per_second"]) == (3000, 1000)
+
+
+def test_goodput_holds_through_the_phases_of_a_long_step_and_falls_in_a_long_pause():
+    bench, [rank], seen = Bench(), job(1), []
+    for second in range(1, 800):
+        rank.totals.wall_seconds += 1
+        rank.totals.phase_seconds["data"] += 0.25
+        if second % 120 == 0 and second < 500:
+            rank.step(seconds=90).totals.wall_seconds = second
+        bench.wait(1, [rank])
+        seen.append(bench.run()["goodput"])
+    assert set(seen[120:600]) == {0.75}
+    assert seen[-1] < 0.25
+
+
 def test_a_relaunch_with_the_same_key_is_a_new_attempt_and_its_failure_stays_on_view():
     bench, first, second = Bench(), job(2), job(2)
     bench.train(first, 3)

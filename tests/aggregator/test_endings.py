@@ -22,6 +22,7 @@ CUT = None  # The agent's stream closes with no ending.
         ([("SIGNALLED", "SIGTERM", 0.9), ("KILLED", "SIGTERM", 1)], "failed", 1),
         ([("EXCEPTION", "RuntimeError", 1), ("KILLED", "SIGSEGV", 0.99)], "failed", 1),
         ([("EXCEPTION", "RuntimeError", 0.9), ("EXCEPTION", "MemoryError", 1)], "failed", 1),
+        ([("KILLED", "SIGTERM", 0.6), ("EXCEPTION", "MemoryError", 1)], "failed", 1),
         ([("KILLED", "SIGABRT", 0), ("SIGNALLED", "SIGTERM", 600)], "failed", 1),
         ([("SIGNALLED", "SIGTERM", 0), CUT], "failed", 1),
     ],

@@ -79,6 +79,22 @@ def test_an_exception_is_named_and_not_the_peer_that_was_then_stopped(processes,
     assert "raised MemoryError" in lost["message"]
 
 
+def test_shutdown_in_a_finally_block_sees_the_crash(processes, aggregator):
+    [trainer] = stepping_job(processes, aggregator, 1)
+    trainer.tell("try: raise MemoryError\nfinally: mfu_agent.shutdown()")
+    assert "MemoryError" in aggregator.wait_for_finding("rank_lost")["message"]
+
+
+def test_a_hang_up_under_nohup_is_no_ending(processes, aggregator):
+    trainer = Trainer(processes, {**aggregator.env, **MEASURABLE})
+    trainer.do("import signal; signal.signal(signal.SIGHUP, signal.SIG_IGN); steps(1)")
+    aggregator.wait_for_run(steps=1)
+    trainer.process.signal_group(signal.SIGHUP)
+    trainer.do("steps(1)")
+    trainer.finish()
+    aggregator.wait_for_run(state="finished", steps=2)
+
+
 def test_a_rank_killed_with_its_agent_is_named(processes, aggregator):
     culprit, peer = stepping_job(processes, aggregator)
     culprit.process.signal_group(signal.SIGKILL)

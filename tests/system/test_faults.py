@@ -146,6 +146,7 @@ def test_a_killed_agent_is_started_again_and_loses_nothing(trainer, aggregator):
     trainer.agent().kill()
     trainer.do("steps(10)")
     aggregator.wait_for_run(steps=23)
+    trainer.do("while not mfu_agent.latest(): time.sleep(0.05)")
     last = trainer.agent()
     last.kill()  # With no step after it, the exit hook starts the one that delivers.
     wait_for(lambda: not is_running(last))

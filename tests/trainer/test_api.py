@@ -273,6 +273,7 @@ import sys, time, torch.distributed as dist, torch.multiprocessing as mp
 import mfu_agent
 
 def work(rank):
+    mfu_agent.init(run="spawned")
     dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
     for _ in range(3):
         time.sleep(0.05)
@@ -287,4 +288,16 @@ if __name__ == "__main__":
 def test_workers_with_no_launcher_take_their_rank_from_torch(processes, aggregator, tmp_path):
     env = {**aggregator.env, **MEASURABLE}
     processes.start(sys.executable, "-c", _SPAWNED, tmp_path / "store", env=env).finish()
-    wait_for(lambda: [(r["state"], r["tokens"]) for r in aggregator.runs()] == [("finished", 6000)])
+    wait_for(lambda: aggregator.run().get("state") == "finished")
+    assert [aggregator.run()[key] for key in ("run", "tokens", "attempts")] == ["spawned", 6000, 1]
+
+
+def test_a_model_that_the_user_lets_go_of_is_freed(trainer):
+    trainer.do(
+        "import gc, torch, weakref\n"
+        "model = torch.nn.Linear(4, 4).bfloat16(); alive = weakref.ref(model)\n"
+        "mfu_agent.init(model, flops_per_token=96); steps(2)\n"
+        "del model; gc.collect(); assert alive() is None\n"
+        "mfu_agent.init(seq_len=4); steps(1)"
+    )
+    assert trainer.finish() == []

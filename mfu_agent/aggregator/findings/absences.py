@@ -44,7 +44,7 @@ def find_unheard(scene: Scene, settled: bool) -> list[Finding]:
             f"{len(census.stepped)} of {census.world_size} ranks report steps, and MFU comes "
             f"from those. No steps from {name_ranks(missing)}."
         )
-        if not scene.lead.profile.global_scope:
+        if not scene.lead.reports_whole_batch:
             message += " Their tokens are not counted."
         findings.append(Finding("ranks_missing", "info", message, tuple(sorted(missing))))
     return findings

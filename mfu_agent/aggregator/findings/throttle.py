@@ -42,6 +42,7 @@ class _Group:
 
     size: int
     clock_hz: float
+    shown_hz: float  # The same as NVML gives it, with no cap.
     busy_clock_hz: float | None  # What they ran at when they last worked as hard as each other.
     power_limit_watts: float
     mostly_set: bool
@@ -107,6 +108,7 @@ class ThrottleDetector:
         return _Group(
             size=size,
             clock_hz=clock,
+            shown_hz=median_high([gpu.step_clock_hertz for gpu in sample]),
             busy_clock_hz=remembered and min(remembered, clock),
             power_limit_watts=median_high([gpu.power_limit_watts for gpu in sample]),
             mostly_set=sum(1 for _, _, r in members if r & CLOCKS_SETTING) > size / 2,
@@ -147,7 +149,7 @@ class ThrottleDetector:
         else:
             return None
         against = (
-            f"its peers' {group.clock_hz / 1e6:.0f}" if behind else f"a boost of {boost / 1e6:.0f}"
+            f"its peers' {group.shown_hz / 1e6:.0f}" if behind else f"a boost of {boost / 1e6:.0f}"
         )
-        text = f"{clock / 1e6:.0f} MHz against {against}, {why}"
+        text = f"{gpu.step_clock_hertz / 1e6:.0f} MHz against {against}, {why}"
         return Slow(rank, reason, text, hardware=bool(reasons & HARDWARE_REASONS))

@@ -66,10 +66,9 @@ function showTitle(run, windowSeconds) {
 }
 
 /** A device with no rated clock has an MFU only because the job gave a peak. */
-const hasOwnPeak = (run) => run.mfu !== null && !run.gpus.boost_mhz.some(Boolean);
 
 function showFigures(run) {
-  const basis = (usual) => (hasOwnPeak(run) ? OWN_PEAK : usual);
+  const basis = (usual) => (run.peak_given ? OWN_PEAK : usual);
   const figure = (id, name, value, remark) =>
     el(
       "div",
@@ -150,7 +149,7 @@ function showHistory(run) {
     const repeats = (line) =>
       values.every((v, i) => v === null || Math.abs(v - line.values[i]) < 1e-6);
     if (values.some((v) => v !== null) && !lines.some(repeats))
-      lines.push({ name, label: hasOwnPeak(run) ? OWN_PEAK : label, values });
+      lines.push({ name, label: run.peak_given ? OWN_PEAK : label, values });
   }
   fill(
     byId("mfu-key"),

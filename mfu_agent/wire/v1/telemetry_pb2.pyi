@@ -85,7 +85,7 @@ class Identity(_message.Message):
     def __init__(self, run: _Optional[str] = ..., attempt: _Optional[str] = ..., incarnation: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., hostname: _Optional[str] = ..., job_id: _Optional[str] = ..., namespace: _Optional[str] = ..., user: _Optional[str] = ..., simulated: bool = ..., process_age_seconds: _Optional[float] = ..., agent_version: _Optional[str] = ...) -> None: ...
 
 class Profile(_message.Message):
-    __slots__ = ("model", "attention", "layout", "model_parallel_size", "pipeline_stage", "replica", "global_scope", "stage_weighted", "precision_source", "requested_precision", "recipe", "quantized_weight_ratio", "gpu_uuid", "gpu_name", "boost_hertz", "tensor_cap_hertz", "unavailable_reason", "owner", "labels", "gpu_provisional", "tokens_unknown")
+    __slots__ = ("model", "attention", "layout", "model_parallel_size", "pipeline_stage", "replica", "global_scope", "stage_weighted", "precision_source", "requested_precision", "recipe", "quantized_weight_ratio", "gpu_uuid", "gpu_name", "boost_hertz", "tensor_cap_hertz", "unavailable_reason", "owner", "labels", "gpu_provisional", "tokens_unknown", "peak_given")
     class LayoutEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -121,6 +121,7 @@ class Profile(_message.Message):
     LABELS_FIELD_NUMBER: _ClassVar[int]
     GPU_PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
     TOKENS_UNKNOWN_FIELD_NUMBER: _ClassVar[int]
+    PEAK_GIVEN_FIELD_NUMBER: _ClassVar[int]
     model: str
     attention: str
     layout: _containers.ScalarMap[str, int]
@@ -142,7 +143,8 @@ class Profile(_message.Message):
     labels: _containers.ScalarMap[str, str]
     gpu_provisional: bool
     tokens_unknown: bool
-    def __init__(self, model: _Optional[str] = ..., attention: _Optional[str] = ..., layout: _Optional[_Mapping[str, int]] = ..., model_parallel_size: _Optional[int] = ..., pipeline_stage: _Optional[int] = ..., replica: _Optional[int] = ..., global_scope: bool = ..., stage_weighted: bool = ..., precision_source: _Optional[str] = ..., requested_precision: _Optional[str] = ..., recipe: _Optional[str] = ..., quantized_weight_ratio: _Optional[float] = ..., gpu_uuid: _Optional[str] = ..., gpu_name: _Optional[str] = ..., boost_hertz: _Optional[float] = ..., tensor_cap_hertz: _Optional[float] = ..., unavailable_reason: _Optional[str] = ..., owner: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., gpu_provisional: bool = ..., tokens_unknown: bool = ...) -> None: ...
+    peak_given: bool
+    def __init__(self, model: _Optional[str] = ..., attention: _Optional[str] = ..., layout: _Optional[_Mapping[str, int]] = ..., model_parallel_size: _Optional[int] = ..., pipeline_stage: _Optional[int] = ..., replica: _Optional[int] = ..., global_scope: bool = ..., stage_weighted: bool = ..., precision_source: _Optional[str] = ..., requested_precision: _Optional[str] = ..., recipe: _Optional[str] = ..., quantized_weight_ratio: _Optional[float] = ..., gpu_uuid: _Optional[str] = ..., gpu_name: _Optional[str] = ..., boost_hertz: _Optional[float] = ..., tensor_cap_hertz: _Optional[float] = ..., unavailable_reason: _Optional[str] = ..., owner: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., gpu_provisional: bool = ..., tokens_unknown: bool = ..., peak_given: bool = ...) -> None: ...
 
 class Totals(_message.Message):
     __slots__ = ("steps", "dropped_steps", "tokens", "model_flops", "step_seconds", "timed_tokens", "wall_seconds", "used_clock_flops", "available_clock_flops", "used_datasheet_flops", "available_datasheet_flops", "used_bf16_flops", "available_bf16_flops", "recomputed_flops", "ceiling_flops", "slow_clock_flops", "fp32_flops", "tf32_flops", "fp16_flops", "bf16_flops", "fp8_flops", "fp4_flops", "energy_joules", "step_counts", "throttle_seconds", "phase_seconds")
