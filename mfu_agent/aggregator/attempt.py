@@ -39,7 +39,7 @@ class Attempt:
         self.census = Census(self.world_size)
         self.examiner = Examiner(settings)
         self.figures = Figures()
-        self.headlines: dict[str, float] = {}
+        self.figures_message = b""  # A ReportResponse with the figures, the same for all ranks.
         self.losses: list[Loss] = []
         self.recent = Sums()  # All ranks together, over the window.
         self.totals: tally.Tally = {}  # For the API: since the ranks started.
@@ -112,6 +112,10 @@ class Attempt:
         if self.examiner.stalled != was_stalled:
             self._judge(now, final)
             self._measure(now)
+
+    def expected_ranks(self, now: float) -> int:
+        """How many ranks report, or are about to."""
+        return self.world_size if now - self.began_at < 2 * _REJOIN_SECONDS else len(self.ranks)
 
     @property
     def is_rejoining(self) -> bool:
@@ -197,4 +201,6 @@ class Attempt:
             self.figures = self.figures.stalled()
         elif self.figures.mfu_datasheet is not None and not self.figures.implausible:
             self.losses = break_down(period, timeline, self.examiner.waiting)
-        self.headlines = self.figures.headlines()
+        self.figures_message = pb.ReportResponse(
+            figures=self.figures.headlines()
+        ).SerializeToString()

@@ -32,7 +32,7 @@ class Census:
 
     @cached_property
     def _stages(self) -> list[pb.Profile]:
-        return list({rank.profile.pipeline_stage: rank.profile for rank in self.stepped}.values())
+        return list({rank.peer_key[0]: rank.profile for rank in self.stepped}.values())
 
     def recipe(self) -> str:
         """Of all pipeline stages together, since one may run no FP8."""
@@ -61,11 +61,11 @@ def take_census(ranks: Iterable[Rank], world_size: int, interval: float, now: fl
             census.silent.append(rank)
         elif rank.sums.steps:
             census.running.append(rank)
-            peers[rank.profile.pipeline_stage, rank.profile.gpu_name].append(rank)
+            peers[rank.peer_key].append(rank)
         else:
             census.starting.append(rank)
     census.peers = list(peers.values())
-    weighted = [rank.profile for rank in census.stepped if rank.profile.stage_weighted]
+    weighted = [rank.profile for rank in census.stepped if rank.stage_weighted]
     if weighted:
         stages = Counter(p.pipeline_stage for p in weighted if p.precision_source != "unknown")
         even = len(set(stages.values())) == 1

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from operator import attrgetter
+from operator import attrgetter, lt
 
 from mfu_agent.wire import pb
 from mfu_agent.wire import vocabulary as limits
 
 REFUSAL_REASONS = ("unauthenticated", "invalid", "limit", "other_job", "superseded", "unreadable")
+IMPOSSIBLE_TOTAL = "a total is negative, not finite, or smaller than before"
 _LARGEST = 1e40
+_LONGEST_LIST = 64
 _LABEL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
 _LAYOUT_KEYS = {"tp", "pp", "cp", "ep", "dp"}
 _identity_names = attrgetter(
@@ -78,24 +80,24 @@ def check_state(report: pb.ReportRequest) -> None:
     _check_names((activity.phase, ending.detail))
 
 
+def check_throttles(now: list[float], before: list[float]) -> None:
+    check_numbers(now, IMPOSSIBLE_TOTAL)
+    if not len(before) <= len(now) <= _LONGEST_LIST or any(map(lt, now, before)):
+        raise RefusedError("invalid", IMPOSSIBLE_TOTAL)
+
+
 def check_lists(totals: pb.Totals, before: pb.Totals) -> None:
-    """The totals that are lists or maps, against their earlier values."""
-    problem = "a total is negative, not finite, or smaller than before"
-    phases, throttles = totals.phase_seconds, totals.throttle_seconds
-    if len(throttles) > 64 or len(totals.step_counts) > 64:
-        raise RefusedError("invalid", "a list of totals is over 64 long")
-    check_numbers(throttles[:], problem)
-    if throttles != before.throttle_seconds:
-        now, then = throttles[:], before.throttle_seconds[:]
-        if len(now) < len(then) or any(map(float.__lt__, now, then)):
-            raise RefusedError("invalid", problem)
+    """The step counts, and the phases against their earlier values."""
+    phases = totals.phase_seconds
+    if len(totals.step_counts) > _LONGEST_LIST:
+        raise RefusedError("invalid", f"a list of totals is over {_LONGEST_LIST} long")
     if phases or before.phase_seconds:
         if len(phases) > limits.MAX_PHASES:
             raise RefusedError("limit", f"a rank may name {limits.MAX_PHASES} phases")
         seconds = dict(phases)
         _check_names(list(seconds))
         grown = [seconds.get(name, 0.0) - old for name, old in before.phase_seconds.items()]
-        check_numbers([*seconds.values(), *grown], problem)
+        check_numbers([*seconds.values(), *grown], IMPOSSIBLE_TOTAL)
 
 
 def _check_names(names: Sequence[str]) -> None:

@@ -20,6 +20,7 @@ from mfu_agent.wire import pb
 
 log = logging.getLogger(__name__)
 
+_LONGEST_INTERVAL_SECONDS = 120
 _MAX_PENDING = 16
 _PENDING_SECONDS = 30.0
 _LATE_STEP_SECONDS = 10.0
@@ -72,6 +73,9 @@ class Cluster:
             attempt.add(rank, added, now)
             self._members[key] = (rank, attempt)
             self.reports += 1
+            if len(attempt.ranks) == 1:  # A large fleet must not start at a small one's pace.
+                alone = math.ceil(attempt.world_size / self.settings.reports_per_second)
+                attempt.interval_seconds = float(min(alone, _LONGEST_INTERVAL_SECONDS))
         rank.streams += 1
         rank.closed_at = None
         return rank, attempt
@@ -233,11 +237,14 @@ class Cluster:
     def _share_out_reports(self) -> None:
         """Small runs report each second. The larger ones share what is left equally."""
         live = [a for r in self.runs.values() for a in (r.current, *r.pending) if not a.ended_at]
-        budget = float(self.settings.reports_per_second)
-        for index, attempt in enumerate(sorted(live, key=lambda a: len(a.ranks))):
+        now, budget = self.clock(), float(self.settings.reports_per_second)
+        for index, attempt in enumerate(sorted(live, key=lambda a: a.expected_ranks(now))):
+            ranks = min(attempt.expected_ranks(now), self.settings.max_ranks)
             share = max(budget / (len(live) - index), 1e-3)
-            attempt.interval_seconds = float(min(math.ceil(len(attempt.ranks) / share), 120))
-            budget -= len(attempt.ranks) / attempt.interval_seconds
+            attempt.interval_seconds = float(
+                min(math.ceil(ranks / share), _LONGEST_INTERVAL_SECONDS)
+            )
+            budget -= ranks / attempt.interval_seconds
 
     def _fold(self, run: Run, attempt: Attempt) -> None:
         run.fold(attempt)

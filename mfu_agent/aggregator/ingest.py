@@ -93,12 +93,11 @@ class Ingest:
         try:
             while True:
                 response = pb.ReportResponse(
-                    sequence=report.sequence,
-                    interval_seconds=attempt.interval_seconds,
-                    figures=attempt.headlines,
+                    sequence=report.sequence, interval_seconds=attempt.interval_seconds
                 )
                 heard_at = rank.heard_at
-                await context.write(response.SerializeToString())
+                # Messages that are joined are merged.
+                await context.write(response.SerializeToString() + attempt.figures_message)
                 data = await context.read()
                 if data is _EOF:
                     return

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mfu_agent.aggregator.checks import check_lists, check_numbers, check_profile, check_state
+from mfu_agent.aggregator.checks import (
+    IMPOSSIBLE_TOTAL,
+    check_lists,
+    check_numbers,
+    check_profile,
+    check_state,
+    check_throttles,
+)
 from mfu_agent.aggregator.sums import Sums, read_sums
 from mfu_agent.wire import pb
-
-_IMPOSSIBLE = "a total is negative, not finite, or smaller than before"
 
 
 @dataclass(frozen=True)
@@ -22,30 +27,30 @@ VANISHED = -1  # The agent went too, and so said nothing.
 
 
 class Rank:
-    """Times are on the aggregator's monotonic clock."""
+    """Times are on the aggregator's monotonic clock.
 
-    __slots__ = (
-        *("activity", "closed_at", "departure", "gpu", "heard_at", "hostname", "identity"),
-        *("labels", "last_added", "number", "offset", "profile", "sequence", "streams"),
-        *("sums", "totals"),
-    )  # fmt: skip
+    What every review reads of every rank is copied out of the messages, which are slow to read.
+    """
 
     def __init__(self, first: pb.ReportRequest, now: float) -> None:
         """Starts from what earlier aggregators acknowledged. Raises RefusedError."""
-        self.identity, self.profile = first.identity, first.profile
+        self.identity = first.identity
+        self._take_profile(pb.Profile())
         self.number, self.hostname = first.identity.rank, first.identity.hostname
         self.offset = self.totals = first.acknowledged
         self.sums = read_sums(self.offset)
-        check_numbers(self.sums, _IMPOSSIBLE)
+        check_numbers(self.sums, IMPOSSIBLE_TOTAL)
         check_lists(self.offset, pb.Totals())
-        self.gpu, self.activity = first.gpu, first.activity
+        self.throttle_offsets = self.throttle_seconds = self.offset.throttle_seconds[:]
+        check_throttles(self.throttle_offsets, [])
+        self.activity = pb.Activity()
+        self._take_gpu(pb.GpuReading())
         self.last_added = Sums()  # By the newest report that brought steps.
         self.sequence = -1
         self.streams = 0
         self.heard_at = now
         self.closed_at: float | None = None
         self.departure: Departure | None = None
-        self.labels: str | None = None  # Its label text in /metrics, kept between scrapes.
 
     def take(self, report: pb.ReportRequest, now: float) -> Sums | None:
         """Returns what the report adds, or None if it is an old one. Raises RefusedError."""
@@ -55,14 +60,17 @@ class Rank:
         totals = report.totals
         sums = read_sums(totals)
         added = sums.since(self.sums)
-        check_numbers(added, _IMPOSSIBLE)
+        check_numbers(added, IMPOSSIBLE_TOTAL)
         check_lists(totals, self.totals)
+        throttles = totals.throttle_seconds[:]
+        check_throttles(throttles, self.throttle_seconds)
         check_state(report)
         if report.HasField("profile"):
             check_profile(report.profile)
-            self.profile, self.labels = report.profile, None
-        self.sequence, self.heard_at = report.sequence, now
-        self.totals, self.sums, self.gpu, self.activity = totals, sums, report.gpu, report.activity
+            self._take_profile(report.profile)
+        self.sequence, self.heard_at, self.throttle_seconds = report.sequence, now, throttles
+        self.totals, self.sums, self.activity = totals, sums, report.activity
+        self._take_gpu(report.gpu)
         if added.steps:
             self.last_added = added
         if self.departure is None and report.HasField("ending"):
@@ -78,21 +86,27 @@ class Rank:
         return closed or now - self.heard_at > 10 + 3 * interval_seconds
 
     @property
-    def tensor_clock_hz(self) -> float:
-        """The clock of its recent steps, as far as tensor cores gain from it. 0 if unknown."""
-        clock, cap = self.gpu.step_clock_hertz, self.profile.tensor_cap_hertz
-        return cap if 0 < cap < clock else clock
-
-    @property
     def reports_whole_batch(self) -> bool:
         profile = self.profile
         return profile.global_scope or profile.model_parallel_size >= self.identity.world_size
 
-    @property
-    def boost_ratio(self) -> float | None:
-        clock, boost = self.gpu.step_clock_hertz, self.profile.boost_hertz
-        return clock / boost if clock and boost else None
-
     def describe(self) -> str:
         parts = (f"rank {self.number}", self.hostname, self.profile.gpu_uuid)
         return ", ".join(part for part in parts if part)
+
+    def _take_profile(self, profile: pb.Profile) -> None:
+        self.profile = profile
+        self.peer_key = (profile.pipeline_stage, profile.gpu_name)
+        self.boost_hz, self._cap_hz = profile.boost_hertz, profile.tensor_cap_hertz
+        self.stage_weighted, self.unavailable_reason = (
+            profile.stage_weighted,
+            profile.unavailable_reason,
+        )
+        self.labels = ""  # Its label text in /metrics, kept between scrapes.
+
+    def _take_gpu(self, gpu: pb.GpuReading) -> None:
+        self.gpu, clock = gpu, gpu.step_clock_hertz
+        self.reasons, self.power_watts, self.gpu_lost = gpu.step_reasons, gpu.power_watts, gpu.lost
+        # The clock of its recent steps, as far as tensor cores gain from it. 0 if unknown.
+        self.tensor_clock_hz = self._cap_hz if 0 < self._cap_hz < clock else clock
+        self.boost_ratio = clock / self.boost_hz if clock and self.boost_hz else None

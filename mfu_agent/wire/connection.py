@@ -34,7 +34,7 @@ SERVER_OPTIONS = (
     ("grpc.enable_channelz", 0),
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-    ("grpc.keepalive_time_ms", 120_000),  # Frees the connections of hosts that died.
+    ("grpc.keepalive_time_ms", 300_000),  # Frees the connections of hosts that died.
     ("grpc.keepalive_timeout_ms", 60_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.max_connection_idle_ms", 120_000),

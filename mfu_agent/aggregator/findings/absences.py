@@ -11,7 +11,7 @@ _MAX_NAMED = 8
 def find_lost(scene: Scene) -> list[Finding]:
     census, verdict, findings = scene.census, scene.verdict, []
     ranks = (*census.running, *census.starting, *census.silent, *census.ended)
-    lost = sorted((rank for rank in ranks if rank.gpu.lost), key=lambda rank: rank.number)
+    lost = sorted((rank for rank in ranks if rank.gpu_lost), key=lambda rank: rank.number)
     if lost and (verdict is None or verdict.state == "failed"):
         named = "; ".join(rank.describe() for rank in lost[:_MAX_NAMED])
         more = f" and {len(lost) - _MAX_NAMED} more" if len(lost) > _MAX_NAMED else ""

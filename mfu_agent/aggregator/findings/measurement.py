@@ -15,9 +15,9 @@ _UNSEEN_STAGES = (
 
 def find_unavailable(scene: Scene, settled: bool) -> list[Finding]:
     census, findings = scene.census, []
-    ranks = [rank for rank in census.stepped if rank.profile.unavailable_reason]
+    ranks = [rank for rank in census.stepped if rank.unavailable_reason]
     if ranks:
-        message = ranks[0].profile.unavailable_reason
+        message = ranks[0].unavailable_reason
         if len(ranks) < len(census.stepped):
             message = f"On {name_ranks(rank.number for rank in ranks)}: {message}"
         findings.append(

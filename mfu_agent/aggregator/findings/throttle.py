@@ -62,15 +62,14 @@ class ThrottleDetector:
             members = [
                 (rank, clock, reasons)
                 for rank in peers
-                if (clock := rank.tensor_clock_hz)
-                and not (reasons := rank.gpu.step_reasons) & GPU_IDLE
+                if (clock := rank.tensor_clock_hz) and not (reasons := rank.reasons) & GPU_IDLE
             ]
             if not members:
                 continue
             group = self._describe(members, scene.now)
             clocks = [clock for _, clock, _ in members]
             wait = max(wait, 1 - min(clocks) / fmean(clocks))
-            boost = members[0][0].profile.boost_hertz
+            boost = members[0][0].boost_hz
             clear_above = max(
                 group.clock_hz * (1 - min(_SETTING_GAP, self._settings.throttle_peer_gap / 2)),
                 boost * (self._settings.throttle_floor + _HYSTERESIS),
@@ -91,11 +90,10 @@ class ThrottleDetector:
 
         # GPUs that wait for a slow rank draw less power and clock higher. Theirs is no clock
         # to hold a busy GPU to, so it is remembered only from times of even load.
-        capped = [(r.gpu.power_watts, c) for r, c, reasons in members if reasons & POWER_CAP]
+        capped = [(r.power_watts, c) for r, c, reasons in members if reasons & POWER_CAP]
         full_power = _BUSY_POWER * max((watts for watts, _ in capped), default=0.0)
         busy = [c for watts, c in capped if watts >= full_power]
-        profile = members[0][0].profile
-        key = (profile.pipeline_stage, profile.gpu_name)
+        key = members[0][0].peer_key
         remembered, then = self._busy_clocks.get(key, (None, now))
         if not capped or len(busy) > size / 2:
             even = median_high(busy) if busy else clock
@@ -117,7 +115,7 @@ class ThrottleDetector:
 
     def _judge(self, rank: Rank, clock: float, reasons: int, group: _Group) -> Slow | None:
         settings, gpu = self._settings, rank.gpu
-        boost = rank.profile.boost_hertz
+        boost = rank.boost_hz
         # With no rated clock, the peers are the only measure.
         if clock >= (boost or group.clock_hz) * _AT_BOOST:
             return None

@@ -44,10 +44,11 @@ def render(cluster: Cluster) -> Iterator[bytes]:
         add(run_series(run, now, unix_now), run=run.name)
         ranks = shown_ranks(run, cluster.settings.per_gpu_ranks)
         for start in range(0, len(ranks) or 1, _RANKS_PER_PIECE):
-            write_gpus(run, ranks[start : start + _RANKS_PER_PIECE], gpu_lines)
+            if ranks:
+                write_gpus(run, ranks[start : start + _RANKS_PER_PIECE], gpu_lines)
             yield b""
     for name, family in families.items():
-        if family.samples or gpu_lines[name]:
+        if family.samples or any(gpu_lines[name]):
             yield prometheus_client.generate_latest(_Family(family))
             yield "".join(gpu_lines[name]).encode()
     yield prometheus_client.generate_latest(_PROCESS)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
+from operator import attrgetter
 
 from mfu_agent.aggregator.rank import Rank
 from mfu_agent.aggregator.run import Run
@@ -24,41 +26,46 @@ def shown_ranks(run: Run, per_gpu_ranks: int) -> list[Rank]:
     )
 
 
-def write_gpus(run: Run, ranks: Iterable[Rank], lines: Mapping[str, list[str]]) -> None:
+def write_gpus(run: Run, ranks: Sequence[Rank], lines: dict[str, list[str]]) -> None:
     """Adds to `lines`, which holds each metric's."""
-    throttled = run.current.examiner.throttled
-    readings = [(name, f"mfu_gpu_{name}", lines[f"mfu_gpu_{name}"]) for name in _READINGS]
 
-    def write(name: str, labels: str, value: float) -> None:
-        lines[name].append(f"{name}{{{labels}}} {value!r}\n")
+    def write(name: str, series: Iterable[tuple[str, float]]) -> None:
+        lines[name] += ["".join([f"{name}{{{labels}}} {value:.13g}\n" for labels, value in series])]
 
     for rank in ranks:
-        gpu, profile, offset = rank.gpu, rank.profile, rank.offset
-        if rank.labels is None:
+        if not rank.labels:
             rank.labels = (
-                f'UUID="{_escape(profile.gpu_uuid)}",hostname="{_escape(rank.hostname)}",'
+                f'UUID="{_escape(rank.profile.gpu_uuid)}",hostname="{_escape(rank.hostname)}",'
                 f'rank="{rank.number}",run="{_escape(run.name)}"'
             )
-        labels = rank.labels
-        for field, name, out in readings:
-            value = getattr(gpu, field)
-            if value or gpu.HasField(field):
-                out.append(f"{name}{{{labels}}} {value!r}\n")
-        if profile.boost_hertz:
-            write("mfu_gpu_boost_clock_hertz", labels, profile.boost_hertz)
-        if (ratio := rank.boost_ratio) is not None:
-            write("mfu_gpu_boost_ratio", labels, ratio)
-        if joules := rank.sums.energy_joules:
-            write("mfu_gpu_energy_joules_total", labels, joules - offset.energy_joules)
-        before = offset.throttle_seconds
-        for bit, seconds in enumerate(rank.totals.throttle_seconds[: len(REASONS)]):
-            if seconds:
-                seconds -= before[bit] if bit < len(before) else 0.0
-                write(
-                    "mfu_gpu_throttle_seconds_total", f'{labels},reason="{REASONS[bit]}"', seconds
-                )
-        if rank.number in throttled:
-            write("mfu_gpu_throttled", f'{labels},reason="{throttled[rank.number].reason}"', 1.0)
+    gpus = [(rank.labels, rank.gpu) for rank in ranks]
+    for field in _READINGS:
+        read = attrgetter(field)
+        write(
+            f"mfu_gpu_{field}",
+            ((n, v) for n, gpu in gpus if (v := read(gpu)) or gpu.HasField(field)),
+        )
+    write("mfu_gpu_boost_clock_hertz", ((r.labels, r.boost_hz) for r in ranks if r.boost_hz))
+    write("mfu_gpu_boost_ratio", ((r.labels, r.boost_ratio) for r in ranks if r.boost_ratio))
+    energies = ((r, joules) for r in ranks if (joules := r.sums.energy_joules))
+    write(
+        "mfu_gpu_energy_joules_total", ((r.labels, j - r.offset.energy_joules) for r, j in energies)
+    )
+    write("mfu_gpu_throttle_seconds_total", _throttle_seconds(ranks))
+    throttled = run.current.examiner.throttled
+    slow = (rank for rank in ranks if rank.number in throttled)
+    write(
+        "mfu_gpu_throttled",
+        ((f'{r.labels},reason="{throttled[r.number].reason}"', 1) for r in slow),
+    )
+
+
+def _throttle_seconds(ranks: Iterable[Rank]) -> Iterator[tuple[str, float]]:
+    for rank in ranks:
+        now, before = rank.throttle_seconds, rank.throttle_offsets
+        for bit in compress(range(len(REASONS)), now):
+            seconds = now[bit] - before[bit] if bit < len(before) else now[bit]
+            yield f'{rank.labels},reason="{REASONS[bit]}"', seconds
 
 
 def _escape(text: str) -> str:

@@ -96,8 +96,8 @@ def _counters(counters: Tally, attempt: Attempt) -> Iterator[Series]:
 
 def _gauges(attempt: Attempt) -> Iterator[Series]:
     for figure, name in _GAUGES.items():
-        if figure in attempt.headlines:
-            yield name, {}, attempt.headlines[figure]
+        if (value := getattr(attempt.figures, figure)) is not None:
+            yield name, {}, value
     if baseline := attempt.examiner.drops.mfu.baseline:
         yield "mfu_baseline_ratio", {}, baseline
     for precision, share in attempt.figures.precision.items():
