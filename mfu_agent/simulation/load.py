@@ -75,7 +75,7 @@ class Load:
     async def _keep_reporting(self, rank: SimulatedRank, delay_seconds: float) -> None:
         await asyncio.sleep(delay_seconds)
         address = pick_shard(rank.identity.run, self._addresses)
-        acknowledged, interval, failures = pb.Totals(), 1.0, 0
+        acknowledged, interval, failures, turn = pb.Totals(), 1.0, 0, random.random()
         while True:
             channel = open_channel(address, self._credentials, grpc.aio)
             call = report_method(channel)(metadata=call_metadata(self._credentials))
@@ -86,13 +86,11 @@ class Load:
                     if report.HasField("ending"):
                         self.outcome.delivered_ranks += 1
                         return
-                    changed, interval = (
-                        response.interval_seconds != interval,
-                        response.interval_seconds,
-                    )
-                    wait = interval * (random.random() if changed else 1)
+                    # As a real agent's, its turn does not move with the time that answers take.
+                    interval, now = response.interval_seconds or 1.0, time.monotonic()
+                    wait = (turn * interval - now) % interval
                     # A real fleet ends at once, but this one process could not send that fast.
-                    await asyncio.sleep(min(wait, self._ends + delay_seconds - time.monotonic()))
+                    await asyncio.sleep(min(wait + 0.002, self._ends + delay_seconds - now))
                     report = self._report(rank, None)
             except (grpc.RpcError, asyncio.InvalidStateError):
                 error = grpc.aio.AioRpcError(await call.code(), None, None, await call.details())  # type: ignore[arg-type,unused-ignore]
