@@ -1,6 +1,6 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
-PYTEST_ARGS ?= -n 3 --dist loadgroup
+PYTEST_ARGS ?= -n 4 --dist loadgroup
 PROTO := proto/mfu_agent/wire/v1/telemetry.proto
 
 .PHONY: demo test test-slow lint bench stubs check-protocol
