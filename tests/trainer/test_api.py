@@ -259,6 +259,16 @@ def test_rank_zero_alone_gives_whole_tokens_under_global_scope(processes, aggreg
     assert findings(run, "ranks_missing")[0]["ranks"] == [1, 2, 3]
 
 
+@pytest.mark.parametrize("tokens", [5, 8192], ids=["tensor parallel", "context parallel"])
+def test_a_sample_that_two_ranks_share_is_counted_once(processes, aggregator, tokens):
+    env = {**aggregator.env, **MEASURABLE, "MFU_AGENT_MODEL_PARALLEL_SIZE": 2}
+    ranks = start_job(processes, 2, env)
+    tell_all(ranks, f"steps(1, {tokens})")
+    finish_all(ranks)
+    run = aggregator.wait_for_run(state="finished", coverage=1)
+    assert (run["tokens"], run["model_flops"]) == (tokens, tokens * 2e10)
+
+
 def test_ranks_of_a_replica_that_disagree_are_flagged(processes, aggregator):
     ranks = start_job(
         processes, 2, {**aggregator.env, **MEASURABLE, "MFU_AGENT_MODEL_PARALLEL_SIZE": 2}
