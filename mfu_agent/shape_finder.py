@@ -94,7 +94,7 @@ class ShapeFinder:
             from mfu_agent.tracing.trace import trace_shape
         except ImportError as error:
             raise UnsupportedModelError(
-                f"{error.name} is missing; pip install 'mfu-agent[transformers]'"
+                f"{error.name} is missing; pip install torch transformers"
             ) from None
         config, model_class = getattr(self._core, "config", self._core), None
         if is_module(self._core):
