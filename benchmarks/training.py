@@ -45,7 +45,7 @@ def run(processes):
     """BENCH_TRACEML names the `traceml` program of an environment that has torch."""
     folder, aggregator = processes.folder, Aggregator(processes).start()
     nvml = Nvml(build_library(folder), folder / "nvml").add(1)
-    env = {**aggregator.env, **nvml.env, "PYTHONPATH": ROOT / "examples"}
+    env = {**aggregator.env, **nvml.env, "PYTHONPATH": f"{ROOT}:{ROOT}/examples"}
     (folder / "loop.py").write_text(_LOOP)
     commands = {mode: (sys.executable, "loop.py", mode) for mode in ("without", "mfu_agent")}
     if traceml := os.environ.get("BENCH_TRACEML"):
