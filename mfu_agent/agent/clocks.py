@@ -15,6 +15,7 @@ Span = tuple[float, float, int]  # share of a step, clock in Hz, reasons
 
 REACH_SECONDS = 3.0  # How far from its own time a sample is believed.
 _MAX_SAMPLES = 14_400  # An hour's worth.
+_ASLEEP_HZ = 800e6
 _RECENT_SECONDS = 5.0
 _RECENT_REASON_SHARE = 0.3
 _OTHER = 1 << len(REASONS) - 1
@@ -38,7 +39,7 @@ class ClockLog:
         first = bisect_left(self._samples, (start,))
         after = bisect_right(self._samples, (end, math.inf))
         inside = self._samples[first:after]
-        if not inside:
+        if all(map(_is_asleep, inside)):
             return self._nearest(start, end, first)
         if len(inside) == 1 and end - start <= REACH_SECONDS:
             return [(1.0, *inside[0][1:])]
@@ -56,13 +57,17 @@ class ClockLog:
 
     def _nearest(self, start: float, end: float, index: int) -> list[Span]:
         middle = (start + end) / 2
-        # A sample of the idle GPU beside a short step says little of the step.
         near = [
-            (reasons & GPU_IDLE, abs(time - middle), hz, reasons)
-            for time, hz, reasons in self._samples[max(index - 1, 0) : index + 1]
-            if abs(time - middle) <= REACH_SECONDS
+            (abs(sample[0] - middle), sample)
+            for sample in self._samples[max(index - 1, 0) : index + 1]
+            if abs(sample[0] - middle) <= REACH_SECONDS and not _is_asleep(sample)
         ]
-        return [(1.0, *min(near)[2:])] if near else []
+        return [(1.0, *min(near)[1][1:])] if near else []
+
+
+def _is_asleep(sample: Sample) -> bool:
+    """No step's work was done at such a clock. The idle bit alone also shows at full speed."""
+    return bool(sample[2] & GPU_IDLE) and sample[1] < _ASLEEP_HZ
 
 
 def reason_shares(spans: list[Span]) -> dict[int, float]:

@@ -14,6 +14,7 @@ from mfu_agent.aggregator.checks import (
 )
 from mfu_agent.aggregator.sums import Sums, read_sums
 from mfu_agent.wire import pb
+from mfu_agent.wire.vocabulary import SW_THERMAL
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Rank:
         check_numbers(self.sums, IMPOSSIBLE_TOTAL)
         check_lists(self.offset, pb.Totals())
         self.throttle_offsets = self.throttle_seconds = self.offset.throttle_seconds[:]
+        self._throttles_when_cool = self.throttle_offsets
         check_throttles(self.throttle_offsets, [])
         self.activity = pb.Activity()
         self._take_gpu(pb.GpuReading())
@@ -71,6 +73,8 @@ class Rank:
         self.sequence, self.heard_at, self.throttle_seconds = report.sequence, now, throttles
         self.totals, self.sums, self.activity = totals, sums, report.activity
         self._take_gpu(report.gpu)
+        if not self.reasons & SW_THERMAL:
+            self._throttles_when_cool = throttles
         if added.steps:
             self.last_added = added
         if self.departure is None and report.HasField("ending"):
@@ -89,6 +93,12 @@ class Rank:
     def reports_whole_batch(self) -> bool:
         profile = self.profile
         return profile.global_scope or profile.model_parallel_size >= self.identity.world_size
+
+    @property
+    def warm_seconds(self) -> float:
+        """Step time under sw_thermal since the last report that did not show it."""
+        bit = slice(SW_THERMAL.bit_length() - 1, SW_THERMAL.bit_length())
+        return sum(self.throttle_seconds[bit]) - sum(self._throttles_when_cool[bit])
 
     def describe(self) -> str:
         parts = (f"rank {self.number}", self.hostname, self.profile.gpu_uuid)

@@ -20,14 +20,13 @@ from mfu_agent.simulation import workload
 from mfu_agent.simulation.rank import SimulatedRank
 from mfu_agent.trainer.phases import PhaseClock
 from mfu_agent.wire import pb
-from mfu_agent.wire.vocabulary import GPU_IDLE, POWER_CAP
+from mfu_agent.wire.vocabulary import GPU_IDLE, POWER_CAP, SW_THERMAL
 
 if TYPE_CHECKING:
     from mfu_agent.trainer.channel import StepTotals
 
 RUN = "fleet"
 _TOP_HZ, _CAP_HZ, _IDLE_HZ = 1980e6, 1830e6, 345e6
-_SW_THERMAL = 0x20
 
 
 @dataclass(frozen=True)
@@ -155,7 +154,7 @@ class Fleet:
                 ) * 0.05
                 reasons &= ~POWER_CAP if waits > 0.15 else ~0
             if random_() < 1e-4 * noise:  # A healthy GPU touches its thermal limit now and then.
-                clock, reasons = clock * 0.95, reasons | _SW_THERMAL
+                clock, reasons = clock * 0.95, reasons | SW_THERMAL
             if slowest > 1:
                 rank.gpu.power_watts = min(690 * (1 - waits), rank.gpu.power_limit_watts)
             samples.append((when, min(clock, _TOP_HZ), reasons))

@@ -36,6 +36,11 @@ def test_old_samples_and_a_step_that_is_mostly_unsampled_give_no_clock():
     assert mean_mhz([(10.1, 1500, 0), (10.3, 1500, 0)], 10, 70) is None
 
 
+def test_a_step_that_saw_only_a_sleeping_gpu_has_no_clock():
+    assert mean_mhz([(10.1, 345, 1), (10.4, 345, 1)], 10, 10.3) is None
+    assert mean_mhz([(10.1, 1590, 1)], 10, 10.3) == 1590
+
+
 def test_each_sample_is_capped_before_the_mean():
     added = price(Tariff(H100), 4e14, 0, 1.0, [(0.5, 1980e6, 0), (0.5, 1230e6, 0)])
     assert ratio(added, "clock") == pytest.approx(4e14 / (PER_MHZ * 1530))

@@ -91,6 +91,15 @@ def test_a_blip_opens_nothing_and_a_flapping_gpu_stays_one_finding():
     assert bench.run()["findings"] == []
 
 
+def test_a_touch_of_the_thermal_limit_opens_nothing_however_long_its_reading_stands():
+    bench, ranks = Bench(), job(4)
+    set_gpus(ranks[:1], 1650, 0x24)
+    for warm_seconds, expected in ((2, []), (4, ["sw_thermal"])):
+        ranks[0].totals.throttle_seconds[5] = warm_seconds
+        bench.train(ranks, 10)
+        assert [found["reason"] for found in bench.run()["findings"]] == expected
+
+
 def test_a_hot_node_is_one_finding_and_many_hot_nodes_are_bounded():
     bench, ranks = Bench(), job(512)
     set_gpus(ranks[8:16], 1200, 0x48)

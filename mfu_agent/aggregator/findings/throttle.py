@@ -14,6 +14,7 @@ from mfu_agent.wire.vocabulary import (
     GPU_IDLE,
     HARDWARE_REASONS,
     POWER_CAP,
+    SW_THERMAL,
     reason_names,
 )
 
@@ -119,6 +120,9 @@ class ThrottleDetector:
         # With no rated clock, the peers are the only measure.
         if clock >= (boost or group.clock_hz) * _AT_BOOST:
             return None
+        # A healthy GPU touches its thermal limit now and then, and a reading can outlast that.
+        if rank.warm_seconds < settings.throttle_seconds:
+            reasons &= ~SW_THERMAL
         ease = _HYSTERESIS if rank.number in self.latch.held else 0.0
         behind = clock < group.clock_hz * (1 - _SETTING_GAP)
         reference = group.busy_clock_hz if reasons & POWER_CAP else group.clock_hz
