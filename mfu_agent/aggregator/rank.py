@@ -14,7 +14,9 @@ from mfu_agent.aggregator.checks import (
 )
 from mfu_agent.aggregator.sums import Sums, read_sums
 from mfu_agent.wire import pb
-from mfu_agent.wire.vocabulary import SW_THERMAL
+from mfu_agent.wire.vocabulary import HW_THERMAL, SW_THERMAL
+
+_THERMAL_BITS = slice(SW_THERMAL.bit_length() - 1, HW_THERMAL.bit_length())
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Rank:
         self.sequence, self.heard_at, self.throttle_seconds = report.sequence, now, throttles
         self.totals, self.sums, self.activity = totals, sums, report.activity
         self._take_gpu(report.gpu)
-        if not self.reasons & SW_THERMAL:
+        if not self.reasons & (SW_THERMAL | HW_THERMAL):
             self._throttles_when_cool = throttles
         if added.steps:
             self.last_added = added
@@ -96,9 +98,9 @@ class Rank:
 
     @property
     def warm_seconds(self) -> float:
-        """Step time under sw_thermal since the last report that did not show it."""
-        bit = slice(SW_THERMAL.bit_length() - 1, SW_THERMAL.bit_length())
-        return sum(self.throttle_seconds[bit]) - sum(self._throttles_when_cool[bit])
+        """Step time under the thermal reasons since the last report that showed neither."""
+        now, then = self.throttle_seconds, self._throttles_when_cool
+        return sum(now[_THERMAL_BITS]) - sum(then[_THERMAL_BITS])
 
     def describe(self) -> str:
         parts = (f"rank {self.number}", self.hostname, self.profile.gpu_uuid)

@@ -100,6 +100,46 @@ def test_a_touch_of_the_thermal_limit_opens_nothing_however_long_its_reading_sta
         assert [found["reason"] for found in bench.run()["findings"]] == expected
 
 
+def alert_labels(bench):
+    """Each change of these is a new alert, and a new page."""
+    found = bench.metrics().select("mfu_finding", kind="throttled")
+    return [(sample.labels["severity"], sample.labels["rank"]) for sample in found]
+
+
+def test_a_finding_stays_critical_while_its_hardware_reason_comes_and_goes():
+    bench, ranks = Bench(), job(4)
+    for reasons in (0x48, 0x4, 0x20, 0x48, 0x0):
+        set_gpus(ranks[2:3], 1100, reasons)
+        bench.train(ranks, 5)
+        assert alert_labels(bench) == [("critical", "2")], reasons
+
+
+def test_a_gpu_that_wavers_between_the_thermal_reasons_is_hot_throughout():
+    bench, ranks = Bench(), job(4)
+    for bit in (6, 5) * 4:
+        set_gpus(ranks[:1], 1650, 1 << bit)
+        ranks[0].totals.throttle_seconds[bit] += 2
+        bench.train(ranks, 2)
+    assert alert_labels(bench) == [("critical", "0")]
+
+
+def test_a_hot_nodes_labels_stand_while_its_gpus_recover_one_by_one():
+    bench, ranks = Bench(), job(8)
+    set_gpus(ranks[1:3], 1200, 0x48)
+    bench.train(ranks, 5)
+    set_gpus(ranks[1:2], 1690)
+    bench.train(ranks, 40)
+    assert alert_labels(bench) == [("critical", "1,2")]
+    assert bench.metrics().select("mfu_finding")[0].labels["UUID"] == "GPU-1,GPU-2"
+    assert bench.run()["findings"][0]["ranks"] == [2]
+    assert [s.labels["rank"] for s in bench.metrics().select("mfu_gpu_throttled")] == ["2"]
+    set_gpus(ranks, 1690)
+    bench.train(ranks, 40)
+    set_gpus(ranks[5:6], 1400)
+    bench.train(ranks, 5)
+    assert alert_labels(bench) == [("warning", "5")]
+
+
 def test_a_hot_node_is_one_finding_and_many_hot_nodes_are_bounded():
     bench, ranks = Bench(), job(512)
     set_gpus(ranks[8:16], 1200, 0x48)

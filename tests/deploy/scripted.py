@@ -110,6 +110,10 @@ class ScriptedRun:
         for field, amount in added.items():
             setattr(totals, field, getattr(totals, field) + amount)
         totals.step_counts[:] = [0] * 10 + [totals.steps]
+        before, reasons = totals.throttle_seconds[:] or [0.0] * 10, report.gpu.step_reasons
+        totals.throttle_seconds[:] = [
+            s + seconds * (reasons >> b & 1) for b, s in enumerate(before)
+        ]
         totals.phase_seconds["data"] += 0.5
         report.activity.timer_samples += _STEPS
 

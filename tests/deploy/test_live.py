@@ -36,6 +36,8 @@ def named(alerts):
 
 def start_prometheus(servers, targets, alertmanager):
     waits = {name: {"for": "0s"} for name in ALERTS}
+    # Streams close one after another, so a review may find only some ranks silent at first.
+    waits["MfuRanksUnreachable"] = {"for": "3s"}
     (servers.folder / "rules.yml").write_text(json.dumps(render_rules(rules=waits)))
     return Prometheus(
         servers,
@@ -141,7 +143,7 @@ def test_each_fault_pages_once_and_healthy_runs_never(site):
     for script in (*FAULTS, *QUIET):
         pages = [p for p in site.alertmanager.pages if p["labels"].get("run") == script.__name__]
         cause = list(FAULTS.get(script, ())[:1])
-        assert [page["labels"]["alertname"] for page in pages] == cause, script.__name__
+        assert [page["labels"]["alertname"] for page in pages] == cause, pages
 
 
 def test_effects_fire_but_are_muted(site):

@@ -83,6 +83,8 @@ class Examiner:
             by_host = finding.kind in ("throttled", "straggler")
             key = (finding.kind, finding.hostname if by_host else "")
             old = before.pop(key, None)
+            if old and by_host:
+                finding = finding.continuing(old)
             opened_at = old.opened_at if old else scene.now
             self.open[key] = finding = dataclasses.replace(finding, opened_at=opened_at)
             renamed = old and finding.kind == "rank_lost" and old.ranks != finding.ranks

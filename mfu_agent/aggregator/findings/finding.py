@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from mfu_agent.aggregator.census import Census
@@ -31,9 +31,23 @@ class Finding:
     reason: str = ""  # A word from a short list, fit for a label.
     cost: float | None = None  # The share of throughput that it takes.
     opened_at: float = 0.0
+    recovered: tuple[tuple[int, str], ...] = ()  # Ranks that it named earlier, with their UUIDs.
 
     def order(self) -> tuple[int, int, str]:
         return SEVERITIES.index(self.severity), KINDS.index(self.kind), self.hostname
+
+    def ever_named(self) -> list[tuple[int, str]]:
+        uuids = self.uuids or ("",) * len(self.ranks)
+        return sorted((*zip(self.ranks, uuids, strict=True), *self.recovered))
+
+    def continuing(self, old: Finding) -> Finding:
+        """As severe as `old`, and with its ranks in mind: a change of labels is a new page."""
+        ranks = set(self.ranks)
+        return replace(
+            self,
+            severity=min(self.severity, old.severity, key=SEVERITIES.index),
+            recovered=tuple(gpu for gpu in old.ever_named() if gpu[0] not in ranks),
+        )
 
 
 @dataclass(frozen=True)

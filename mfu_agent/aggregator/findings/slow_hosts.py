@@ -19,19 +19,16 @@ class SlowHosts:
         self.cost: float | None = None
         self._kind, self._critical_cost = kind, settings.critical_cost
         self._onset: tuple[float, float | None] | None = None  # When, and the speed before.
-        self._costly = False
 
     def describe(self, latch: Latch[int, Slow], pace: Pace, now: float) -> list[Finding]:
         if not latch.first_seen:
-            self._onset, self._costly = None, False
+            self._onset = None
         elif self._onset is None:
             self._onset = (now, pace.speed_before(now))
         self.cost = None
         if not latch.held or self._onset is None:
             return []
         self.cost = pace.cost(self._onset[1], self._onset[0])
-        # It stays critical until it closes, or a cost near the threshold would page again.
-        self._costly = self._costly or (self.cost or 0.0) >= self._critical_cost
         hosts: defaultdict[str, list[Slow]] = defaultdict(list)
         for number in sorted(latch.held, key=lambda n: (latch.first_seen[n], n)):
             hosts[latch.held[number].rank.hostname].append(latch.held[number])
@@ -52,6 +49,7 @@ class SlowHosts:
         if self.cost is not None:
             lost = self.cost >= 0.01
             message += f", costing the run {self.cost:.0%}" if lost else ", at no cost in step time"
-        severity = "critical" if worst.hardware or self._costly else "warning"
+        costly = (self.cost or 0.0) >= self._critical_cost
+        severity = "critical" if worst.hardware or costly else "warning"
         finding = about(self._kind, severity, message, ranks, worst.reason)
         return dataclasses.replace(finding, cost=self.cost)

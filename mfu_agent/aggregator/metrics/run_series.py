@@ -52,14 +52,15 @@ def run_series(run: Run, now: float, unix_now: float) -> Iterator[Series]:
         # An ended run has nothing left to mend, unless it failed.
         if attempt.ended_at and finding.kind not in ("rank_lost", "gpu_lost"):
             continue
-        few = len(finding.ranks) <= _MAX_IN_LABEL and finding.kind != "mfu_drop"
+        few = len(finding.ranks) + len(finding.recovered) <= _MAX_IN_LABEL
+        named = finding.ever_named() if few and finding.kind != "mfu_drop" else []
         labels = {
             "kind": finding.kind,
             "severity": finding.severity,
             "reason": finding.reason,
             "hostname": finding.hostname,
-            "rank": ",".join(map(str, finding.ranks)) if few else "",
-            "UUID": ",".join(uuid for uuid in finding.uuids if uuid) if few else "",
+            "rank": ",".join(str(rank) for rank, _ in named),
+            "UUID": ",".join(uuid for _, uuid in named if uuid),
         }
         yield "mfu_finding", labels, 1
         if finding.cost is not None:
