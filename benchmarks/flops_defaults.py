@@ -20,6 +20,7 @@ from mfu_agent.flops.family_keys import SYNONYMS
 
 PACKAGE = Path(mfu_agent.flops.__file__).parent
 READERS = ("families", "patterns", "stack", "recurrent", "gemma4", "huggingface")
+HEAD_SIZES = ("head_dim", "d_kv", "kv_channels", "v_head_dim")
 
 
 def keys_read() -> set[str]:
@@ -41,7 +42,14 @@ def family_entry(model_type: str, wanted: set[str]) -> dict[str, Any]:
         field, alias = (one, other) if one in defaults else (other, one)
         if field in defaults and alias not in defaults:
             aliases.setdefault(field, []).append(alias)
-    return {"defaults": defaults, "aliases": aliases}
+    entry: dict[str, Any] = {"defaults": defaults, "aliases": aliases}
+    # Where the class takes a null head size, it means hidden / heads. Elsewhere it means nothing.
+    never_null = [
+        field.name
+        for field in dataclasses.fields(config_class)
+        if field.name in HEAD_SIZES and field.default and "None" not in str(field.type)
+    ]
+    return {**entry, "never_null": never_null} if never_null else entry
 
 
 def multimodal_entry(model_type: str, wanted: set[str]) -> dict[str, Any] | None:

@@ -66,10 +66,10 @@ class AutoMFU:
         self,
         config: object,
         device: str | None = "h100",
+        peak_tflops: float | None = None,
         *,
         precision: str | None = None,
         clock_mhz: float | None = None,
-        peak_tflops: float | None = None,
         attention: str = "mask",
         trust_remote_code: bool = False,
     ) -> None:

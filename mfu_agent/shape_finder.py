@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -9,12 +10,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from mfu_agent.flops import ModelShape, UnsupportedModelError, read_model
+from mfu_agent.flops.errors import OwnCodeError
 from mfu_agent.flops.files import load_config
 from mfu_agent.flops.sources import config_of, unwrap_model
 from mfu_agent.flops.survey import is_module, weights
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SHORTEST_TRACE = 128
+# The options of `from_pretrained` that find a config. The others override its keys.
+_LOADING_OPTIONS = (
+    *("cache_dir", "force_download", "local_files_only", "proxies", "subfolder", "token"),
+    *("revision", "code_revision", "trust_remote_code"),
+)
 
 
 def load_source(source: object, **options: Any) -> object:
@@ -24,26 +31,35 @@ def load_source(source: object, **options: Any) -> object:
     name = os.path.expanduser(os.fspath(source))
     options.setdefault("trust_remote_code", False)  # left unset, transformers asks on stdin
     is_id = isinstance(source, str) and _HUB_ID.fullmatch(name) and not name.endswith(".json")
+    overrides = {key: value for key, value in options.items() if key not in _LOADING_OPTIONS}
+    config = None
     if os.path.exists(name) or not is_id:
         config = load_config(os.path.join(name, options.get("subfolder") or "").rstrip("/") or name)
         runs_own_code = options["trust_remote_code"] and "auto_map" in config
         if len(options) == 1 and not runs_own_code:
             return config
+        if not runs_own_code:
+            with contextlib.suppress(UnsupportedModelError):
+                read_model(config | overrides)  # transformers would fill a missing key in silence
     if importlib.util.find_spec("transformers") is None:
         need = "those options need" if os.path.exists(name) else "no such file; a hub id needs"
         raise ValueError(f"{name!r}: {need} transformers, which is not installed.")
-    return _from_transformers(name, options)
+    try:
+        return _from_transformers(name, options, overrides)
+    except ValueError:  # transformers takes no BOM, and no quoted number
+        if config is None or runs_own_code:
+            raise
+        return config | overrides
 
 
-def _from_transformers(name: str, options: dict[str, Any]) -> object:
+def _from_transformers(name: str, options: dict[str, Any], overrides: dict[str, Any]) -> object:
     import transformers
 
     try:
         try:
             return transformers.AutoConfig.from_pretrained(name, **options)
         except ValueError:  # an unknown type, or one with its own code: its keys may be enough
-            config, unused = transformers.PretrainedConfig.get_config_dict(name, **options)
-            return {**config, **{key: unused[key] for key in unused.keys() & config.keys()}}
+            return transformers.PretrainedConfig.get_config_dict(name, **options)[0] | overrides
     except Exception as error:  # transformers, the hub client and its HTTP library raise their own
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         where = "" if os.path.exists(name) else " is no file or folder, and as a hub id it"
@@ -82,12 +98,21 @@ class ShapeFinder:
     ) -> ModelShape | UnsupportedModelError:
         if not refusal.traceable or not config_of(self._core).get("model_type"):
             return UnsupportedModelError(f"{refusal.reason}.")
+        if isinstance(refusal, OwnCodeError) and not self._has_own_code():
+            return UnsupportedModelError(
+                f"{refusal.reason}, and only the model's own code can be traced: "
+                "pass the model, or trust_remote_code if it ships with the config."
+            )
         try:
             return self._traced(seq_len)
         except UnsupportedModelError as error:
             return UnsupportedModelError(
                 f"{refusal.reason}, and it can't be traced: {error.reason}."
             )
+
+    def _has_own_code(self) -> bool:
+        names_a_model = "AutoModelFor" in str(config_of(self._core).get("auto_map"))
+        return is_module(self._core) or (self._trust_remote_code and names_a_model)
 
     def _traced(self, seq_len: int) -> ModelShape:
         try:

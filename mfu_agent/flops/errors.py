@@ -1,4 +1,4 @@
-"""The error for a model that is described correctly but can't be counted."""
+"""The errors for a model that is described correctly but can't be counted."""
 
 from __future__ import annotations
 
@@ -14,3 +14,14 @@ class UnsupportedModelError(ValueError):
         self.reason = reason
         self.advice = advice
         self.traceable = traceable
+
+
+class OwnCodeError(UnsupportedModelError):
+    """The config borrows a known `model_type` for a model that only its own code can build."""
+
+    def __init__(self, reason: str) -> None:
+        advice = (
+            "Pass flops_per_token to mfu_agent.init. If the model ships its code, "
+            "`mfu-agent flops MODEL --seq-len N --trust-remote-code` traces it and prints one."
+        )
+        super().__init__(reason, advice, traceable=True)

@@ -45,6 +45,8 @@ _GEMMA4 = Family(
 _GRANITE_SWA = Family(mixers=full_every(4, first=0))
 _MAMBA = Family(recurrent="mamba1", mixers=always(RECURRENT))
 _BERT = Family("encoder", gated=False, head_dim=False, head_transform=True)
+# Encoders with code of their own keep these types, and often gate their MLPs: MosaicBERT, Jina.
+_BORROWED_BERT = replace(_BERT, fixed={"auto_map": ({},)})
 _MODERNBERT = Family(
     "encoder",
     head_dim=False,
@@ -69,7 +71,8 @@ FAMILIES: dict[str, Family] = {
     **dict.fromkeys(("apertus", "arcee", "jais2", "nanochat", "nemotron"), _PLAIN),
     **dict.fromkeys(("phi", "starcoder2"), _PLAIN),
     **dict.fromkeys(("gpt_neox", "persimmon", "biogpt", "ctrl", "xglm", "opt"), _GPT),
-    **dict.fromkeys(("gpt2", "gpt-sw3", "gptj", "codegen", "openai-gpt"), _GPT2),
+    **dict.fromkeys(("gpt-sw3", "gptj", "codegen", "openai-gpt"), _GPT2),
+    "gpt2": replace(_GPT2, fixed={"attention_head_type": ("multihead",)}),  # SantaCoder's key
     "bloom": replace(_GPT2, extra={"n_embed": None}),
     "mpt": replace(
         _GPT2, fixed={"expansion_ratio": (4,), "attn_config.attn_type": ("multihead_attention",)}
@@ -245,9 +248,9 @@ FAMILIES: dict[str, Family] = {
         derived={"intermediate_size": lambda keys: keys.size("intermediate_size") // 2},
     ),
     # Encoders.
-    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "xlm-roberta-xl", "camembert"), _BERT),
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "esm"), _BORROWED_BERT),
     **dict.fromkeys(("roberta-prelayernorm", "megatron-bert", "data2vec-text", "ernie"), _BERT),
-    **dict.fromkeys(("distilbert", "electra", "mpnet", "esm"), _BERT),
+    **dict.fromkeys(("distilbert", "electra", "mpnet", "xlm-roberta-xl", "camembert"), _BERT),
     "albert": replace(_BERT, fixed={"inner_group_num": (1,)}),
     "jina_embeddings_v3": replace(_BERT, head_dim=True),
     **dict.fromkeys(("nomic_bert", "gte"), Family("encoder", head_transform=True)),

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from .errors import UnsupportedModelError
+from .errors import OwnCodeError, UnsupportedModelError
 from .family import Family
 from .keys import Keys, shown
 
@@ -59,15 +59,23 @@ ESSENTIAL = (
     "vocab_size",
 )
 
-# Features that change the FLOPs. A family that has no such key can't be counted with one set.
+# Features that change the FLOPs. In a family that has no such key, transformers ignores them.
 _FOREIGN = (
     "num_experts",
     "num_local_experts",
     "n_routed_experts",
     "kv_lora_rank",
-    "per_layer_config",
+    "moe_latent_size",
     "block_configs",
     "cross_attention_layers",
+    # Kimi K3, which is saved as kimi_linear.
+    "routed_expert_hidden_size",
+    "mla_use_output_gate",
+    "linear_attn_config.use_full_rank_gate",
+    # Drafters for speculative decoding, which are saved as their host's type.
+    "draft_vocab_size",
+    "eagle_config",
+    "dflash_config",
 )
 _FIXED: dict[str, tuple[Any, ...]] = {
     "add_cross_attention": (False,),
@@ -97,6 +105,9 @@ class FamilyKeys(Keys):
         for name in family.unused:
             del aliases[name], defaults[name]
         stated = _flattened(config)
+        for key in known.get("never_null", ()):
+            if Keys(stated).get(key) is None:
+                stated.pop(key, None)
         spellings = {spelling for names in aliases.values() for spelling in names}
         _refuse_unmodelled(Keys(stated), model_type, family, spellings, "num_experts" in aliases)
         super().__init__(
@@ -135,14 +146,15 @@ def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
 def _refuse_unmodelled(
     keys: Keys, model_type: str, family: Family, known: set[str], has_experts: bool
 ) -> None:
-    def refuse(key: str) -> None:
-        raise UnsupportedModelError(
-            f"The reader for {model_type} does not model {key}={shown(keys.get(key))}"
-        )
+    def refuse(key: str, *, is_own_code: bool = False) -> None:
+        reason = f"The reader for {model_type} does not model {key}={shown(keys.get(key))}"
+        raise OwnCodeError(reason) if is_own_code else UnsupportedModelError(reason)
 
+    if "per_layer_config" not in known and keys.is_set("per_layer_config"):
+        refuse("per_layer_config")
     for key in _FOREIGN:
         if key not in known and keys.is_set(key) and not (has_experts and "experts" in key):
-            refuse(key)
+            refuse(key, is_own_code=True)
     for key, allowed in {
         **_FIXED,
         "is_causal": (family.layout != "encoder",),
@@ -152,4 +164,4 @@ def _refuse_unmodelled(
         if value is None or value in allowed:
             continue
         if str(value).strip().lower() not in [str(choice).lower() for choice in allowed]:
-            refuse(key)
+            refuse(key, is_own_code=key in family.fixed and keys.is_set("auto_map"))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import blocks
+from .architectures import is_bare, is_one_half, lacks_logits, saved_class
 from .errors import UnsupportedModelError
 from .families import FAMILIES, SAME_AS
 from .family_keys import FamilyKeys, transformers_defaults
@@ -17,32 +18,46 @@ from .stack import head_size, stack_layers
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
 _GPT2_SIZES = {"n_embd", "n_layer", "n_head", "vocab_size"}
 _GPT2_OTHERS = {"n_inner", "n_positions", "n_ctx", "block_size", "dropout", "bias", "model_type"}
-_CLASSIFIERS = ("Classification", "QuestionAnswering", "MultipleChoice", "RewardModel")
+_MTP_KEYS = (
+    "num_nextn_predict_layers",
+    "num_mtp_layers",
+    "mtp_num_hidden_layers",
+    "num_mtp_modules",
+)
 
 
 def read_transformers(config: Mapping[str, Any], *, logits: bool | None = None) -> ModelShape:
     """`logits` says whether the model has a language-model head. None asks `architectures`."""
     text, model_type = _text_part(config)
-    family = FAMILIES.get(SAME_AS.get(model_type, model_type))
+    known_type = SAME_AS.get(model_type, model_type)
+    family = FAMILIES.get(known_type)
     if family is None:
         raise UnsupportedModelError(f"No reader knows model_type {shown(model_type)}")
     nested = text is not config
-    keys = FamilyKeys(text, SAME_AS.get(model_type, model_type), family, is_diff=nested)
+    keys = FamilyKeys(text, known_type, family, is_diff=nested)
     max_seq_len = keys.optional("max_position_embeddings", minimum=-1) or 0
     if keys.defaulted:  # a default limit says nothing of this checkpoint
         max_seq_len = 0
         keys.defaulted.clear()
     notes = ["text part only"] if nested or "vision_config" in config else []
+    saved = saved_class(config) if logits is None else ""
     if family.layout == "encoder_decoder":
+        if is_one_half(saved) and not nested:
+            raise UnsupportedModelError(f"{shown(saved)} is one half of an encoder-decoder")
         layers = _encoder_decoder_layers(keys)
         notes.append("encoder and decoder both take seq_len tokens")
     else:
         layers = gemma4_layers(keys) if family.layout == "gemma4" else stack_layers(keys)
     if logits is None:
-        logits = not any(word in str(config.get("architectures")) for word in _CLASSIFIERS)
-        notes += [] if logits else ["no logits, as architectures names a classifier"]
+        logits = not lacks_logits(saved, is_encoder=family.layout == "encoder")
+        if not logits:
+            notes.append(f"no logits, as architectures names {shown(saved)}")
+        elif is_bare(saved):
+            notes.append(f"logits are counted, though architectures names {shown(saved)}")
+    if Keys(text).is_set("auto_map"):
+        notes.append(f"counted as transformers' {known_type}: the model's own code is not read")
     head = _embedding_projections(keys) + (_language_head(keys) if logits else ())
-    if any(Keys(text).is_set(key) for key in ("num_nextn_predict_layers", "num_mtp_layers")):
+    if any(Keys(text).is_set(key) for key in _MTP_KEYS):
         notes.append("multi-token prediction is left out, as transformers does not train it")
     if keys.defaulted:
         taken = ", ".join(f"{key}={value}" for key, value in keys.defaulted.items())
@@ -56,7 +71,9 @@ def read_transformers(config: Mapping[str, Any], *, logits: bool | None = None) 
     )
 
 
-def _text_part(config: Mapping[str, Any], depth: int = 0) -> tuple[Mapping[str, Any], str]:
+def _text_part(
+    config: Mapping[str, Any], depth: int = 0, outer_type: str = ""
+) -> tuple[Mapping[str, Any], str]:
     """The language model's own config, and its type."""
     model_type = Keys(config).text("model_type") or ""
     if model_type in FAMILIES or "assistant" in model_type:  # a drafter borrows its host's layers
@@ -68,13 +85,15 @@ def _text_part(config: Mapping[str, Any], depth: int = 0) -> tuple[Mapping[str, 
             section_type = Keys(section).text("model_type")
             if section_type in (None, model_type, usual.get("model_type")):
                 section = {**usual, **section, "model_type": usual.get("model_type", section_type)}
-            return _text_part(section, depth + 1)
+            return _text_part(section, depth + 1, model_type or outer_type)
     if usual and "hidden_size" in config:  # saved before the text keys had a section of their own
         return dict(config), usual["model_type"]
     if model_type:
         return config, model_type
     if _GPT2_SIZES <= config.keys() <= _GPT2_SIZES | _GPT2_OTHERS:
         return config, "gpt2"
+    if outer_type:
+        raise UnsupportedModelError(f"No reader knows model_type {shown(outer_type)}")
     raise UnsupportedModelError("The config has no model_type, so its architecture is unknown")
 
 

@@ -57,6 +57,10 @@ _UNMODELLED = (
     "moe_shortcut_connection",
     "moe_num_hash_layers",
     "freeze_base_model_for_mtp",
+    "freeze_all_layers",
+    "hybrid_attention_layers_include_mlp",
+    "mhc_gated_residual_rank",
+    "qsa_indexer_n_heads",
     "retro_add_retriever",
     "hybrid_layer_config_list",
     "vision_config",
@@ -122,11 +126,13 @@ def read_megatron(source: object, settings: object) -> ModelShape:
         name, layers = "gpt", gpt_layers(keys)
         depths = [layers[-1]] * mtp_depths(keys)
     merge = Matmul("mtp_projection", "mtp_merge", 2 * hidden, hidden, Stage.MIXER_IN, "outputs")
+    # A detached head gives the output weight no gradient.
+    mtp_logits = replace(logits, passes=2) if keys.flag("mtp_detach_heads") else logits
     return ModelShape(
         f"megatron-{name}",
         tuple(layers),
         head,
-        tuple((merge, *depth, logits) for depth in depths),
+        tuple((merge, *depth, mtp_logits) for depth in depths),
         max_seq_len=keys.optional("max_position_embeddings"),
         seq_len=keys.optional("seq_length"),
         notes=notes,

@@ -43,11 +43,14 @@ def as_trained(shape: ModelShape, chunks: Sequence[Any]) -> ModelShape:
     inside = [weight for own in local.values() for weight in own]
     if not any(w.is_adapter or (w.is_matrix and not w.trained) for w in inside + outside):
         return shape
+    if not any(weight.trained for weight in inside + outside):
+        raise UnsupportedModelError(
+            "All weights are frozen, which doesn't show whether a backward pass runs", _ADVICE
+        )
     reached = any(w.trained and "embedding" in w.path for w in outside)
     head_share = trained_share([w for w in outside if "output_layer" in w.path] or outside)
     if len(local) == len(shape.layers):
         own = [local[number] for number in sorted(local)]
-        reached = reached or not any(weight.trained for weight in inside + outside)
     elif trained_share(inside) == 0 and all(any(w.trained for w in x) for x in local.values()):
         # LoRA treats all layers alike, so each stage can stand for the others.
         own = [list({weight.path: weight for weight in inside}.values())] * len(shape.layers)

@@ -113,6 +113,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _product(self, left: Any, right: Any, result: Any) -> None:
         if not isinstance(left, FakeTensor) and not isinstance(right, FakeTensor):
             return  # rotary angles and the like, which no token's values enter
+        if not torch._C._is_fwd_grad_enabled():  # as inside an autograd.Function
+            raise UnsupportedModelError("it multiplies matrices under a backward pass of its own")
         *batch, rows, inner = left.shape
         columns, length = right.shape[-1], self._length
         gradients = (left.requires_grad + right.requires_grad) * torch.is_grad_enabled()

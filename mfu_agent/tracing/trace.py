@@ -15,6 +15,7 @@ import transformers
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mfu_agent.flops import Mask, ModelShape, UnsupportedModelError
+from mfu_agent.flops.architectures import is_one_half, lacks_logits, saved_class
 from mfu_agent.flops.family_keys import ESSENTIAL
 from mfu_agent.flops.keys import Keys, shown
 from mfu_agent.tracing.assembly import assemble
@@ -43,13 +44,12 @@ def trace_shape(
         text = config.get_text_config()
         is_part = text is not config and not config.is_encoder_decoder
         stands_alone = is_part and type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        model_class = None if stands_alone else model_class or _saved_class(config)
         limit = getattr(text, "max_position_embeddings", None)
         for longest in (_MAX_LENGTH, _LOOP_LENGTH):
             try:
                 model, is_causal = _fake_model(
-                    text if stands_alone else config,
-                    None if stands_alone else model_class,
-                    trust_remote_code,
+                    text if stands_alone else config, model_class, trust_remote_code
                 )
                 length = _trace_length(model, min(seq_len, longest), limit)
                 products = _run(model, length)
@@ -70,6 +70,19 @@ def trace_shape(
                 product.mask = None  # a decoder's mask is somewhere, then, but out of sight
         shape = assemble(config.model_type, model, products, length, attention)
     return dataclasses.replace(shape, notes=shape.notes + ("text part only",) * is_part)
+
+
+def _saved_class(config: Any) -> Any:
+    """The class in `architectures`, if that is less than the family's language model."""
+    name = saved_class(vars(config))
+    has_halves = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not has_halves
+    if not (lacks_logits(name, is_encoder=is_encoder) or (has_halves and is_one_half(name))):
+        return None
+    found = getattr(transformers, name, None)
+    if getattr(found, "config_class", None) is not type(config):
+        raise UnsupportedModelError(f"transformers has no {shown(name)} for this config")
+    return found
 
 
 def _run(model: Any, length: int) -> list[Product]:
@@ -145,6 +158,8 @@ def _fake_model(config: Any, model_class: Any, trust_remote_code: bool) -> tuple
         names = ["AutoModelForSeq2SeqLM"]
     elif getattr(config, "is_decoder", False):
         names = names[1:]
+    elif model_class and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        names.append("AutoModelForSeq2SeqLM")  # an encoder, saved without its decoder
     remote = (getattr(config, "auto_map", None) or {}) if trust_remote_code else {}
     for name in names:
         auto: Any = getattr(transformers, name, None)

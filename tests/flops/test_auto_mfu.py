@@ -1,6 +1,7 @@
 """AutoMFU and get_device_flops, as a NeMo Automodel user calls them."""
 
 import json
+import logging
 import math
 import os
 import subprocess
@@ -12,7 +13,7 @@ import transformers
 
 from mfu_agent import AutoMFU, auto_mfu, get_device_flops
 
-from .rows import LLAMA, LLAMA_FLOPS, TINY_LLAMA, TRANSFORMERS
+from .rows import LLAMA, LLAMA_FLOPS, TINY_LLAMA, TRANSFORMERS, without
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +62,31 @@ def test_other_keywords_go_to_auto_config(folder):
     halved = AutoMFU.from_pretrained(folder, num_hidden_layers=16)
     expected = AutoMFU({**LLAMA, "num_hidden_layers": 16}).get_flops((1, 64))
     assert halved.get_flops((1, 64)) == expected
+
+
+def test_keywords_make_no_difference_to_how_a_file_is_cleaned_and_checked(tmp_path):
+    def flops(config, encoding):
+        (tmp_path / "config.json").write_text(json.dumps(config), encoding)
+        calculator = AutoMFU.from_pretrained(tmp_path, local_files_only=True, num_hidden_layers=32)
+        return calculator.get_flops((1, 8192))
+
+    shallow = {**LLAMA, "num_hidden_layers": 2}
+    assert flops(shallow, "utf-8-sig") == LLAMA_FLOPS
+    assert flops({**shallow, "hidden_size": "4096"}, "utf-8") == LLAMA_FLOPS
+    with pytest.raises(ValueError, match="intermediate_size"):
+        flops(without(LLAMA, "intermediate_size"), "utf-8")
+
+
+def test_a_peak_is_the_third_argument_as_in_nemo():
+    assert AutoMFU(LLAMA, None, 500)((1, 8192), 1, 1) == pytest.approx(LLAMA_FLOPS / 5e12)
+
+
+def test_the_log_says_once_that_only_the_text_part_is_counted(caplog):
+    calculator = AutoMFU({"model_type": "llava", "text_config": LLAMA, "vision_config": {}})
+    with caplog.at_level(logging.INFO, auto_mfu.__name__):
+        assert calculator.get_flops((1, 8192)) == calculator.get_flops((1, 8192)) == LLAMA_FLOPS
+        AutoMFU(LLAMA).get_flops((1, 8192))
+    assert caplog.messages == ["llava: text part only."]
 
 
 def test_a_hub_id_is_loaded_by_transformers(tmp_path):

@@ -50,6 +50,11 @@ def test_nulls_for_optional_keys_read_the_same():
     assert read_model(nulled).layers == read_model(moe).layers
 
 
+def test_a_null_head_size_is_the_familys_own_where_null_has_no_meaning():
+    qwen = TRANSFORMERS["qwen3-0.6b"]["config"]  # 16 heads of 128 on a hidden size of 1024
+    assert read_model({**qwen, "head_dim": None}).layers == read_model(qwen).layers
+
+
 def test_a_null_window_is_off_and_a_missing_one_is_the_default_with_a_note():
     mistral = TRANSFORMERS["mistral-7b-v0.1"]["config"]
     defaulted = without(mistral, "sliding_window")
@@ -138,12 +143,16 @@ def test_a_classifiers_config_has_no_logits():
     [
         ({**LLAMA, "model_type": "novel"}, "'novel'"),
         (without(LLAMA, "model_type"), "no model_type"),
+        ({"model_type": "novel_vl", "text_config": {"hidden_size": 8}}, "'novel_vl'"),
         ({**LLAMA, "num_local_experts": 8}, "num_local_experts"),
         ({**LLAMA, "is_causal": False}, "is_causal"),
         ({**TRANSFORMERS["gpt2"]["config"], "add_cross_attention": True}, "add_cross_attention"),
         ({**TRANSFORMERS["qwen3-0.6b"]["config"], "layer_types": ["odd"] * 28}, "'odd'"),
         ({**TRANSFORMERS["deepseek-v3"]["config"], "moe_layer_freq": 2}, "moe_layer_freq"),
         (Namespace(**ARGS, enable_mhc_connections=True), "enable_mhc_connections"),
+        (Namespace(**ARGS, freeze_all_layers=True), "freeze_all_layers"),
+        (Namespace(**ARGS, hybrid_attention_layers_include_mlp=True), "include_mlp"),
+        (Namespace(**ARGS, mhc_gated_residual_rank=8), "mhc_gated_residual_rank"),
         (Namespace(**{**ARGS, "experimental_attention_variant": "dsa"}), "'dsa'"),
         (Namespace(**{**ARGS, "hybrid_layer_pattern": "M*K-"}), "'K'"),
     ],

@@ -20,6 +20,7 @@ CASES = {
     "latent-experts": {**MOE, "moe_latent_size": 32, "moe_router_topk": 3},
     "latent-attention": MLA,
     "mtp": {**SHARED, "mtp_num_layers": 2},
+    "detached-mtp": {"mtp_num_layers": 1, "mtp_detach_heads": True},
     "lora": {},
     "uniform": {**FULL, "recompute_method": "uniform"},
     "uniform-mtp": {**FULL, "recompute_method": "uniform", "mtp_num_layers": 1},

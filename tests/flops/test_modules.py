@@ -1,5 +1,7 @@
 """Live transformers modules: heads, wrappers, frozen weights, LoRA and checkpointing."""
 
+from argparse import Namespace
+
 import peft
 import pytest
 import torch
@@ -15,7 +17,7 @@ from mfu_agent.flops import (
 )
 
 from .reference import SEQ_LEN, build, counted, measure
-from .rows import TINY_LLAMA, TRANSFORMERS
+from .rows import MEGATRON, TINY_LLAMA, TRANSFORMERS
 
 GPT2 = {"model_type": "gpt2", "n_embd": 64, "n_layer": 4, "n_head": 4, "vocab_size": 80}
 BERT = {**TINY_LLAMA, "model_type": "bert"}
@@ -132,6 +134,17 @@ def test_a_pipeline_stage_stands_for_the_whole_model_but_a_cut_model_does_not():
     model.model.layers = layers[:2]
     with pytest.raises(UnsupportedModelError, match="2 layers and its config 4"):
         read_model(model)
+
+
+def test_a_megatron_model_with_nothing_to_train_is_refused():
+    """Under --freeze-all-layers no backward pass runs, and under a trained encoder one does."""
+    model = torch.nn.Module()
+    model.config = Namespace(**{**MEGATRON["llama-3-8b"]["args"], "num_layers": 1})
+    model.config.kv_channels = 128
+    model.layers = torch.nn.ModuleList([torch.nn.Linear(2, 2)])
+    assert read_model([model]).layers
+    with pytest.raises(UnsupportedModelError, match="All weights are frozen"):
+        read_model([model.requires_grad_(False)])
 
 
 def test_a_module_without_a_config_is_refused():

@@ -69,6 +69,7 @@ def test_a_traced_config_is_checked_and_cleaned_as_any_other():
         ({"model_type": "fnet"}, "aten._fft_c2c"),
         ({"model_type": "longformer", "attention_window": 8}, "not the same for each token"),
         ({"model_type": "doge", "keep_window_size": 8}, "mask can't be seen"),
+        ({"model_type": "yoso"}, "backward pass of its own"),
         ({"model_type": "vit"}, "no language model"),
         ({"model_type": "novel", "auto_map": {}}, "no such model.*trust_remote_code"),
     ],

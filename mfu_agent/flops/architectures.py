@@ -1,0 +1,33 @@
+"""What the class that a config was saved from, in `architectures`, says of the model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_CLASSIFIER = re.compile(
+    "Classification|QuestionAnswering|MultipleChoice|RewardModel|NextSentencePrediction"
+    "|ElectraForPreTraining"
+)
+_HEAD = re.compile("For[A-Z]|LMHead|DoubleHeads|MTModel")
+_ONE_HALF = re.compile("EncoderModel|ForCausalLM|ForTokenClassification|EncoderFor")
+
+
+def saved_class(config: Mapping[str, Any]) -> str:
+    names = config.get("architectures")
+    return str(names[0] if isinstance(names, (list, tuple)) and names else names or "")
+
+
+def is_bare(class_name: str) -> bool:
+    return class_name.endswith("Model") and not _HEAD.search(class_name)
+
+
+def lacks_logits(class_name: str, *, is_encoder: bool) -> bool:
+    """A bare encoder is trained for its embeddings. A bare decoder usually gets its head back."""
+    return bool(_CLASSIFIER.search(class_name)) or (is_encoder and is_bare(class_name))
+
+
+def is_one_half(class_name: str) -> bool:
+    """Whether a class of an encoder-decoder family holds its encoder or its decoder alone."""
+    return bool(_ONE_HALF.search(class_name))
