@@ -23,6 +23,7 @@ _AFTER_LAYERS = re.compile(
     r"head|score|classifier|qa_outputs|embed_out|norm|ln_f|pooler|cls\.|vocab"
 )
 _BEFORE_LAYERS = re.compile(r"embed(?!_out)|wte|wpe|vision|visual|audio|projector")
+_MTP = re.compile(r"\bmtp\.")
 _LANGUAGE_MODELS = ("CausalLM", "LMHead", "MaskedLM", "ConditionalGeneration")
 _ADVICE = "Pass the whole model's config, or flops_per_token, to mfu_agent.init."
 
@@ -37,6 +38,11 @@ def read_module(root: Any, core: Any, config: Mapping[str, Any]) -> ModelShape:
     everything = [*outside, *(weight for layer in own for weight in layer)]
     if not any(weight.is_matrix for weight in everything) and not lists:
         return read_transformers(config)
+    if any(weight.is_matrix and _MTP.search(weight.path) for weight in outside):
+        raise UnsupportedModelError(
+            "The module has multi-token prediction layers, which are counted for Megatron only",
+            "Pass flops_per_token to mfu_agent.init, or the config to leave them out.",
+        )
     is_flat = any("_flat_param" in weight.path for weight in everything)
     is_whole = len(layers) == len(shape.layers) and (is_flat or all(own))
     if lists and not is_whole:
@@ -119,7 +125,7 @@ def _with_real_head(shape: ModelShape, root: Any, core: Any, outside: list[Weigh
         Matmul("classifier", "classifier", weight.shape[-1], weight.shape[0], Stage.MLP_OUT)
         for weight in outside
         if weight.is_matrix and not weight.is_adapter and _CLASSIFIER.search(weight.path)
-        if "score." in weight.path or not is_pooled
+        if weight.is_text and ("score." in weight.path or not is_pooled)
     )
     return replace(
         shape,
@@ -143,6 +149,7 @@ def _as_trained(
     shape: ModelShape, own: Sequence[Sequence[Weight]], outside: list[Weight], reached: bool
 ) -> ModelShape:
     layers, reached = train_layers(shape.layers, own, whole_adapters, reached)
+    outside = [weight for weight in outside if weight.is_text]
     last = [w for w in outside if _LOGITS.search(w.path) or _CLASSIFIER.search(w.path)]
     reached = reached or any(w.trained and len(w.shape) == 1 and w not in last for w in outside)
     head: Layer = tuple(

@@ -49,6 +49,10 @@ class Weight:
         return bool(_ADAPTER.search(self.path))
 
     @property
+    def is_text(self) -> bool:
+        return not _NOT_TEXT.search(self.path)
+
+    @property
     def group(self) -> str:
         """Its component, with "mixer" for attention and recurrent projections alike."""
         if _MIXER.search(self.path) and not _MLP.search(self.path) and ".gate." not in self.path:

@@ -136,6 +136,25 @@ def test_a_pipeline_stage_stands_for_the_whole_model_but_a_cut_model_does_not():
         read_model(model)
 
 
+def test_a_vision_towers_head_is_not_taken_for_the_language_models():
+    vision = {"model_type": "siglip_vision_model", "hidden_size": 64, "intermediate_size": 256}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+    config = transformers.LlavaConfig(
+        text_config=TINY_LLAMA, vision_config=vision, attn_implementation="eager"
+    )
+    assert_matches(freeze(transformers.LlavaForConditionalGeneration(config), "vision_tower"))
+    assert_matches(transformers.LlavaModel(config))
+
+
+def test_a_module_with_multi_token_prediction_layers_is_not_counted_without_them():
+    model = build(TINY_LLAMA)
+    model.mtp = None  # as NeMo Automodel's models have it while it is off
+    assert_matches(model)
+    model.mtp = torch.nn.Sequential(torch.nn.Linear(128, 64))
+    with pytest.raises(UnsupportedModelError, match="multi-token prediction"):
+        read_model(model)
+
+
 def test_a_megatron_model_with_nothing_to_train_is_refused():
     """Under --freeze-all-layers no backward pass runs, and under a trained encoder one does."""
     model = torch.nn.Module()
