@@ -18,6 +18,14 @@ from mfu_agent.wire.credentials import ClientCredentials
 _FIRST_BACKOFF_SECONDS = 0.25
 _MAX_BACKOFF_SECONDS = 15.0
 _ACK_TIMEOUT_SECONDS = 30.0
+# Any other status may pass: gRPC says INTERNAL or UNKNOWN of a connection that breaks in mid-write.
+_REFUSALS = (
+    grpc.StatusCode.UNAUTHENTICATED,
+    grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+    grpc.StatusCode.UNIMPLEMENTED,
+)
 
 
 def backoff_seconds(failures: int, interval_seconds: float) -> float:
@@ -165,7 +173,7 @@ def describe_error(error: Any) -> tuple[str, bool]:
         return details.rpartition("last error: ")[2].removeprefix("UNKNOWN: "), False
     if code in (grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED):
         return "it does not answer", False
-    return f"{code.name}: {details}", code != grpc.StatusCode.ABORTED
+    return f"{code.name}: {details}", code in _REFUSALS
 
 
 def _age(request: pb.ReportRequest, seconds: float) -> None:

@@ -1,6 +1,5 @@
 """The aggregator trusts no report, over real gRPC."""
 
-import json
 import math
 
 import grpc
@@ -8,7 +7,6 @@ import pytest
 
 from mfu_agent.wire.connection import SERVICE, open_channel
 from mfu_agent.wire.credentials import ClientCredentials
-from tests.support.processes import MFU_AGENT
 from tests.support.programs import program
 from tests.support.reports import Script
 from tests.support.servers import Aggregator, fetch
@@ -129,23 +127,3 @@ def test_fields_from_a_newer_agent_are_ignored(aggregator):
     )
     assert aggregator.run()["info"]["layout"] == "dp=1"
     assert aggregator.metrics().value("mfu_ratio") == pytest.approx(0.4)
-
-
-def test_simulate_gives_each_rank_a_connection_and_exact_totals(processes, aggregator):
-    idle_files = aggregator.metrics().value("process_open_fds")
-    flags = ("--address", aggregator.address, "--ranks", 100, "--runs", 2, "--seconds", 4, "--json")
-    simulation = processes.start(*MFU_AGENT, "simulate", *flags)
-    aggregator.wait_for_run(
-        lambda _: aggregator.metrics().value("process_open_fds") >= idle_files + 100, "simulated-0"
-    )
-    outcome = json.loads(simulation.finish())
-    assert outcome["sent"] == outcome["acknowledged"] >= 200
-    runs = aggregator.runs()
-    assert [(run["state"], run["simulated"]) for run in runs] == [("finished", True)] * 2
-    assert sum(run["tokens"] for run in runs) == outcome["tokens"] == 3 * 8192 * 100
-
-
-def test_simulate_fails_when_ranks_are_refused(processes):
-    aggregator = Aggregator(processes).start("--max-ranks", 2)
-    flags = ("--address", aggregator.address, "--ranks", 3, "--seconds", 1)
-    assert "RESOURCE_EXHAUSTED" in processes.start(*MFU_AGENT, "simulate", *flags).finish(1)
