@@ -11,6 +11,7 @@ from tests.support.processes import MFU_AGENT, wait_for
 from tests.support.servers import Aggregator, fetch
 
 RANKS = 16_384
+MANY_RUNS = (256, 2048)
 _MEASURED_SECONDS = 40
 
 
@@ -36,7 +37,7 @@ def _steady_cost(aggregator, ranks):
     while (elapsed := time.monotonic() - began) < _MEASURED_SECONDS:
         fetch(f"{aggregator.url}/metrics")
         for _ in range(4):
-            time.sleep(2)
+            time.sleep(1.8)  # Out of step with the reviews, so that their worst moment is seen.
             oldest = max(oldest, _state(aggregator)[1])
     return (sum(server.cpu_times()[:2]) - used) / elapsed, server.memory_info().rss / 1e9, oldest
 
@@ -58,12 +59,34 @@ def _scrapes(aggregator, what, limit):
     yield "  slowest probe meanwhile", f"{max(probes):.2f} s", None
 
 
-def _simulate(processes, aggregator, ranks, seconds):
+def _simulate(processes, aggregator, ranks, seconds, runs=1):
     flags = ("--address", aggregator.address, "--ranks", ranks, "--seconds", seconds, "--json")
-    return processes.start(*MFU_AGENT, "simulate", *flags)
+    return processes.start(*MFU_AGENT, "simulate", *flags, "--runs", runs)
+
+
+def _judge_cost(what, cores, gb, oldest):
+    figure = f"{cores:.3f} cores, {gb:.2f} GB"
+    yield f"{what} (under 0.6 cores and 1.5 GB)", figure, cores < 0.6 and gb < 1.5
+    yield "oldest figure (at most 15 s)", f"{oldest:.1f} s", oldest <= 15
 
 
 def run(processes):
+    yield from _one_run(processes)
+    for runs in MANY_RUNS:
+        yield from _many_runs(processes, runs)
+
+
+def _many_runs(processes, runs):
+    """Runs this small get every per-GPU series by default."""
+    aggregator = Aggregator(processes).start()
+    load = _simulate(processes, aggregator, RANKS, 110, runs)
+    yield from _judge_cost(f"{RANKS:,} ranks in {runs:,} runs", *_steady_cost(aggregator, RANKS))
+    yield from _scrapes(aggregator, "with every per-GPU series", 1)
+    load.finish()
+    aggregator.process.end()
+
+
+def _one_run(processes):
     # A tenth of the ranks at a tenth of the budget: each rank reports as often as in the large run.
     small = Aggregator(processes).start("--reports-per-second", 170)
     load = _simulate(processes, small, RANKS // 10, 70)
@@ -75,9 +98,7 @@ def run(processes):
     aggregator = Aggregator(processes).start()
     load = _simulate(processes, aggregator, RANKS, 220)
     cores, gb, oldest = _steady_cost(aggregator, RANKS)
-    figure = f"{cores:.3f} cores, {gb:.2f} GB"
-    yield f"{RANKS:,} ranks (under 0.6 cores and 1.5 GB)", figure, cores < 0.6 and gb < 1.5
-    yield "oldest figure (at most 15 s)", f"{oldest:.1f} s", oldest <= 15
+    yield from _judge_cost(f"{RANKS:,} ranks in one run", cores, gb, oldest)
     figure = f"{cores / small_cores:.1f} times the CPU, {gb / small_gb:.1f} times the memory"
     yield "10 times the ranks (linear)", figure, max(cores / small_cores, gb / small_gb) <= 10
     yield from _scrapes(aggregator, "by default", 0.25)
@@ -94,3 +115,4 @@ def run(processes):
     outcome = json.loads(load.finish(seconds=300).splitlines()[-1])
     tokens = aggregator.wait_for_run(state="finished")["tokens"]
     yield "tokens at the end", f"{tokens:,} of {outcome['tokens']:,}", tokens == outcome["tokens"]
+    aggregator.process.end()

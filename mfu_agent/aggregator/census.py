@@ -25,6 +25,7 @@ class Census:
     peers: list[list[Rank]] = field(default_factory=list)
     # False when used FLOPs follow pipeline stages, and some stages are not seen.
     stages_balanced: bool = True
+    oldest_heard_at: float | None = None  # Of the running and starting ranks.
 
     @property
     def coverage(self) -> float:
@@ -65,6 +66,8 @@ def take_census(ranks: Iterable[Rank], world_size: int, interval: float, now: fl
         else:
             census.starting.append(rank)
     census.peers = list(peers.values())
+    heard = [rank.heard_at for rank in (*census.running, *census.starting)]
+    census.oldest_heard_at = min(heard, default=None)
     weighted = [rank.profile for rank in census.stepped if rank.stage_weighted]
     if weighted:
         stages = Counter(p.pipeline_stage for p in weighted if p.precision_source != "unknown")

@@ -226,10 +226,10 @@ class Cluster:
             run.pending.remove(attempt)
 
     def _credit(self, attempt: Attempt) -> None:
-        before = self._credited.setdefault(attempt, {})
+        before, counts = self._credited.setdefault(attempt, {}), _counts(attempt)
         for key in itertools.product(("used", "available"), BASES):
             if key in attempt.counters:
-                if _counts(attempt):
+                if counts:
                     added = attempt.counters[key] - before.get(key, 0.0)
                     self.counters[key] = self.counters.get(key, 0.0) + added
                 before[key] = attempt.counters[key]

@@ -33,7 +33,7 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
     attempt, totals, findings = run.current, run.totals(), run.findings(now)
     census, profile = attempt.census, attempt.lead.profile
     tokens = round(totals.get(("tokens", ""), 0))
-    heard = [rank.heard_at for rank in (*census.running, *census.starting)]
+    oldest = census.oldest_heard_at
     return {
         "run": run.name,
         "state": attempt.state,
@@ -62,7 +62,7 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
         "last_step_age_seconds": now - attempt.stepped_at
         if attempt.stepped_at > -math.inf
         else None,
-        "oldest_report_age_seconds": now - min(heard) if heard else None,
+        "oldest_report_age_seconds": None if oldest is None else now - oldest,
         "report_interval_seconds": attempt.interval_seconds,
     }
 

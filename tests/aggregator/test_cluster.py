@@ -47,6 +47,16 @@ def test_ratios_are_quotients_of_sums_and_the_cluster_leaves_out_what_is_not_rea
     assert metrics.value("mfu_run_info", run="simulated", simulated="true") == 1
 
 
+def test_the_age_of_the_figures_counts_only_reports_that_are_in_them():
+    bench, ranks = Bench(), job(2)
+    bench.train(ranks)
+    bench.now += 3
+    bench.send(*ranks)
+    assert bench.run()["oldest_report_age_seconds"] == 3
+    bench.wait()
+    assert bench.run()["oldest_report_age_seconds"] == 1
+
+
 def test_gauges_cover_the_last_minute_and_at_least_the_last_step():
     bench, ranks = Bench(), job(1)
     bench.train(ranks, 100, mfu=0.5)
