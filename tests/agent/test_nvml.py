@@ -54,6 +54,15 @@ def test_four_ranks_on_shuffled_gpus_give_the_hand_calculated_mfu(
     aggregator.wait_for_run(state="finished", tokens=80_040)
 
 
+def test_a_peak_that_is_given_beats_a_known_gpus_at_any_clock(processes, aggregator, nvml):
+    nvml.add(1, clock_mhz=1500)
+    env = {**aggregator.env, **nvml.env, **MODEL, "MFU_AGENT_PEAK_TFLOPS": 800}
+    Trainer(processes, env).do("steps(5)")
+    run = aggregator.wait_for_run(steps=5, peak_given=True)
+    assert [run[name] for name in ("mfu", "mfu_datasheet", "mfu_bf16")] == pytest.approx([0.5] * 3)
+    assert aggregator.metrics().value("mfu_gpu_sm_clock_hertz") == 1500e6
+
+
 def test_mixed_gpu_models_add_their_own_peaks(processes, aggregator, nvml):
     nvml.add(1).add(1, name="NVIDIA A100-SXM4-80GB", clock_mhz=1410)
     ranks = start_job(processes, 2, {**aggregator.env, **nvml.env, **MODEL})

@@ -248,6 +248,23 @@ def test_after_shutdown_only_init_starts_again_and_the_run_goes_on(trainer, aggr
     aggregator.wait_for_run(state="running", steps=3, attempts=2)
 
 
+def test_a_new_run_name_waits_for_no_agent_and_loses_no_step(trainer, aggregator):
+    trainer.do("mfu_agent.init(run='first'); steps(2)")
+    aggregator.wait_for_run(name="first", steps=2)
+    old = trainer.agent()
+    old.suspend()
+    trainer.do(
+        "from mfu_agent.trainer import process\n"
+        "steps(1); real, naps = process.time.sleep, []\n"
+        "process.time.sleep = naps.append\n"
+        "mfu_agent.init(run='second')\n"
+        "process.time.sleep = real; assert not naps; steps(4)"
+    )
+    old.resume()
+    aggregator.wait_for_run(name="first", steps=3, state="finished")
+    aggregator.wait_for_run(name="second", steps=4, state="running")
+
+
 def test_rank_zero_alone_gives_whole_tokens_under_global_scope(processes, aggregator):
     env = {**aggregator.env, **MEASURABLE, "MFU_AGENT_TOKEN_SCOPE": "global"}
     [only] = start_job(processes, 4, env, ranks=[0])
