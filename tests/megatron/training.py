@@ -59,7 +59,8 @@ class Cluster:
                 gpus = Nvml(self._nvml_library, folder / "nvml").add(ranks, "NVIDIA B200", 1965)
                 variables = {**aggregator.env, **gpus.env, **dict(env)}
                 job = machine.run(argv, folder, ranks=ranks, env=variables)
-                return Outcome(job, aggregator.wait_for_run(state="finished"))
+                # It is "finished" as soon as the ranks heard so far are: an agent may start late.
+                return Outcome(job, aggregator.wait_for_run(state="finished", coverage=1))
             finally:
                 processes.end_all()
 
