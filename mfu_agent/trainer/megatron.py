@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import sys
 
-from mfu_agent.trainer.modules import classes, walk
+from mfu_agent.trainer.modules import Offer, classes, outer_variables, walk
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
     from typing import Any
 
 # A dimension's group in `parallel_state`, whose getters are deprecated, and its size in a config.
@@ -71,23 +70,12 @@ def is_training(chunks: list[Any]) -> bool:
     return groups is not None or settings(chunks) is not None
 
 
-def _frame_with(variable: str, start: FrameType | None) -> FrameType | None:
-    while start is not None:
-        if variable in start.f_code.co_varnames or variable in start.f_code.co_cellvars:
-            return start
-        start = start.f_back
-    return None
-
-
 def find_model() -> list[Any]:
     """The chunks being trained. Megatron keeps them in no global, only in its loop's `model`."""
-    frame = _frame_with("model", sys._getframe(1))
-    while frame is not None:
-        found = frame.f_locals.get("model")
+    for (found,) in outer_variables("model"):
         chunks = list(found) if isinstance(found, list | tuple) else [found]
         if core_model(chunks) is not None:
             return chunks
-        frame = _frame_with("model", frame.f_back)
     return []
 
 
@@ -98,9 +86,8 @@ def is_packing() -> bool:
 
 def find_packed_sums() -> tuple[float, float] | None:
     """The last global batch's tokens and squared lengths, where the loop has reduced them."""
-    frame = _frame_with("seqlen_squared_sum_in_batch", sys._getframe(1))
     names = ("total_real_tokens_in_batch", "seqlen_squared_sum_in_batch")
-    tokens, squares = map(frame.f_locals.get, names) if frame else (None, None)
+    tokens, squares = next(outer_variables(*names), (None, None))
     if isinstance(tokens, int | float) and isinstance(squares, int | float) and tokens > 0:
         return tokens, squares
     return None
@@ -112,7 +99,7 @@ def sequence_length(chunks: list[Any]) -> int | None:
             length = getattr(holder, name, None)
             if isinstance(length, int) and length > 0:
                 return length
-    return None
+    return Offer.seq_len
 
 
 def batch_sequences() -> tuple[int, int] | None:

@@ -1,4 +1,4 @@
-"""Looks through the user's torch modules, without importing torch or keeping them alive."""
+"""Finds and looks through the user's modules, without importing torch or keeping them alive."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from _weakref import ref
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
+    from types import FrameType
     from typing import Any
 
 _classes: dict[tuple[type, str], frozenset[str]] = {}
@@ -34,6 +35,7 @@ class Offer:
 
     model = Chunks()
     model_parallel_size: int | None = None
+    seq_len: int | None = None  # Where the model's own config has none.
     requested_precision = ""
     problem = ""  # Why no MFU can be right for this job.
     only_length_sums = False  # Packed steps come with the sums of their lengths, and no more.
@@ -41,7 +43,7 @@ class Offer:
     @classmethod
     def withdraw(cls) -> None:
         cls.model, cls.model_parallel_size, cls.only_length_sums = Chunks(), None, False
-        cls.requested_precision = cls.problem = ""
+        cls.seq_len, cls.requested_precision, cls.problem = None, "", ""
 
 
 def walk(chunks: Iterable[Any]) -> Iterator[tuple[tuple[str, ...], tuple[Any, ...]]]:
@@ -84,3 +86,26 @@ def is_compiled(lineage: tuple[Any, ...]) -> bool:
     # The user may have kept the wrapper to themselves, but Dynamo marks the weights it traces.
     weights = (p for module in lineage[:-3:-1] for p in module.parameters() if p.ndim > 1)
     return hasattr(next(weights, None), "_dynamo_static_input_type")
+
+
+def outer_variables(*names: str) -> Iterator[tuple[Any, ...]]:
+    """The values of `names` in each caller that has them all, innermost first. None if unset."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        own = (*frame.f_code.co_varnames, *frame.f_code.co_cellvars)
+        if all(name in own for name in names):
+            yield _read_variables(frame, names)
+        frame = frame.f_back
+
+
+def _read_variables(frame: FrameType, names: tuple[str, ...]) -> tuple[Any, ...]:
+    variables = frame.f_locals
+    values = tuple(map(variables.get, names))
+    # Before Python 3.13 that was a copy of every variable, which the frame keeps until it returns:
+    # one step's logits, say, for the whole run. Any reference beyond the frame's, ours and the
+    # argument's is the user's own `locals()`, which must stay whole.
+    if type(variables) is dict and sys.getrefcount(variables) == 3:
+        code = frame.f_code
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            variables.pop(name, None)
+    return values

@@ -2,6 +2,7 @@
 
 import json
 import os
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +14,7 @@ from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.transformer_config import TransformerConfig
 
+from mfu_agent.trainer.megatron import find_model, find_packed_sums
 from mfu_agent.trainer.survey import Survey
 
 SETTINGS = {
@@ -51,6 +53,24 @@ def timed(model):
     return [name.split(".")[-1] for name, module in model.named_modules() if module._forward_hooks]
 
 
+def with_master_weights():
+    """Between steps, Megatron-FSDP 2 gives each module FP32 shards in place of its weights."""
+    model = build()
+    model.output_layer.float()
+    with mock.patch("mfu_agent.trainer.megatron.arguments", return_value=object()):
+        return survey(model)[1]
+
+
+def loop(model, look):
+    """Whether what a loop lets go of is freed, after its variables have been looked through."""
+    total_real_tokens_in_batch, seqlen_squared_sum_in_batch = 8, 34
+    logits = torch.ones(8)
+    reference = weakref.ref(logits)
+    assert look() in ([model], (total_real_tokens_in_batch, seqlen_squared_sum_in_batch))
+    del logits
+    return reference() is None
+
+
 def main():
     torch.distributed.init_process_group("gloo")
     result = {
@@ -60,7 +80,9 @@ def main():
     }
     with mock.patch.object(megatron.core, "__version__", "7.0.0"):
         result["unknown_version"] = survey(build(tensor_model_parallel_size=2))[1]
+    result["master_weights"] = with_master_weights()
     model = build()
+    result["freed"] = [loop(model, look) for look in (find_model, find_packed_sums)]
     for name, settings in SETTINGS.items():
         with mock.patch.dict(vars(model.config), settings):
             started = survey(model)[0]

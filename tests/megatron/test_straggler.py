@@ -57,3 +57,11 @@ def test_an_unknown_megatron_release_has_no_precision_and_keeps_its_tokens(seen)
     plan = seen["unknown_version"]
     assert (plan["precision_source"], plan["scale"]) == ("unknown", 1)
     assert "Megatron 7.0.0" in plan["precision_reason"]
+
+
+def test_fp32_master_weights_of_a_bf16_model_are_not_fp32_compute(seen):
+    assert seen["master_weights"]["linear_shares"] == {"bf16": 1}
+
+
+def test_looking_through_the_loops_variables_keeps_no_tensor_alive(seen):
+    assert seen["freed"] == [True, True]

@@ -90,8 +90,11 @@ def _declared(lineage: tuple[Any, ...]) -> str:
     model = megatron.core_model(list(lineage[:1]))
     if model is not None and getattr(model.config, "enable_autocast", False):
         return dtype_name(model.config.autocast_dtype)
-    if model is not None and megatron.arguments() is not None:
-        return FLOAT32
+    if model is not None:
+        # FP32 weights in a 16-bit model are Megatron-FSDP's masters, which it holds between steps.
+        built_in = dtype_name(model.config.params_dtype)
+        if built_in != FLOAT32 or megatron.arguments() is not None:
+            return built_in
     for module in reversed(lineage):
         policy = vars(module).get("mixed_precision")
         if hasattr(module, "_get_fsdp_state"):
