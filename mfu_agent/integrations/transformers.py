@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import sys
-from types import FrameType
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
+from mfu_agent.integrations.documents import Documents
 from mfu_agent.integrations.wrapping import as_phase, guarded, is_wrapped, listening, wrap
 from mfu_agent.trainer import api
 from mfu_agent.trainer.guard import warn_job
-from mfu_agent.trainer.modules import Chunks, Offer
+from mfu_agent.trainer.modules import Chunks, Offer, outer_variables
 
 SOURCE = "transformers"
 
@@ -29,7 +28,7 @@ class MFUCallback(TrainerCallback):  # type: ignore[misc]
         self._originals: dict[str, Any] = {}
         self._sequence_shards = 1
         self._tokens = 0
-        self._lengths: list[Any] = []
+        self._lengths: list[int | Documents] = []
 
     @guarded
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -62,7 +61,8 @@ class MFUCallback(TrainerCallback):  # type: ignore[misc]
         reporter = api.current_reporter()
         tokens, lengths, self._tokens, self._lengths = self._tokens, self._lengths, 0, []
         if reporter is not None and tokens:
-            reporter.full_step(tokens, None, lengths, source=SOURCE)
+            seq_lens = [one.lengths() if isinstance(one, Documents) else one for one in lengths]
+            reporter.full_step(tokens, None, seq_lens, source=SOURCE)
 
     @guarded
     def on_train_end(self, *_: Any, **__: Any) -> None:
@@ -89,19 +89,14 @@ class MFUCallback(TrainerCallback):  # type: ignore[misc]
         positions = inputs.get("position_ids")
         is_packed = getattr(positions, "shape", ()) == (rows, length)
         if is_packed and inputs.get("attention_mask") is None:
-            # A document starts wherever the positions do. Counted on the device, with no sync.
-            documents = (positions == 0).cumsum(1)
-            counts = documents.new_zeros(rows, length + 1)
-            self._lengths.append(counts.scatter_add_(1, documents, documents.new_ones(shape)))
+            self._lengths.append(Documents(positions))
         else:
             self._lengths += [length] * rows
 
 
 def _calling_trainer() -> Any:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if "self" in frame.f_code.co_varnames and isinstance(frame.f_locals.get("self"), Trainer):
-            return frame.f_locals["self"]
-        frame = frame.f_back
+    for (caller,) in outer_variables("self"):
+        if isinstance(caller, Trainer):
+            return caller
     warn_job("trainer", "MFUCallback was not called by a transformers Trainer.")
     return None

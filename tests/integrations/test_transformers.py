@@ -30,5 +30,7 @@ def test_accumulated_steps_are_counted_once_and_exactly(processes, aggregator, n
     assert run["model_flops"] == sum(map(flops, lengths))
     assert run["precision"] == {"bf16": 1}  # The weights are FP32, under autocast.
     assert run["phase_seconds"].keys() == {"eval", "checkpoint"}
+    # A save that follows is named by nobody, and must not be taken for a stall.
+    assert result["names_phases"] == {"during": True, "after": False}
     assert result["watched"] == result["alone"]
     assert "mfu_agent:" not in output

@@ -8,13 +8,22 @@ import transformers
 
 import mfu_agent
 from mfu_agent.integrations.transformers import MFUCallback
+from mfu_agent.trainer import api
 
 LENGTHS = [4, 6, 8, 5, 7, 3, 8, 2, 6, 4]  # With 2 a batch and 2 batches a step, a short last step.
 
 
+def names_phases():
+    """What the agent is told."""
+    return api.current_reporter().session.channel.status.read()["names_phases"]
+
+
 class AlsoByHand(transformers.TrainerCallback):
+    named_phases = None
+
     def on_step_end(self, *args, **kwargs):
         mfu_agent.report_step(1_000_000, 0.1)
+        self.named_phases = names_phases()
 
 
 def padded(rows):
@@ -53,6 +62,8 @@ def train(collator, callbacks):
 
 
 if __name__ == "__main__":
-    collate = padded if sys.argv[1] == "padded" else transformers.DataCollatorWithFlattening()
-    watched = train(collate, [AlsoByHand(), MFUCallback(), MFUCallback()])
-    print("RESULT", json.dumps({"watched": watched, "alone": train(collate, [])}))
+    packed = transformers.DataCollatorWithFlattening(position_ids_start=2)  # As RoBERTa needs.
+    collate, by_hand = padded if sys.argv[1] == "padded" else packed, AlsoByHand()
+    result = {"watched": train(collate, [by_hand, MFUCallback(), MFUCallback()])}
+    result["names_phases"] = {"during": by_hand.named_phases, "after": names_phases()}
+    print("RESULT", json.dumps({**result, "alone": train(collate, [])}))
