@@ -12,7 +12,7 @@ from time import monotonic
 from types import ModuleType
 from typing import Any
 
-from mfu_agent.integrations.wrapping import Wrapper, as_phase, guarded, listening, wrap
+from mfu_agent.integrations.wrapping import Wrapper, as_phase, guarded, hearing, listening, wrap
 from mfu_agent.trainer import api, megatron, options
 from mfu_agent.trainer.guard import warn_job
 from mfu_agent.trainer.modules import Chunks, Offer
@@ -28,6 +28,7 @@ class _Step:
     began: float
     has_run: bool = False
     sequences: float | None = None
+    padded_length: float | None = None
     tokens: float | None = None
     squared_lengths: float | None = None
 
@@ -77,10 +78,19 @@ class Loop:
         self._step = None
 
     @guarded
+    def see_batch(self, result: Any) -> None:
+        """Bridge pads a finetuning batch to its longest row. A middle stage learns only this."""
+        if self._step is not None and isinstance(result, tuple):
+            self._step.padded_length = _number(result[-1])
+
+    @guarded
     def count(self, *args: Any, **kwargs: Any) -> None:
         """The loop is counting the step's FLOPs, from a batch that it has already reduced."""
         step = self._step
         if step is not None and step.has_run:
+            # Bridge's builders keep the length on the job's config, and not on the model's.
+            length = getattr(getattr(args[0] if args else None, "model", None), "seq_length", None)
+            Offer.seq_len = length if isinstance(length, int) else None
             batch_size = _number(kwargs.get("batch_size", args[1] if len(args) > 1 else None))
             step.sequences = step.sequences if batch_size is None else batch_size
             step.tokens, step.squared_lengths = (
@@ -97,10 +107,11 @@ class Loop:
         seq_len = megatron.sequence_length(Offer.model.get())
         tokens, squares = step.tokens, step.squared_lengths
         if tokens is None:
-            if step.sequences is None or seq_len is None:
+            length = step.padded_length or seq_len
+            if step.sequences is None or length is None:
                 message = f"The batch size of Megatron {megatron.version()} can't be read"
                 return warn_job("batch", f"{message}: call mfu_agent.report_step in its loop.")
-            tokens = step.sequences * seq_len
+            tokens, squares = step.sequences * length, step.sequences * length**2
         if seq_len is not None and squares == tokens * seq_len:
             squares = None  # Nothing was packed after all.
         reporter = api.current_reporter()
@@ -140,20 +151,33 @@ def _as_step(train_step: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _as_last_save(finalize: Callable[..., Any]) -> Callable[..., Any]:
+    """The loop polls its asynchronous saves at every step, and waits for them at its end."""
+    waiting = as_phase("checkpoint", LOOP.finish)(finalize)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (waiting if kwargs.get("blocking") is True else finalize)(*args, **kwargs)
+
+    return call
+
+
 LOOP = Loop()
 LOOPS = ("megatron.training.training", "megatron.bridge.training.train")
 _START = {"initialize_megatron": listening(LOOP.start)}
 _EVALUATE = {"evaluate": as_phase("eval", LOOP.finish)}
 _COUNT = {"num_floating_point_operations": listening(LOOP.count)}
+_FINALIZE: dict[str, Wrapper] = {"maybe_finalize_async_save": _as_last_save}
 _TRAIN = {
     "train_step": _as_step,
     "training_log": listening(LOOP.finish),
     "save_checkpoint_and_time": as_phase("checkpoint", LOOP.finish),
 }
 WRAPPERS: dict[str, dict[str, Wrapper]] = {
-    LOOPS[0]: {**_START, **_TRAIN, **_EVALUATE, **_COUNT},
+    LOOPS[0]: {**_START, **_TRAIN, **_EVALUATE, **_COUNT, **_FINALIZE},
     LOOPS[1]: _TRAIN,
     "megatron.bridge.training.setup": _START,
+    "megatron.bridge.data.batch_utils": {"prepare_finetuning_batch": hearing(LOOP.see_batch)},
+    "megatron.bridge.training.checkpointing": _FINALIZE,
     "megatron.bridge.training.eval": _EVALUATE,
     "megatron.bridge.training.utils.flop_utils": _COUNT,
 }

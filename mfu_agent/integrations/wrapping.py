@@ -55,6 +55,20 @@ def listening(before: Callable[..., None]) -> Wrapper:
     return wrapper
 
 
+def hearing(after: Callable[[Any], None]) -> Wrapper:
+    """Hands each call's result to `after`, which must not raise."""
+
+    def wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            after(result)
+            return result
+
+        return call
+
+    return wrapper
+
+
 def as_phase(name: str, before: Callable[[], None] = lambda: None) -> Wrapper:
     def wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:

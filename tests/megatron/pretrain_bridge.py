@@ -1,4 +1,7 @@
-"""A small Megatron-Bridge pretraining script. It leaves what Bridge counted."""
+"""A small Megatron-Bridge pretraining script. It leaves what Bridge counted.
+
+The variable TINY is callback, or finetune: short rows on three stages, a builder's config, no log.
+"""
 
 import importlib
 import importlib.util
@@ -11,6 +14,8 @@ from pathlib import Path
 import torch
 
 from tests.megatron.harness import absent
+
+FINETUNE = os.environ.get("TINY") == "finetune"
 
 
 def import_bridge():
@@ -29,6 +34,8 @@ def import_bridge():
 
 def make_config():
     from megatron.bridge.models import GPTModelProvider
+    from megatron.bridge.models.gpt.gpt_builder import GPTModelConfig
+    from megatron.bridge.models.transformer_config import TransformerConfig
     from megatron.bridge.training import config as c
     from megatron.core.transformer.enums import AttnBackend
 
@@ -38,32 +45,39 @@ def make_config():
         skip_getting_attention_mask_from_dataset: bool = True
 
         def build_datasets(self, context):
-            tokens = torch.arange(32)
+            tokens = torch.arange(16 if FINETUNE else 32)
             row = {"tokens": tokens, "labels": tokens, "position_ids": tokens}
-            return ([{**row, "loss_mask": torch.ones(32)}] * 200,) * 3
+            return ([{**row, "loss_mask": torch.ones(len(tokens))}] * 200,) * 3
 
-    model = GPTModelProvider(
-        num_layers=4,
-        hidden_size=64,
-        num_attention_heads=4,
-        seq_length=32,
-        vocab_size=128,
-        bf16=True,
-        params_dtype=torch.bfloat16,
-        attention_backend=AttnBackend.unfused,
-        use_cpu_initialization=True,
-        gradient_accumulation_fusion=False,
-        masked_softmax_fusion=False,
-        cross_entropy_loss_fusion=False,
-    )
+    layers = {
+        "num_layers": 3 if FINETUNE else 4,
+        "pipeline_model_parallel_size": 3 if FINETUNE else 1,
+        "hidden_size": 64,
+        "num_attention_heads": 4,
+        "bf16": True,
+        "params_dtype": torch.bfloat16,
+        "pipeline_dtype": torch.bfloat16,
+        "attention_backend": AttnBackend.unfused,
+        "use_cpu_initialization": True,
+        "gradient_accumulation_fusion": False,
+        "masked_softmax_fusion": False,
+        "cross_entropy_loss_fusion": False,
+    }
+    sizes = {"seq_length": 32, "vocab_size": 128}
+    if FINETUNE:
+        model = GPTModelConfig(transformer=TransformerConfig(**layers), **sizes)
+    else:
+        model = GPTModelProvider(**layers, **sizes)
+    loader = "batch" if FINETUNE else "single"
+    evaluations = 0 if FINETUNE else 1
     return c.ConfigContainer(
         model=model,
         train=c.TrainingConfig(micro_batch_size=2, global_batch_size=8, train_iters=4),
-        validation=c.ValidationConfig(eval_interval=2, eval_iters=1),
+        validation=c.ValidationConfig(eval_interval=2, eval_iters=evaluations),
         optimizer=c.OptimizerConfig(lr=1e-3, min_lr=0, bf16=True),
         scheduler=c.SchedulerConfig(start_weight_decay=0, end_weight_decay=0),
-        dataset=Data(num_workers=0, persistent_workers=False, dataloader_type="single"),
-        logger=c.LoggerConfig(log_interval=1),
+        dataset=Data(num_workers=0, persistent_workers=False, dataloader_type=loader),
+        logger=c.LoggerConfig(log_interval=1, skip_train_metrics_log=FINETUNE),
         tokenizer=c.TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=127),
         checkpoint=c.CheckpointConfig(),
         dist=c.DistributedInitConfig(distributed_backend="gloo"),

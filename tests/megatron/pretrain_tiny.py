@@ -1,21 +1,24 @@
 """A small pretrain_gpt.py, which Megatron's wheels don't ship. It leaves what Megatron counted.
 
-The variable TINY lists what to vary: callback, line=SCOPE, packed, restart, schedule, slow=RANK.
+The variable TINY lists what to vary: callback, line=SCOPE, packed, restart, schedule, slow=RANK,
+upload.
 """
 
 import gc
 import inspect
 import json
 import os
+import re
 import sys
 import time
 import weakref
 from pathlib import Path
+from unittest.mock import Mock
 
 import torch
 import transformer_engine.pytorch as te
 from megatron.core.enums import ModelType
-from megatron.training import get_args, global_vars, pretrain, training
+from megatron.training import async_utils, get_args, global_vars, pretrain, training
 from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
 from megatron.training.arguments import parse_and_validate_args
 
@@ -24,11 +27,12 @@ from tests.megatron.harness.kernels import GEMM_FLOPS
 VARY = dict(word.partition("=")[::2] for word in os.environ.get("TINY", "").split())
 RESULT = {"argv": list(sys.argv), "losses": [], "skipped": 0, "flops": 0, "gemms": []}
 DOCUMENT_ENDS = [0, 4, 12, 28]  # In each row of 32 tokens; the rest is padding.
+EXAMPLE = Path(__file__).parents[2] / "examples" / "megatron_one_line.patch"
 LINES = {
     "global": "batch_size * args.seq_length",
     "replica": "get_num_microbatches() * args.micro_batch_size * args.seq_length",
     "unpadded": "batch_size * args.seq_length - 5",
-    "packed": "total_real_tokens_in_batch",
+    "packed": re.search(r"report_step\((.*), time", EXAMPLE.read_text())[1],
 }
 models = []
 
@@ -101,6 +105,20 @@ def slow_down():
     torch.bmm = slowly
 
 
+class Upload:
+    """Megatron's queue of asynchronous saves, with one that takes a while longer than training."""
+
+    def maybe_finalize_async_calls(self, blocking, **_):
+        time.sleep(0.1 * blocking)
+        return []
+
+    def get_num_unfinalized_calls(self):
+        return 0
+
+    def close(self, **_):
+        pass
+
+
 def make_quantizer(role):
     """For a custom recipe."""
     return te.Float8CurrentScalingQuantizer(te.DType.kFloat8E4M3, device="cpu")
@@ -127,6 +145,9 @@ def main():
         at = sys.argv.index("--global-batch-size")
         sys.argv[at : at + 2] = ["--step-batch-size-schedule", "0:2 128:4"]
     keep_results()
+    if "upload" in VARY:
+        async_utils._async_calls_queue = Upload()
+        async_utils.get_run_config = lambda: Mock(**{"checkpoint.async_save": True})
     if VARY.get("slow") == os.environ["RANK"]:
         slow_down()
     train_once()

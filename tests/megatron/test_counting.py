@@ -74,6 +74,17 @@ def test_megatron_bridge_is_followed(cluster, way):
     assert outcome.our_lines() == []
 
 
+@pytest.mark.slow
+def test_bridges_middle_stage_which_sees_no_tokens_counts_as_the_others(cluster):
+    argv, env = [*RUN, SCRIPT.with_name("pretrain_bridge.py")], {"TINY": "finetune"}
+    length = 16  # Half of what is configured.
+    outcome = cluster.start("bridge-finetune", argv, ranks=3, env=env, libraries=wheels.BRIDGE)
+    per_token = 6 * (3 * 12 * 64**2 + 64 * 128) + 3 * 3 * 4 * 64 * (length + 1) / 2
+    assert (outcome.run["steps"], outcome.run["tokens"]) == (4, 4 * 8 * length)
+    assert outcome.run["model_flops"] == 4 * 8 * length * per_token
+    assert outcome.our_lines() == []
+
+
 @pytest.mark.parametrize("layout", ["pp2", "dp2-tp2-pp2"])
 def test_the_fp8_share_is_exact_however_it_falls_across_stages(cluster, layout):
     outcome = train(cluster, layout)
@@ -119,9 +130,17 @@ def test_losses_are_bit_identical_and_nothing_is_printed(cluster):
     assert watched.job.result()["argv"] == [str(SCRIPT), *f"{ARGUMENTS} {BUSY}".split()]
 
 
-def test_schedules_skipped_steps_and_restarts_are_followed(cluster):
+def restarted(cluster):
     flags = "--fp16 --initial-loss-scale 1e30"
-    outcome = cluster.train("restart", flags, tiny="restart schedule")
+    return cluster.train("restart", flags, tiny="restart schedule upload")
+
+
+def test_waiting_for_the_last_asynchronous_save_is_a_checkpoint(cluster):
+    assert restarted(cluster).run["phase_seconds"]["checkpoint"] >= 2 * 0.1
+
+
+def test_schedules_skipped_steps_and_restarts_are_followed(cluster):
+    outcome = restarted(cluster)
     result = outcome.job.result()
     assert result["skipped"] == 2 * ITERATIONS
     assert result["first_model_freed"]
