@@ -65,7 +65,7 @@ class ClockLog:
         return [(1.0, *min(near)[1][1:])] if near else []
 
 
-def _is_asleep(sample: Sample) -> bool:
+def _is_asleep(sample: Sample | Span) -> bool:
     """No step's work was done at such a clock. The idle bit alone also shows at full speed."""
     return bool(sample[2] & GPU_IDLE) and sample[1] < _ASLEEP_HZ
 
@@ -84,7 +84,10 @@ def reason_shares(spans: list[Span]) -> dict[int, float]:
 
 
 class RecentClock:
-    """The clock over the last few seconds of steps, and at least the last step."""
+    """The clock over the last few seconds of steps, and at least the last step.
+
+    A GPU that sleeps inside a step, through a checkpoint say, is not slow, so that is left out.
+    """
 
     def __init__(self) -> None:
         self._steps: deque[tuple[float, float, float, dict[int, float]]] = deque()
@@ -92,8 +95,9 @@ class RecentClock:
     def add(self, end: float, seconds: float, spans: list[Span], shares: dict[int, float]) -> None:
         while self._steps and self._steps[0][0] <= end - _RECENT_SECONDS:
             self._steps.popleft()
-        if spans:
-            self._steps.append((end, seconds, sum(s * hz for s, hz, _ in spans), shares))
+        if awake := [span for span in spans if span[0] and not _is_asleep(span)]:
+            clock_hz = sum(s * hz for s, hz, _ in awake) / sum(s for s, _, _ in awake)
+            self._steps.append((end, seconds, clock_hz, shares))
 
     def mean(self) -> tuple[float | None, int]:
         """The mean clock, and the mask of the reasons that held for a good part of the time."""

@@ -182,6 +182,15 @@ def test_one_slow_gpu_among_1024_shows_as_waiting_and_not_as_the_rest():
     assert after["rest"] < before["rest"]
 
 
+def test_a_checkpoint_inside_a_step_does_not_make_sleeping_gpus_look_throttled():
+    pause = {"pause": "inside", "pause_every_steps": 4, "pause_seconds": 20}
+    fleet = Fleet(Layout(step_seconds=50, clock_hz=1400e6, noise=0, **pause))
+    for _ in range(500):
+        fleet.tick()
+        assert fleet.findings == []
+    assert fleet.ranks[0].ledger.totals.steps > 5
+
+
 amounts = st.floats(0, 1e6)
 
 
