@@ -103,8 +103,10 @@ def _read_variables(frame: FrameType, names: tuple[str, ...]) -> tuple[Any, ...]
     values = tuple(map(variables.get, names))
     # Before Python 3.13 that was a copy of every variable, which the frame keeps until it returns:
     # one step's logits, say, for the whole run. Any reference beyond the frame's, ours and the
-    # argument's is the user's own `locals()`, which must stay whole.
-    if type(variables) is dict and sys.getrefcount(variables) == 3:
+    # argument's is the user's own `locals()`, which must stay whole. So must a debugger's copy,
+    # which is written back.
+    is_traced = sys.gettrace() or sys.getprofile()
+    if type(variables) is dict and sys.getrefcount(variables) == 3 and not is_traced:
         code = frame.f_code
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             variables.pop(name, None)

@@ -122,7 +122,7 @@ class Survey:
             if scope is None:
                 wrong.append(why)
             else:
-                plan.note = why
+                plan.note = f"{plan.note} {why}".strip()
         self.unsettled = in_megatron and not tokens and self._scope is None and not token_scope
         plan.token_scope = scope or "replica"
         size = plan.model_parallel_size

@@ -67,7 +67,7 @@ def read_number(name: str, value: Any, limit: float, *, zero_ok: bool) -> float:
 
 
 def read_lengths(value: Any) -> list[int]:
-    items = _flatten(value)
+    items = _flatten(value, drop_zeros=True)
     if len(items) == 1 and hasattr(items[0], "__iter__") and not isinstance(items[0], str | bytes):
         items = list(items[0])
     for item in items:
@@ -77,15 +77,16 @@ def read_lengths(value: Any) -> list[int]:
     return [int(item) for item in items if item]
 
 
-def _flatten(value: Any) -> list[Any]:
+def _flatten(value: Any, drop_zeros: bool = False) -> list[Any]:
     if type(value) is int:
         return [value]
     if isinstance(value, InFlight):
-        value = value.tensor
+        # Lengths that were found without a sync come padded with a zero for each token.
+        value = value.tensor[value.tensor != 0] if drop_zeros else value.tensor
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple):
-        return [number for item in value for number in _flatten(item)]
+        return [number for item in value for number in _flatten(item, drop_zeros)]
     return [value]
 
 

@@ -87,6 +87,13 @@ def test_numpy_and_torch_scalars_count_and_a_cuda_one_is_read_later(trainer, agg
     aggregator.wait_for_run(tokens=11)
     trainer.do("Event.done = True; mfu_agent.report_step(10000, 0.01)")
     aggregator.wait_for_run(tokens=11111, steps=5)
+    trainer.do(
+        "lengths = torch.tensor([[3, 0], [5, 0]]).as_subclass(OnGpu)\n"
+        "mfu_agent.report_step(8, 0.01, seq_lens=lengths)\n"
+        "mfu_agent.report_step(7, 0.01, seq_lens=lengths)"
+    )
+    aggregator.wait_for_run(tokens=11119, steps=6, dropped_steps=1)
+    assert "seq_lens adds up to 8" in trainer.finish()[0]
 
 
 _COMPILED = """
@@ -166,6 +173,14 @@ def test_a_model_is_counted_with_packed_documents_and_given_flops(processes, agg
     assert aggregator.metrics().value(
         "mfu_run_info", attention="full", label_team="x", model="gpt2"
     )
+
+
+def test_a_multimodal_model_says_once_that_only_its_text_part_counts(processes, aggregator):
+    trainer = Trainer(processes, {**aggregator.env, "MFU_AGENT_PEAK_TFLOPS": 1000})
+    config = {"model_type": "llava", "text_config": GPT2, "vision_config": {"hidden_size": 64}}
+    trainer.do(f"mfu_agent.init({config}, seq_len=1024); steps(2)")
+    [line] = trainer.finish()
+    assert "text part" in line
 
 
 @pytest.mark.parametrize(
