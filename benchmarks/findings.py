@@ -6,8 +6,8 @@ from statistics import median
 
 from mfu_agent.simulation import trials
 
-FIRST_SEED = 1000  # Clear of the seeds that the tests use.
-FAULTS = 220
+FIRST_SEED = 9000  # Clear of the seeds that the tests use, and those that the rules were tuned on.
+FAULTS = 880
 HEALTHY_GPU_HOURS = 10_000
 
 
