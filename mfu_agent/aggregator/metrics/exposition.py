@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 import prometheus_client
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from mfu_agent.aggregator.cluster import Cluster
 from mfu_agent.aggregator.metrics.definitions import METRICS
 from mfu_agent.aggregator.metrics.gpu_series import shown_ranks, write_gpus
-from mfu_agent.aggregator.metrics.run_series import Series, cluster_series, run_series
+from mfu_agent.aggregator.metrics.run_series import cluster_series, run_series
 
 _RANKS_PER_PIECE = 1024
 _PROCESS = prometheus_client.ProcessCollector(registry=None)
+_Labels = tuple[tuple[str, str], ...]
 
 
 class _Family(Collector):
@@ -32,23 +35,40 @@ def render(cluster: Cluster) -> Iterator[bytes]:
         m.name: prometheus_client.Metric(m.name.removesuffix("_total"), m.help, m.type)
         for m in METRICS.values()
     }
-    gpu_lines: dict[str, list[str]] = {name: [] for name in METRICS}
-
-    def add(series: Iterable[Series], **common: str) -> None:
-        for name, labels, value in series:
-            family = families.get(name) or families[name.rpartition("_")[0]]
-            family.add_sample(name, {**common, **labels}, value)
-
-    add(cluster_series(cluster))
+    for name, labels, value in cluster_series(cluster):
+        families[name].add_sample(name, labels, value)
+    lines: dict[str, list[str]] = {name: [] for name in METRICS}
     for run in list(cluster.runs.values()):
-        add(run_series(run, now, unix_now), run=run.name)
+        own = _write_labels((("run", run.name),))
+        for name, labels, value in run_series(run, now, unix_now):
+            family, before, after = _around_run(name, tuple(labels.items()))
+            lines[family].append(f"{before}{own}{after}{floatToGoString(value)}\n")  # type: ignore[no-untyped-call]
         ranks = shown_ranks(run, cluster.settings.per_gpu_ranks)
         for start in range(0, len(ranks) or 1, _RANKS_PER_PIECE):
             if ranks:
-                write_gpus(run, ranks[start : start + _RANKS_PER_PIECE], gpu_lines)
+                write_gpus(run, ranks[start : start + _RANKS_PER_PIECE], lines)
             yield b""
-    for name, family in families.items():
-        if family.samples or any(gpu_lines[name]):
-            yield prometheus_client.generate_latest(_Family(family))
-            yield "".join(gpu_lines[name]).encode()
+    for name, metric in families.items():
+        if metric.samples or any(lines[name]):
+            yield prometheus_client.generate_latest(_Family(metric))
+            yield "".join(lines[name]).encode()
     yield prometheus_client.generate_latest(_PROCESS)
+
+
+# With thousands of runs, writing every sample's labels anew would be most of a scrape.
+@lru_cache(maxsize=8192)
+def _around_run(name: str, labels: _Labels) -> tuple[str, str, str]:
+    """A sample's metric, and the text of its line before and after the `run` label."""
+    before = _write_labels(tuple(pair for pair in labels if pair[0] < "run"))
+    after = _write_labels(tuple(pair for pair in labels if pair[0] > "run"))
+    family = name if name in METRICS else name.rpartition("_")[0]
+    return family, f"{name}{{{before}{',' * bool(before)}", f"{',' * bool(after)}{after}}} "
+
+
+@lru_cache(maxsize=8192)
+def _write_labels(labels: _Labels) -> str:
+    """As prometheus_client writes them, without the braces."""
+    metric = prometheus_client.Metric("any", "", "gauge")
+    metric.add_sample("any", dict(labels), 0)
+    page: str = prometheus_client.generate_latest(_Family(metric)).decode()
+    return page.partition("{")[2].rpartition("}")[0]

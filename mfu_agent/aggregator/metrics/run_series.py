@@ -26,6 +26,7 @@ _GAUGES = {
 }
 _PERCENTILES = (0, 1, 10, 50, 90, 100)
 _MAX_IN_LABEL = 8
+_BUCKETS = [{"le": floatToGoString(bound)} for bound in STEP_BOUNDS_SECONDS]  # type: ignore[no-untyped-call]
 
 
 def cluster_series(cluster: Cluster) -> Iterator[Series]:
@@ -88,9 +89,9 @@ def _counters(counters: Tally, attempt: Attempt) -> Iterator[Series]:
         elif name == "phase":
             yield "mfu_phase_seconds_total", {"phase": label}, value
     steps = 0.0
-    for index, bound in enumerate(STEP_BOUNDS_SECONDS):
+    for index, labels in enumerate(_BUCKETS):
         steps += counters.get(("step_count", str(index)), 0)
-        yield "mfu_step_seconds_bucket", {"le": floatToGoString(bound)}, steps  # type: ignore[no-untyped-call]
+        yield "mfu_step_seconds_bucket", labels, steps
     yield "mfu_step_seconds_count", {}, steps
     yield "mfu_step_seconds_sum", {}, total("step_seconds")
 
