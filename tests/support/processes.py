@@ -1,6 +1,7 @@
 """Starts processes, waits for conditions, and leaves nothing behind."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -14,6 +15,10 @@ import psutil
 _LAUNCHER_PREFIXES = ("MFU_AGENT_", "SLURM_", "OMPI_", "TORCHELASTIC_", "KUBERNETES_", "MASTER_")
 _LAUNCHER_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_NAME")
 MFU_AGENT = (sys.executable, "-m", "mfu_agent")
+# Each worker's own, below the ephemeral range, so that no outgoing connection takes one meanwhile.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8
+_OWN_PORTS = range(20_000 + _WORKER, 32_000, 8)
+_ports = itertools.cycle(random.SystemRandom().sample(_OWN_PORTS, len(_OWN_PORTS)))
 
 
 def wait_for(condition, seconds=60, what=None):
@@ -28,9 +33,8 @@ def wait_for(condition, seconds=60, what=None):
 
 
 def free_port():
-    """Below the ephemeral range, so that no outgoing connection takes it meanwhile."""
-    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8
-    for port in random.SystemRandom().sample(range(20_000 + worker, 29_000, 8), 100):
+    """Ports come in turn, since one that was handed out may not have been bound yet."""
+    for port in itertools.islice(_ports, 100):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
