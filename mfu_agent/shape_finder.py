@@ -32,24 +32,24 @@ def load_source(source: object, **options: Any) -> object:
     options.setdefault("trust_remote_code", False)  # left unset, transformers asks on stdin
     is_id = isinstance(source, str) and _HUB_ID.fullmatch(name) and not name.endswith(".json")
     overrides = {key: value for key, value in options.items() if key not in _LOADING_OPTIONS}
-    config = None
+    plain = None  # The file as we read it, unless its own code is to.
     if os.path.exists(name) or not is_id:
         config = load_config(os.path.join(name, options.get("subfolder") or "").rstrip("/") or name)
-        runs_own_code = options["trust_remote_code"] and "auto_map" in config
-        if len(options) == 1 and not runs_own_code:
-            return config
-        if not runs_own_code:
+        if not (options["trust_remote_code"] and "auto_map" in config):
+            if len(options) == 1:
+                return config
+            plain = config | overrides
             with contextlib.suppress(UnsupportedModelError):
-                read_model(config | overrides)  # transformers would fill a missing key in silence
+                read_model(plain)  # transformers would fill a missing key in silence
     if importlib.util.find_spec("transformers") is None:
         need = "those options need" if os.path.exists(name) else "no such file; a hub id needs"
         raise ValueError(f"{name!r}: {need} transformers, which is not installed.")
     try:
         return _from_transformers(name, options, overrides)
     except ValueError:  # transformers takes no BOM, and no quoted number
-        if config is None or runs_own_code:
+        if plain is None:
             raise
-        return config | overrides
+        return plain
 
 
 def _from_transformers(name: str, options: dict[str, Any], overrides: dict[str, Any]) -> object:

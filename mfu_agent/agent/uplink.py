@@ -12,20 +12,14 @@ from typing import Any
 import grpc
 
 from mfu_agent.wire import pb
-from mfu_agent.wire.connection import call_metadata, open_channel, report_method
+from mfu_agent.wire.connection import REFUSAL_STATUS, call_metadata, open_channel, report_method
 from mfu_agent.wire.credentials import ClientCredentials
 
 _FIRST_BACKOFF_SECONDS = 0.25
 _MAX_BACKOFF_SECONDS = 15.0
 _ACK_TIMEOUT_SECONDS = 30.0
 # Any other status may pass: gRPC says INTERNAL or UNKNOWN of a connection that breaks in mid-write.
-_REFUSALS = (
-    grpc.StatusCode.UNAUTHENTICATED,
-    grpc.StatusCode.PERMISSION_DENIED,
-    grpc.StatusCode.INVALID_ARGUMENT,
-    grpc.StatusCode.RESOURCE_EXHAUSTED,
-    grpc.StatusCode.UNIMPLEMENTED,
-)
+_REFUSALS = {*REFUSAL_STATUS.values(), grpc.StatusCode.UNIMPLEMENTED} - {grpc.StatusCode.ABORTED}
 
 
 def backoff_seconds(failures: int, interval_seconds: float) -> float:

@@ -14,19 +14,11 @@ from google.protobuf.wrappers_pb2 import Int32Value, StringValue
 from mfu_agent.aggregator.checks import RefusedError
 from mfu_agent.aggregator.cluster import Cluster
 from mfu_agent.wire import pb
-from mfu_agent.wire.connection import HEALTH_SERVICE, SERVICE
+from mfu_agent.wire.connection import HEALTH_SERVICE, REFUSAL_STATUS, SERVICE
 from mfu_agent.wire.vocabulary import MAX_REPORT_BYTES
 
 log = logging.getLogger(__name__)
 
-_STATUS = {
-    "unauthenticated": grpc.StatusCode.UNAUTHENTICATED,
-    "invalid": grpc.StatusCode.INVALID_ARGUMENT,
-    "unreadable": grpc.StatusCode.INVALID_ARGUMENT,
-    "limit": grpc.StatusCode.RESOURCE_EXHAUSTED,
-    "other_job": grpc.StatusCode.PERMISSION_DENIED,
-    "superseded": grpc.StatusCode.ABORTED,
-}
 _FIRST_REPORT_SECONDS = 60.0
 _LEAST_GAP_SECONDS = 0.01  # A stream that floods is slowed to this.
 _LOG_GAP_SECONDS = 60.0
@@ -74,7 +66,7 @@ class Ingest:
                     else logging.WARNING
                 )
                 log.log(level, "refused an agent at %s: %s", context.peer(), error)
-            await context.abort(_STATUS[error.reason], str(error))
+            await context.abort(REFUSAL_STATUS[error.reason], str(error))
 
     async def _converse(self, context: Any) -> None:
         cluster = self._cluster

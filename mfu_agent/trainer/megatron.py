@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 
-from mfu_agent.trainer.modules import Offer, classes, outer_variables, walk
+from mfu_agent.trainer.frames import outer_variables
+from mfu_agent.trainer.modules import Offer, classes, walk
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

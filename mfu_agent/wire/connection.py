@@ -1,4 +1,4 @@
-"""gRPC options for both ends, and an agent's choice of shard."""
+"""gRPC options and statuses for both ends, and an agent's choice of shard."""
 
 from __future__ import annotations
 
@@ -14,6 +14,15 @@ from mfu_agent.wire.vocabulary import MAX_REPORT_BYTES
 
 SERVICE = "mfu_agent.wire.v1.TelemetryService"
 HEALTH_SERVICE = "grpc.health.v1.Health"
+# How the aggregator ends a stream, by reason.
+REFUSAL_STATUS = {
+    "unauthenticated": grpc.StatusCode.UNAUTHENTICATED,
+    "invalid": grpc.StatusCode.INVALID_ARGUMENT,
+    "unreadable": grpc.StatusCode.INVALID_ARGUMENT,
+    "limit": grpc.StatusCode.RESOURCE_EXHAUSTED,
+    "other_job": grpc.StatusCode.PERMISSION_DENIED,
+    "superseded": grpc.StatusCode.ABORTED,
+}
 
 # Reports are the heartbeat and acknowledgements its answer, so agents send no pings.
 _CLIENT_OPTIONS = (
