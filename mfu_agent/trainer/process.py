@@ -10,6 +10,7 @@ from mfu_agent.trainer.guard import warn_once
 
 MAX_RESTARTS = 5
 CANNOT_RUN = 78  # The agent's exit status when trying again would not help. It has said why.
+_UNKNOWN_STATUS = -1
 AGENT_FD = 3
 # SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGTERM: what launchers send to a process group.
 GROUP_SIGNALS = (1, 2, 3, 15, *((10, 12) if sys.platform == "linux" else (30, 31)))
@@ -32,8 +33,10 @@ class AgentProcess:
     def keep_alive(self) -> None:
         """Never waits. `pid` is None once there is no agent, and will be none."""
         status = self._exit_status()
-        if status is None:
-            return
+        if status is not None:
+            self._replace(status)
+
+    def _replace(self, status: int) -> None:
         self.pid = None
         if status == CANNOT_RUN:
             return
@@ -52,10 +55,13 @@ class AgentProcess:
         if self.pid is not None:
             os.kill(self.pid, WAKE_SIGNAL)
         while self.pid is not None and time.monotonic() < deadline:
-            if self._exit_status() is not None:
-                self.pid = None
-            else:
+            status = self._exit_status()
+            if status is None:
                 time.sleep(0.01)
+            elif status < _UNKNOWN_STATUS:  # A signal killed it, perhaps before it had delivered.
+                self._replace(status)
+            else:
+                self.pid = None
 
     def _exit_status(self) -> int | None:
         if self.pid is None:
@@ -63,7 +69,7 @@ class AgentProcess:
         try:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
         except ChildProcessError:  # The user's code reaps children too.
-            return -1
+            return _UNKNOWN_STATUS
         return os.waitstatus_to_exitcode(status) if pid else None
 
     def _spawn(self) -> None:

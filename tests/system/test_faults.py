@@ -5,11 +5,12 @@ import signal
 import socket
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
 from mfu_agent.trainer.channel import RING_SLOTS
-from mfu_agent.trainer.process import MAX_RESTARTS
+from mfu_agent.trainer.process import MAX_RESTARTS, WAKE_SIGNAL
 from tests.support.processes import free_port, is_running, wait_for
 from tests.support.programs import missing
 from tests.support.servers import Aggregator, Prometheus, findings
@@ -153,6 +154,21 @@ def test_a_killed_agent_is_started_again_and_loses_nothing(trainer, aggregator):
     assert trainer.finish() == []
     ends_exactly(aggregator, 23)
     assert aggregator.run()["attempts"] == 1
+
+
+def test_an_agent_killed_while_its_trainer_exits_is_replaced_to_deliver(trainer, aggregator):
+    trainer.do("mfu_agent.trainer.reporter.EXIT_WAIT_SECONDS = 60; steps(2)")
+    aggregator.wait_for_run(steps=2)
+    agent = trainer.agent()
+    agent.suspend()
+    wait_for(lambda: agent.status() == "stopped")
+    trainer.do("steps(1)")
+    trainer.process.stdin.close()
+    woken = f"ShdPnd:\t{1 << WAKE_SIGNAL - 1:016x}"  # The exit hook has begun to wait.
+    wait_for(lambda: woken in Path(f"/proc/{agent.pid}/status").read_text())
+    agent.kill()
+    assert trainer.finish() == []
+    ends_exactly(aggregator, 3)
 
 
 def test_an_agent_that_keeps_dying_is_given_up_with_one_line(trainer):
