@@ -9,8 +9,8 @@ import random
 import sys
 from collections import defaultdict
 
-from mfu_agent.flops.families import FAMILIES
-from mfu_agent.flops.family_keys import FamilyKeys
+from mfu_agent.flops.transformers.families import FAMILIES
+from mfu_agent.flops.transformers.family_keys import FamilyKeys
 from tests.flops.reference import compare
 
 SEEDS = range(5, 11)  # none that the tests use

@@ -15,8 +15,8 @@ import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 import mfu_agent.flops
-from mfu_agent.flops.families import FAMILIES
-from mfu_agent.flops.family_keys import SYNONYMS
+from mfu_agent.flops.transformers.families import FAMILIES
+from mfu_agent.flops.transformers.family_keys import SYNONYMS
 
 PACKAGE = Path(mfu_agent.flops.__file__).parent
 READERS = ("families", "patterns", "stack", "recurrent", "gemma4", "huggingface")

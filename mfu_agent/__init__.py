@@ -6,7 +6,7 @@ from mfu_agent.trainer.api import init, latest, phase, report_step, shutdown
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from mfu_agent.auto_mfu import AutoMFU, get_device_flops
+    from mfu_agent.calculator.auto_mfu import AutoMFU, get_device_flops
 
 __version__ = "0.1.0"
 __all__ = ["AutoMFU", "get_device_flops", "init", "latest", "phase", "report_step", "shutdown"]
@@ -15,7 +15,7 @@ __all__ = ["AutoMFU", "get_device_flops", "init", "latest", "phase", "report_ste
 def __getattr__(name: str) -> object:
     # The calculator loads on first use, so that a training process never pays for it.
     if name in ("AutoMFU", "get_device_flops"):
-        from mfu_agent import auto_mfu
+        from mfu_agent.calculator import auto_mfu
 
         return getattr(auto_mfu, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

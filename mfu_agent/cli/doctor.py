@@ -17,13 +17,13 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn
 from rich.text import Text
 
 from mfu_agent.address import split_addresses
-from mfu_agent.cli.checkup.check import Check, fail, ok
+from mfu_agent.cli.doctor_checks.check import Check, fail, ok
 from mfu_agent.cli.terminal import cells
 from mfu_agent.devices import DEVICES_VARIABLE, load_catalogue
 from mfu_agent.trainer.options import read_environment
 
 if TYPE_CHECKING:
-    from mfu_agent.cli.checkup.measure import Measurement
+    from mfu_agent.cli.doctor_checks.measure import Measurement
 
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
 _INDENT = 8
@@ -74,10 +74,10 @@ def command(
     # The checks say it better than these logs. gRPC reads its variable as it is imported.
     logging.getLogger("mfu_agent").addHandler(logging.NullHandler())
     os.environ["GRPC_VERBOSITY"] = os.environ.get("MFU_AGENT_GRPC_VERBOSITY", "NONE")
-    from mfu_agent.cli.checkup.gpus import check_gpus
-    from mfu_agent.cli.checkup.reach import check_aggregators
-    from mfu_agent.cli.checkup.software import check_software
-    from mfu_agent.cli.checkup.variables import check_variables
+    from mfu_agent.cli.doctor_checks.gpus import check_gpus
+    from mfu_agent.cli.doctor_checks.reach import check_aggregators
+    from mfu_agent.cli.doctor_checks.software import check_software
+    from mfu_agent.cli.doctor_checks.variables import check_variables
 
     report, given = _Report(as_json), read_environment()[0]
     report.add("software", check_software())
@@ -95,9 +95,9 @@ def command(
 
 
 def _measure(report: _Report, device: str | None, seconds: float, given: Mapping[str, Any]) -> None:
-    from mfu_agent.cli.checkup.matmuls import Matmuls
-    from mfu_agent.cli.checkup.measure import MeasureError, isolate_environment, measure
-    from mfu_agent.cli.checkup.verdict import judge, round_peak, suggest_peak
+    from mfu_agent.cli.doctor_checks.matmuls import Matmuls
+    from mfu_agent.cli.doctor_checks.measure import MeasureError, isolate_environment, measure
+    from mfu_agent.cli.doctor_checks.verdict import judge, round_peak, suggest_peak
 
     def give_up(message: str, remedy: str) -> None:
         report.add("measurement", [fail(message, remedy)])

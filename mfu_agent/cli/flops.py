@@ -8,7 +8,9 @@ from typing import Any
 
 import click
 
-from mfu_agent.auto_mfu import device_peak
+from mfu_agent.calculator.auto_mfu import device_peak
+from mfu_agent.calculator.shape_finder import ShapeFinder, load_source
+from mfu_agent.calculator.tile_padding import Gemm, model_gemms
 from mfu_agent.cli.flops_text import gemm_lines, model_lines
 from mfu_agent.devices import PRECISIONS
 from mfu_agent.flops import (
@@ -19,8 +21,6 @@ from mfu_agent.flops import (
     breakdown,
     read_recompute,
 )
-from mfu_agent.flops.padding import Gemm, model_gemms
-from mfu_agent.shape_finder import ShapeFinder, load_source
 from mfu_agent.text import printable
 
 

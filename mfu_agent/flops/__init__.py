@@ -1,10 +1,16 @@
 """Model FLOPs from a model's shape. Pure, and standard library only."""
 
-from .counter import ATTENTION_CONVENTIONS, StepCounter, StepFlops, breakdown, layer_breakdown
-from .errors import UnsupportedModelError
-from .recompute import Recompute
-from .shape import Layer, Mask, Matmul, ModelShape, Recurrence, Scores
-from .sources import read_model, read_recompute
+from mfu_agent.flops.counter import (
+    ATTENTION_CONVENTIONS,
+    StepCounter,
+    StepFlops,
+    breakdown,
+    layer_breakdown,
+)
+from mfu_agent.flops.errors import UnsupportedModelError
+from mfu_agent.flops.recompute import Recompute
+from mfu_agent.flops.shape import Layer, Mask, Matmul, ModelShape, Recurrence, Scores
+from mfu_agent.flops.sources import read_model, read_recompute
 
 __all__ = [
     "ATTENTION_CONVENTIONS",

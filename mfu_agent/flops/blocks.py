@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .shape import Layer, Mask, Matmul, Recurrence, Scores, Stage
+from mfu_agent.flops.shape import Layer, Mask, Matmul, Recurrence, Scores, Stage
 
 _ATTENTION = "attention_projections"
 _SSM = "ssm_projections"

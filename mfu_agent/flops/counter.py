@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .recompute import Recompute
-from .shape import Layer, Mask, ModelShape, Scores
+from mfu_agent.flops.recompute import Recompute
+from mfu_agent.flops.shape import Layer, Mask, ModelShape, Scores
 
 ATTENTION_CONVENTIONS = ("mask", "half", "full")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .keys import Keys, shown
-from .shape import Matmul, ModelShape, Part
+from mfu_agent.flops.keys import Keys, shown
+from mfu_agent.flops.shape import Matmul, ModelShape, Part
 
 # Megatron's `recompute_modules`, as components or as names of matrices. Its other choices
 # (norms, activations) repeat no matrix product.

@@ -7,15 +7,15 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from .errors import UnsupportedModelError
-from .files import load_config
-from .huggingface import read_transformers
-from .megatron import megatron_settings, read_megatron
-from .megatron_modules import as_trained
-from .modules import module_recompute, read_module
-from .recompute import Recompute, megatron_recompute
-from .shape import ModelShape
-from .survey import is_module
+from mfu_agent.flops.errors import UnsupportedModelError
+from mfu_agent.flops.files import load_config
+from mfu_agent.flops.megatron.chunks import as_trained
+from mfu_agent.flops.megatron.reader import megatron_settings, read_megatron
+from mfu_agent.flops.modules.reader import module_recompute, read_module
+from mfu_agent.flops.modules.weights import is_module
+from mfu_agent.flops.recompute import Recompute, megatron_recompute
+from mfu_agent.flops.shape import ModelShape
+from mfu_agent.flops.transformers.reader import read_transformers
 
 _WRAPPED = ("module", "_orig_mod", "_fsdp_wrapped_module")
 _MAX_WRAPPERS = 16

@@ -11,7 +11,8 @@ import pytest
 import torch
 import transformers
 
-from mfu_agent import AutoMFU, auto_mfu, get_device_flops
+from mfu_agent import AutoMFU, get_device_flops
+from mfu_agent.calculator import auto_mfu
 
 from .rows import LLAMA, LLAMA_FLOPS, TINY_LLAMA, TRANSFORMERS, without
 

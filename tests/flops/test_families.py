@@ -10,8 +10,8 @@ import transformers
 
 from benchmarks.flops_defaults import table
 from mfu_agent.flops import StepCounter, read_model
-from mfu_agent.flops.families import FAMILIES
-from mfu_agent.flops.family_keys import transformers_defaults
+from mfu_agent.flops.transformers.families import FAMILIES
+from mfu_agent.flops.transformers.family_keys import transformers_defaults
 
 from .reference import compare
 

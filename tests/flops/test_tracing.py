@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from mfu_agent import AutoMFU
+from mfu_agent.calculator.tracing.trace import trace_shape
 from mfu_agent.flops import StepCounter, UnsupportedModelError, breakdown, read_model
-from mfu_agent.flops.families import FAMILIES
-from mfu_agent.tracing.trace import trace_shape
+from mfu_agent.flops.transformers.families import FAMILIES
 
 from .reference import SEQ_LEN, build, measure
 from .rows import TINY_LLAMA, TRANSFORMERS, without

@@ -1,0 +1,1 @@
+"""The offline calculator: AutoMFU, tracing of unknown models, and tile padding."""

@@ -1,0 +1,150 @@
+"""Checks the driver, and each GPU's catalogue row, clocks and power limit."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Iterator, Mapping
+
+from mfu_agent.agent.gpu import GpuError, GpuLostError
+from mfu_agent.agent.nvml import NvmlGpu, list_gpus, read_driver_version
+from mfu_agent.cli.doctor_checks.check import Check, fail, ok, warn
+from mfu_agent.devices import Catalogue, Device
+from mfu_agent.wire.vocabulary import CLOCKS_SETTING, GPU_IDLE, HARDWARE_REASONS, reason_names
+
+_AT_BOOST = 0.98
+_LOST_REMEDY = "Look for Xid errors in `dmesg`, drain this host, and reboot it."
+
+
+def check_gpus(
+    environ: Mapping[str, str], catalogue: Catalogue, peak_given: bool, timeout_seconds: float
+) -> Iterator[Check]:
+    """Any NVML call can block for ever, so they are all made on a thread that can be left."""
+    found: queue.Queue[Check | Exception | None] = queue.Queue()
+
+    def work() -> None:
+        try:
+            for check in _check_all(environ, catalogue, peak_given):
+                found.put(check)
+            found.put(None)
+        except Exception as error:
+            found.put(error)
+
+    threading.Thread(target=work, name="nvml", daemon=True).start()
+    try:
+        while check := found.get(timeout=timeout_seconds):
+            if isinstance(check, Exception):
+                raise check
+            yield check
+    except queue.Empty:
+        yield fail(
+            f"NVML gave no answer within {timeout_seconds:g} s.",
+            f"See whether `nvidia-smi` hangs too. If so: {_LOST_REMEDY}",
+        )
+
+
+def _check_all(
+    environ: Mapping[str, str], catalogue: Catalogue, peak_given: bool
+) -> Iterator[Check]:
+    try:
+        gpus = list_gpus()
+        if not gpus:
+            raise GpuError("The NVIDIA driver sees no GPU")
+    except GpuError as error:
+        remedy = (
+            "See that `nvidia-smi` works here. A container needs GPUs and "
+            "NVIDIA_DRIVER_CAPABILITIES=compute,utility."
+        )
+        if peak_given:
+            yield warn(f"{error}, so there are no clocks.", remedy)
+        else:
+            yield fail(
+                f"{error}, so there is no MFU.",
+                f"{remedy} With no GPU, set MFU_AGENT_PEAK_TFLOPS: `mfu-agent doctor --measure` "
+                "suggests a value.",
+            )
+        return
+    version = read_driver_version() or "of an unknown version"
+    yield ok(f"NVIDIA driver {version}, with {len(gpus)} GPU{'s' * (len(gpus) > 1)}")
+    if environ.get("CUDA_VISIBLE_DEVICES", "0").strip()[:1] in ("", "-"):
+        yield warn("CUDA_VISIBLE_DEVICES hides every GPU.", "Unset it, or list the GPUs to use.")
+    for index, gpu in enumerate(gpus):
+        if isinstance(gpu, GpuLostError):
+            yield fail(f"{gpu}.", _LOST_REMEDY)
+        elif isinstance(gpu, GpuError):
+            yield fail(f"{gpu}.", "See that `nvidia-smi` lists it for this user.")
+        else:
+            device = catalogue.find(gpu.info.name)
+            yield from _check_identity(f"GPU {index}", gpu, device, peak_given)
+            yield from _check_readings(index, gpu, device)
+
+
+def _check_identity(
+    label: str, gpu: NvmlGpu, device: Device | None, peak_given: bool
+) -> Iterator[Check]:
+    seen = f"{label}: {gpu.info.name} ({gpu.info.uuid})"
+    if device is not None:
+        peak = (device.peak_flops_per_second(device.sixteen_bit) or 0) / 1e12
+        yield ok(
+            f"{seen} is the catalogue's {device.id}: {peak:.1f} TFLOP/s in "
+            f"{device.sixteen_bit.upper()} at {device.boost_hz / 1e6:.0f} MHz"
+        )
+    elif peak_given:
+        yield ok(f"{seen} is not in the catalogue, and takes MFU_AGENT_PEAK_TFLOPS")
+    else:
+        yield fail(
+            f"{seen} is not in the catalogue, so there is no MFU.",
+            "Describe it in a file for MFU_AGENT_DEVICES, or set MFU_AGENT_PEAK_TFLOPS: "
+            "`mfu-agent doctor --measure` suggests a value.",
+        )
+    if gpu.is_sliced():
+        yield ok(f"{label} is in MIG mode: a slice's peak follows the SM count that torch gives")
+
+
+def _check_readings(index: int, gpu: NvmlGpu, device: Device | None) -> Iterator[Check]:
+    label = f"GPU {index}"
+    clock_hz, reasons = None, 0
+    try:
+        clock_hz, reasons = gpu.read_clock()
+    except GpuLostError as error:
+        yield fail(f"{label}: {error}.", _LOST_REMEDY)
+        return
+    except GpuError as error:
+        yield warn(
+            f"{label}: {error}, so mfu_ratio is absent.",
+            "Use mfu_datasheet_ratio. Virtual GPUs and WSL often hide the clock.",
+        )
+    board, max_hz = gpu.read_board(), gpu.read_max_clock()
+    limit, usual = board.power_limit_watts, board.default_power_limit_watts
+    readings = [
+        clock_hz and f"clock {clock_hz / 1e6:.0f} MHz{' (idle)' * (reasons & GPU_IDLE)}",
+        max_hz and f"at most {max_hz / 1e6:.0f} MHz",
+        board.power_watts and f"drawing {board.power_watts:.0f} W",
+        f"power limit {limit:.0f} W" if limit else "power limit unknown",
+        board.temperature_celsius and f"{board.temperature_celsius:.0f} C",
+    ]
+    yield ok(f"{label}: {', '.join(part for part in readings if isinstance(part, str))}")
+
+    rated_hz = device.boost_hz if device else max_hz
+    at_boost = bool(clock_hz and rated_hz and clock_hz >= rated_hz * _AT_BOOST)
+    if slowdowns := ", ".join(reason_names(reasons & HARDWARE_REASONS)):
+        remedy = f"Check its cooling and power supply: `nvidia-smi -i {index} -q -d PERFORMANCE`."
+        if at_boost:
+            yield warn(f"{label} signals {slowdowns}, though its clock is full.", remedy)
+        else:
+            yield fail(f"{label} is slowed by {slowdowns}.", remedy)
+    if reasons & CLOCKS_SETTING and not at_boost:
+        yield warn(
+            f"{label} is held to a set clock.",
+            f"Unless that is meant, reset it: `nvidia-smi -i {index} -rgc`, and `-rac`.",
+        )
+    if limit and usual and limit < usual:
+        yield warn(
+            f"{label} is limited to {limit:.0f} W, under its default of {usual:.0f} W.",
+            f"Unless that is meant, raise it: `nvidia-smi -i {index} -pl {usual:.0f}`.",
+        )
+    if device and max_hz and max_hz < device.boost_hz * _AT_BOOST:
+        yield warn(
+            f"{label} can't reach the {device.boost_hz / 1e6:.0f} MHz that its peak is rated at.",
+            "If it is a slower variant, give its boost_mhz in a file for MFU_AGENT_DEVICES.",
+        )

@@ -1,0 +1,1 @@
+"""Reads Megatron's arguments, configs and model chunks into model shapes."""

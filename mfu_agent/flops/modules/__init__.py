@@ -1,0 +1,1 @@
+"""Reads live torch modules: their head, their frozen weights and their adapters."""

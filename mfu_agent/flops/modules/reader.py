@@ -1,0 +1,162 @@
+"""Reads a live transformers module: the head it has, what is frozen, what is checkpointed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mfu_agent.flops.errors import UnsupportedModelError
+from mfu_agent.flops.modules.frozen import train_layers, trained_share, whole_adapters
+from mfu_agent.flops.modules.weights import Weight, layer_lists, named_modules, weights
+from mfu_agent.flops.recompute import Recompute
+from mfu_agent.flops.shape import Layer, Matmul, ModelShape, Stage
+from mfu_agent.flops.transformers.reader import read_transformers
+
+_LOGITS = re.compile(
+    r"\b(lm_head(\.decoder)?|embed_out|predictions\.decoder|vocab_projector|output_projection"
+    r"|generator_lm_head|decoder|output)\.(base_layer\.|modules_to_save\.\w+\.)?weight$"
+)
+_CLASSIFIER = re.compile(r"\b(score|classifier|qa_outputs|v_head|head|discriminator_predictions)\.")
+_AFTER_LAYERS = re.compile(
+    r"head|score|classifier|qa_outputs|embed_out|norm|ln_f|pooler|cls\.|vocab"
+)
+_BEFORE_LAYERS = re.compile(r"embed(?!_out)|wte|wpe|vision|visual|audio|projector")
+_MTP = re.compile(r"\bmtp\.")
+_LANGUAGE_MODELS = ("CausalLM", "LMHead", "MaskedLM", "ConditionalGeneration")
+_ADVICE = "Pass the whole model's config, or flops_per_token, to mfu_agent.init."
+
+
+def read_module(root: Any, core: Any, config: Mapping[str, Any]) -> ModelShape:
+    """`core` is the module that holds the config, and `root` all that was handed over."""
+    shape = read_transformers(config, logits=True)
+    lists = layer_lists(root)
+    layers = [layer for container in lists.values() for layer in container._modules.values()]
+    own = [weights(layer) if layer is not None else [] for layer in layers]
+    outside = weights(root, skipped=tuple(lists))
+    everything = [*outside, *(weight for layer in own for weight in layer)]
+    if not any(weight.is_matrix for weight in everything) and not lists:
+        return read_transformers(config)
+    if any(weight.is_matrix and _MTP.search(weight.path) for weight in outside):
+        raise UnsupportedModelError(
+            "The module has multi-token prediction layers, which are counted for Megatron only",
+            "Pass flops_per_token to mfu_agent.init, or the config to leave them out.",
+        )
+    is_flat = any("_flat_param" in weight.path for weight in everything)
+    is_whole = len(layers) == len(shape.layers) and (is_flat or all(own))
+    if lists and not is_whole:
+        return _pipeline_stage(shape, core, list(lists.values()), own)
+    shape = _with_real_head(shape, root, core, outside)
+    if all(weight.trained and not weight.is_adapter for weight in everything):
+        return shape
+    if is_flat or not is_whole:
+        raise UnsupportedModelError(
+            "Some weights are frozen, and they can't be traced to their layers",
+            "Pass flops_per_token to mfu_agent.init or, under FSDP, set use_orig_params=True.",
+        )
+    return _as_trained(shape, own, outside, _gradient_reaches_layers(root, outside, everything))
+
+
+def module_recompute(root: Any) -> Recompute:
+    """From transformers' gradient checkpointing, or torch's `checkpoint_wrapper`."""
+    lists = layer_lists(root).values()
+    layers = [x for container in lists for x in container._modules.values() if x is not None]
+    repeated = sum(_is_checkpointed(layer) for layer in layers)
+    if 0 < repeated < len(layers):
+        return Recompute("full", "block", repeated)
+    flagged = any(vars(module).get("gradient_checkpointing") is True for module in root.modules())
+    if repeated or (flagged and not any(hasattr(x, "gradient_checkpointing") for x in layers)):
+        return Recompute("full")
+    modules: list[str] = []
+    for name, child in layers[0]._modules.items() if layers else ():
+        if hasattr(child, "_checkpoint_wrapped_module") and "norm" not in name:
+            modules += ["attention"] if "att" in name else ["mlp", "moe"]
+    return Recompute("selective", modules=tuple(modules)) if modules else Recompute()
+
+
+def _is_checkpointed(layer: Any) -> bool:
+    wrapped = hasattr(layer, "_checkpoint_wrapped_module")
+    return wrapped or getattr(layer, "gradient_checkpointing", False) is True
+
+
+def _pipeline_stage(
+    shape: ModelShape, core: Any, lists: list[Any], own: list[list[Weight]]
+) -> ModelShape:
+    """The whole model, from a module that holds some of its layers."""
+    # Pipelining keeps each layer's number, in a ModuleDict or with gaps. A shorter list is a
+    # shorter model as likely as a stage.
+    if all(own) and not any(hasattr(container, "keys") for container in lists):
+        raise UnsupportedModelError(
+            f"The module has {len(own)} layers and its config {len(shape.layers)}", _ADVICE
+        )
+    if any(w.is_adapter or (w.is_matrix and not w.trained) for layer in own for w in layer):
+        raise UnsupportedModelError(
+            "A pipeline stage with frozen weights doesn't show how the other stages train",
+            "Pass flops_per_token to mfu_agent.init.",
+        )
+    if any(word in cls.__name__ for cls in type(core).__mro__ for word in _LANGUAGE_MODELS):
+        return shape
+    return replace(shape, head=_without_logits(shape.head))
+
+
+def _without_logits(head: Layer) -> Layer:
+    return tuple(part for part in head if part.component not in ("logits", "mlm_transform"))
+
+
+def _with_real_head(shape: ModelShape, root: Any, core: Any, outside: list[Weight]) -> ModelShape:
+    sizes = [
+        module.out_features
+        for name, module in named_modules(root)
+        if _LOGITS.search(f"{name}.weight") and hasattr(module, "out_features")
+    ]
+    if sizes:
+        head = tuple(
+            replace(part, outputs=sizes[-1])
+            if isinstance(part, Matmul) and part.component == "logits"
+            else part
+            for part in shape.head
+        )
+        return replace(shape, head=head)
+    # An encoder classifies a sequence from one pooled token, which costs next to nothing.
+    kind = type(core).__name__
+    is_pooled = "SequenceClassification" in kind or "MultipleChoice" in kind
+    classifiers = tuple(
+        Matmul("classifier", "classifier", weight.shape[-1], weight.shape[0], Stage.MLP_OUT)
+        for weight in outside
+        if weight.is_matrix and not weight.is_adapter and _CLASSIFIER.search(weight.path)
+        if weight.is_text and ("score." in weight.path or not is_pooled)
+    )
+    return replace(
+        shape,
+        head=_without_logits(shape.head) + classifiers,
+        notes=(*shape.notes, f"no logits, as this {kind} has no language-model head"),
+    )
+
+
+def _gradient_reaches_layers(root: Any, outside: list[Weight], everything: list[Weight]) -> bool:
+    if not any(weight.trained for weight in everything):
+        return True  # then what is trained lies outside this module, and is reached through it
+    hooks = ("_require_grads_hook", "_require_grads_hooks")
+    return any(vars(module).get(hook) for module in root.modules() for hook in hooks) or any(
+        weight.trained
+        and (_BEFORE_LAYERS.search(weight.path) or not _AFTER_LAYERS.search(weight.path))
+        for weight in outside
+    )
+
+
+def _as_trained(
+    shape: ModelShape, own: Sequence[Sequence[Weight]], outside: list[Weight], reached: bool
+) -> ModelShape:
+    layers, reached = train_layers(shape.layers, own, whole_adapters, reached)
+    outside = [weight for weight in outside if weight.is_text]
+    last = [w for w in outside if _LOGITS.search(w.path) or _CLASSIFIER.search(w.path)]
+    reached = reached or any(w.trained and len(w.shape) == 1 and w not in last for w in outside)
+    head: Layer = tuple(
+        replace(part, passes=1 + reached + trained_share(last)) for part in shape.head
+    )
+    head += tuple(whole_adapters((), [w for w in outside if "lm_head" in w.path]))
+    if (layers, head) == (shape.layers, shape.head):
+        return shape
+    note = "frozen weights and adapters are counted as they are trained"
+    return replace(shape, layers=layers, head=head, notes=(*shape.notes, note))

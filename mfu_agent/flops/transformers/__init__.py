@@ -1,0 +1,1 @@
+"""Reads transformers configs into model shapes, without importing transformers."""
