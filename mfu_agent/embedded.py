@@ -10,12 +10,12 @@ from typing import Any
 
 from mfu_agent.address import HTTP_PORT, join_address, split_address
 from mfu_agent.agent.job import Job
-from mfu_agent.aggregator import views
-from mfu_agent.aggregator.cluster import Cluster
 from mfu_agent.aggregator.findings import Finding
+from mfu_agent.aggregator.http import views
 from mfu_agent.aggregator.security import Security
 from mfu_agent.aggregator.server import ServerThread
 from mfu_agent.aggregator.settings import Settings
+from mfu_agent.aggregator.state.cluster import Cluster
 from mfu_agent.wire.credentials import HTTP_TOKEN_VARIABLE, read_token
 
 log = logging.getLogger("mfu_agent")

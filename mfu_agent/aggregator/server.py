@@ -17,10 +17,10 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from mfu_agent.address import join_address
-from mfu_agent.aggregator.cluster import Cluster
-from mfu_agent.aggregator.ingest import Ingest
+from mfu_agent.aggregator.http.routes import make_app
+from mfu_agent.aggregator.ingest.service import Ingest
 from mfu_agent.aggregator.security import Security
-from mfu_agent.aggregator.web import make_app
+from mfu_agent.aggregator.state.cluster import Cluster
 from mfu_agent.wire.connection import SERVER_OPTIONS
 
 T = TypeVar("T")

@@ -14,10 +14,10 @@ import click
 
 from mfu_agent import __version__
 from mfu_agent.address import GRPC_PORT, HTTP_PORT
-from mfu_agent.aggregator.cluster import Cluster
 from mfu_agent.aggregator.security import Security, load_grpc_tls, load_tls
 from mfu_agent.aggregator.server import ListenError, Server
 from mfu_agent.aggregator.settings import Settings, variable
+from mfu_agent.aggregator.state.cluster import Cluster
 from mfu_agent.cli.params import Address
 from mfu_agent.logs import log_to_stderr
 from mfu_agent.runtime import SPARE_FILES, raise_file_limit, run_loop

@@ -14,11 +14,11 @@ from rich.console import Console
 from rich.text import Text
 
 from mfu_agent.address import HTTP_PORT
-from mfu_agent.aggregator import views
-from mfu_agent.aggregator.cluster import Cluster
+from mfu_agent.aggregator.http import views
 from mfu_agent.aggregator.security import Security
 from mfu_agent.aggregator.server import ListenError, ServerThread
 from mfu_agent.aggregator.settings import Settings
+from mfu_agent.aggregator.state.cluster import Cluster
 from mfu_agent.cli.params import Address
 from mfu_agent.cli.terminal import view
 from mfu_agent.cli.terminal.cells import is_interactive, open_console, print_lines

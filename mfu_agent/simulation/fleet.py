@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from mfu_agent.agent.clocks import Sample
 from mfu_agent.agent.pacing import Pacer
-from mfu_agent.aggregator.cluster import Cluster
 from mfu_agent.aggregator.findings import Finding
 from mfu_agent.aggregator.settings import Settings
+from mfu_agent.aggregator.state.cluster import Cluster
 from mfu_agent.devices import load_catalogue
 from mfu_agent.simulation import workload
 from mfu_agent.simulation.rank import SimulatedRank

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mfu_agent.aggregator.figures import Timeline, break_down
-from mfu_agent.aggregator.sums import Sums
+from mfu_agent.aggregator.figures.ratios import Timeline, break_down
+from mfu_agent.aggregator.figures.sums import Sums
 from mfu_agent.simulation import trials
 from mfu_agent.simulation.fleet import RUN, Fleet, Layout
 from tests.support.reports import Bench, job

@@ -5,8 +5,8 @@ import re
 from collections import defaultdict
 
 from mfu_agent.aggregator import metrics
-from mfu_agent.aggregator.cluster import Cluster
 from mfu_agent.aggregator.settings import Settings
+from mfu_agent.aggregator.state.cluster import Cluster
 from mfu_agent.wire import pb
 from tests.deploy.chart import succeed
 from tests.deploy.scripted import TICK_SECONDS

@@ -2,9 +2,10 @@
 
 import itertools
 
-from mfu_agent.aggregator import metrics, views
-from mfu_agent.aggregator.cluster import Cluster
+from mfu_agent.aggregator import metrics
+from mfu_agent.aggregator.http import views
 from mfu_agent.aggregator.settings import Settings
+from mfu_agent.aggregator.state.cluster import Cluster
 from mfu_agent.wire import pb
 from tests.support.servers import Metrics
 

@@ -3,8 +3,8 @@
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from mfu_agent.aggregator import wording
 from mfu_agent.aggregator.findings.finding import KINDS, Finding
+from mfu_agent.aggregator.http import wording
 from tests.support.programs import program
 from tests.support.reports import job
 from tests.support.servers import fetch

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from mfu_agent.aggregator.endings import describe_departure
 from mfu_agent.aggregator.findings.finding import Finding, Scene, about, name_ranks, name_with_hosts
+from mfu_agent.aggregator.state.endings import describe_departure
 
 _MAX_NAMED = 8
 

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from operator import add
 from statistics import median
 
+from mfu_agent.aggregator.figures.sums import quotient
 from mfu_agent.aggregator.findings.finding import Finding
 from mfu_agent.aggregator.findings.pace import Stretch
 from mfu_agent.aggregator.settings import Settings
-from mfu_agent.aggregator.sums import quotient
 
 # Time is cut into epochs, and a drop must fill several in a row. A checkpoint or an evaluation
 # falls into one, however long it takes.

@@ -6,11 +6,11 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from mfu_agent.aggregator.census import Census
-from mfu_agent.aggregator.endings import Verdict
-from mfu_agent.aggregator.figures import Figures
-from mfu_agent.aggregator.rank import Rank
-from mfu_agent.aggregator.sums import Sums
+from mfu_agent.aggregator.figures.ratios import Figures
+from mfu_agent.aggregator.figures.sums import Sums
+from mfu_agent.aggregator.state.census import Census
+from mfu_agent.aggregator.state.endings import Verdict
+from mfu_agent.aggregator.state.rank import Rank
 
 SEVERITIES = ("critical", "warning", "info")
 KINDS = (  # Causes come before their effects.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from mfu_agent.aggregator.findings.finding import Finding, Scene, about, name_ranks
-from mfu_agent.aggregator.rank import Rank
+from mfu_agent.aggregator.state.rank import Rank
 
 _UNSEEN_STAGES = (
     "The FP8 share differs by pipeline stage, and not all stages show theirs, so only "

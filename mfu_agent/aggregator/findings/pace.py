@@ -6,9 +6,9 @@ from collections import deque
 from statistics import median
 from typing import NamedTuple
 
+from mfu_agent.aggregator.figures.sums import Sums
 from mfu_agent.aggregator.findings.finding import Scene
-from mfu_agent.aggregator.rank import Rank
-from mfu_agent.aggregator.sums import Sums
+from mfu_agent.aggregator.state.rank import Rank
 
 _KEPT = 90
 _COMPARED = 30

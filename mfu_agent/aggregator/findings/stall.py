@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from mfu_agent.aggregator.findings.finding import Finding, Scene, about, duration, name_with_hosts
-from mfu_agent.aggregator.rank import Rank
 from mfu_agent.aggregator.settings import Settings
+from mfu_agent.aggregator.state.rank import Rank
 
 
 class StallDetector:

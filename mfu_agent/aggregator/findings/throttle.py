@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from statistics import fmean, median_high
 
 from mfu_agent.aggregator.findings.finding import Latch, Scene
-from mfu_agent.aggregator.rank import Rank
 from mfu_agent.aggregator.settings import Settings
+from mfu_agent.aggregator.state.rank import Rank
 from mfu_agent.wire.vocabulary import (
     CLOCKS_SETTING,
     GPU_IDLE,

@@ -10,10 +10,10 @@ import prometheus_client
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from mfu_agent.aggregator.cluster import Cluster
 from mfu_agent.aggregator.metrics.definitions import METRICS
 from mfu_agent.aggregator.metrics.gpu_series import shown_ranks, write_gpus
 from mfu_agent.aggregator.metrics.run_series import cluster_series, run_series
+from mfu_agent.aggregator.state.cluster import Cluster
 
 _RANKS_PER_PIECE = 1024
 _PROCESS = prometheus_client.ProcessCollector(registry=None)

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 from operator import attrgetter
 
-from mfu_agent.aggregator.rank import Rank
-from mfu_agent.aggregator.run import Run
+from mfu_agent.aggregator.state.rank import Rank
+from mfu_agent.aggregator.state.run import Run
 from mfu_agent.wire.vocabulary import REASONS
 
 WORST_GPUS = 32

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from prometheus_client.utils import floatToGoString
 
 from mfu_agent import __version__
-from mfu_agent.aggregator.attempt import Attempt
-from mfu_agent.aggregator.checks import REFUSAL_REASONS
-from mfu_agent.aggregator.cluster import Cluster
-from mfu_agent.aggregator.run import Run
-from mfu_agent.aggregator.tally import Tally
+from mfu_agent.aggregator.figures.totals import Tally
+from mfu_agent.aggregator.ingest.checks import REFUSAL_REASONS
+from mfu_agent.aggregator.state.attempt import Attempt
+from mfu_agent.aggregator.state.cluster import Cluster
+from mfu_agent.aggregator.state.run import Run
 from mfu_agent.wire.vocabulary import STEP_BOUNDS_SECONDS
 
 Series = tuple[str, dict[str, str], float]  # A sample's name, labels and value.

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import mfu_agent
-from mfu_agent.aggregator import views
-from mfu_agent.aggregator.cluster import Cluster
+from mfu_agent.aggregator.http import views
 from mfu_agent.aggregator.security import Security
 from mfu_agent.aggregator.server import ServerThread
 from mfu_agent.aggregator.settings import Settings
+from mfu_agent.aggregator.state.cluster import Cluster
 from mfu_agent.cli.doctor_checks.matmuls import Matmuls
 
 _KEPT = ("MFU_AGENT_DEVICES", "MFU_AGENT_DEBUG", "MFU_AGENT_GRPC_VERBOSITY")

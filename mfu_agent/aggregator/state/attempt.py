@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from operator import add
 
-from mfu_agent.aggregator import tally
-from mfu_agent.aggregator.census import Census, take_census
-from mfu_agent.aggregator.endings import Verdict, judge
-from mfu_agent.aggregator.figures import Figures, Loss, Timeline, break_down, compute_figures
+from mfu_agent.aggregator.figures import totals as tally
+from mfu_agent.aggregator.figures.ratios import Figures, Loss, Timeline, break_down, compute_figures
+from mfu_agent.aggregator.figures.sums import BASES, Sums, Window, read_sums
 from mfu_agent.aggregator.findings import Examiner, Scene
-from mfu_agent.aggregator.rank import Rank
 from mfu_agent.aggregator.settings import Settings
-from mfu_agent.aggregator.sums import BASES, Sums, Window, read_sums
+from mfu_agent.aggregator.state.census import Census, take_census
+from mfu_agent.aggregator.state.endings import Verdict, judge
+from mfu_agent.aggregator.state.rank import Rank
 from mfu_agent.wire import pb
 
 ENDED = ("finished", "terminated", "failed")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
 
-from mfu_agent.aggregator.rank import Rank
+from mfu_agent.aggregator.state.rank import Rank
 from mfu_agent.wire import pb
 from mfu_agent.wire.vocabulary import MAX_NAME_LENGTH
 

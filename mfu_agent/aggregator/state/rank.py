@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mfu_agent.aggregator.checks import (
+from mfu_agent.aggregator.figures.sums import Sums, read_sums
+from mfu_agent.aggregator.ingest.checks import (
     IMPOSSIBLE_TOTAL,
     check_lists,
     check_numbers,
@@ -12,7 +13,6 @@ from mfu_agent.aggregator.checks import (
     check_state,
     check_throttles,
 )
-from mfu_agent.aggregator.sums import Sums, read_sums
 from mfu_agent.wire import pb
 from mfu_agent.wire.vocabulary import HW_THERMAL, SW_THERMAL
 

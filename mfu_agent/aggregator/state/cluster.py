@@ -9,13 +9,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from mfu_agent.aggregator.attempt import Attempt
-from mfu_agent.aggregator.checks import RefusedError, check_identity
-from mfu_agent.aggregator.rank import Rank
-from mfu_agent.aggregator.run import MAX_RETIRED, Run
+from mfu_agent.aggregator.figures.sums import BASES, quotient
+from mfu_agent.aggregator.figures.totals import Tally
+from mfu_agent.aggregator.ingest.checks import RefusedError, check_identity
 from mfu_agent.aggregator.settings import Settings
-from mfu_agent.aggregator.sums import BASES, quotient
-from mfu_agent.aggregator.tally import Tally
+from mfu_agent.aggregator.state.attempt import Attempt
+from mfu_agent.aggregator.state.rank import Rank
+from mfu_agent.aggregator.state.run import MAX_RETIRED, Run
 from mfu_agent.wire import pb
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from mfu_agent.aggregator.rank import VANISHED, Departure, Rank
+from mfu_agent.aggregator.state.rank import VANISHED, Departure, Rank
 from mfu_agent.wire import pb
 
 _EXITED, _EXCEPTION = pb.ENDING_KIND_EXITED, pb.ENDING_KIND_EXCEPTION

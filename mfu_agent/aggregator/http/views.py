@@ -8,12 +8,12 @@ import time
 from typing import Any
 
 from mfu_agent import __version__
-from mfu_agent.aggregator.cluster import Cluster
-from mfu_agent.aggregator.figures import HEADLINES
+from mfu_agent.aggregator.figures.history import SERIES
+from mfu_agent.aggregator.figures.ratios import HEADLINES
 from mfu_agent.aggregator.findings import Finding
-from mfu_agent.aggregator.history import SERIES
-from mfu_agent.aggregator.run import Run
-from mfu_agent.aggregator.wording import finding_title, loss_label
+from mfu_agent.aggregator.http.wording import finding_title, loss_label
+from mfu_agent.aggregator.state.cluster import Cluster
+from mfu_agent.aggregator.state.run import Run
 
 _MAX_LISTED = 1024
 

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from aiohttp import web
 
-from mfu_agent.aggregator import metrics, views
-from mfu_agent.aggregator.cluster import Cluster
-from mfu_agent.aggregator.ingest import has_token
+from mfu_agent.aggregator import metrics
+from mfu_agent.aggregator.http import views
+from mfu_agent.aggregator.ingest.service import has_token
+from mfu_agent.aggregator.state.cluster import Cluster
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _PAGE = Path(__file__).with_name("page")

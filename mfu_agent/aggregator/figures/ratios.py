@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from mfu_agent.aggregator.sums import Sums, quotient
+from mfu_agent.aggregator.figures.sums import Sums, quotient
 from mfu_agent.devices import PRECISIONS
 from mfu_agent.wire import pb
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mfu_agent.aggregator.figures import Figures
+from mfu_agent.aggregator.figures.ratios import Figures
 
 SERIES = ("mfu", "mfu_datasheet", "mfu_bf16", "tokens_per_second")
 MAX_POINTS = 360

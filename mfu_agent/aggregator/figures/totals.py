@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import TypeAlias
 
-from mfu_agent.aggregator.rank import Rank
-from mfu_agent.aggregator.sums import Sums
+from mfu_agent.aggregator.figures.sums import Sums
+from mfu_agent.aggregator.state.rank import Rank
 from mfu_agent.wire import pb
 
 # Amounts by name and label, which add up over attempts: ("phase", "eval"), ("tokens", "").

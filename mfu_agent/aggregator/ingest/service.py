@@ -11,8 +11,8 @@ import grpc
 from google.protobuf.message import DecodeError
 from google.protobuf.wrappers_pb2 import Int32Value, StringValue
 
-from mfu_agent.aggregator.checks import RefusedError
-from mfu_agent.aggregator.cluster import Cluster
+from mfu_agent.aggregator.ingest.checks import RefusedError
+from mfu_agent.aggregator.state.cluster import Cluster
 from mfu_agent.wire import pb
 from mfu_agent.wire.connection import HEALTH_SERVICE, REFUSAL_STATUS, SERVICE
 from mfu_agent.wire.vocabulary import MAX_REPORT_BYTES

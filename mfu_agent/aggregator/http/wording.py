@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mfu_agent.aggregator.figures import Loss
+from mfu_agent.aggregator.figures.ratios import Loss
 from mfu_agent.aggregator.findings import Finding
 
 _FINDINGS = {

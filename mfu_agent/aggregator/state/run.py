@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 
-from mfu_agent.aggregator.attempt import Attempt
+from mfu_agent.aggregator.figures.history import History
+from mfu_agent.aggregator.figures.totals import Tally, add_up
 from mfu_agent.aggregator.findings import Finding
-from mfu_agent.aggregator.history import History
-from mfu_agent.aggregator.tally import Tally, add_up
+from mfu_agent.aggregator.state.attempt import Attempt
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""The HTTP server: its routes, the JSON API and the status page."""
