@@ -10,23 +10,23 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mfu_agent import __version__
-from mfu_agent.agent.activity import describe_activity, describe_ending, milestone
-from mfu_agent.agent.gpu import Gpu, GpuHint
-from mfu_agent.agent.job import Job, clean
-from mfu_agent.agent.ledger import Ledger
-from mfu_agent.agent.pacing import Pacer
+from mfu_agent.agent.accounting.ledger import Ledger
+from mfu_agent.agent.gpu.backend import Gpu, GpuHint
+from mfu_agent.agent.gpu.sampler import Sampler
+from mfu_agent.agent.host.activity import describe_activity, describe_ending, milestone
+from mfu_agent.agent.host.job import Job, clean
+from mfu_agent.agent.host.trainer_process import Trainer
 from mfu_agent.agent.profile import explain_absence, make_profile, make_tariff
-from mfu_agent.agent.sampler import Sampler
+from mfu_agent.agent.report_schedule import Pacer
 from mfu_agent.agent.uplink import Uplink
-from mfu_agent.agent.watch import Trainer
+from mfu_agent.channel.memory import RING_SLOTS, Channel
 from mfu_agent.devices import Catalogue
-from mfu_agent.trainer.channel import RING_SLOTS, Channel
 from mfu_agent.wire import pb
 from mfu_agent.wire.credentials import ClientCredentials
 from mfu_agent.wire.vocabulary import MAX_REASON_LENGTH
 
 if TYPE_CHECKING:
-    from mfu_agent.trainer.channel import StepTotals
+    from mfu_agent.channel.memory import StepTotals
 
 log = logging.getLogger(__name__)
 

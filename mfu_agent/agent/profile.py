@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from mfu_agent.agent.gpu import GpuInfo
-from mfu_agent.agent.job import clean
-from mfu_agent.agent.ledger import Ledger
-from mfu_agent.agent.pricing import Tariff
+from mfu_agent.agent.accounting.ledger import Ledger
+from mfu_agent.agent.accounting.peak_model import Tariff
+from mfu_agent.agent.gpu.backend import GpuInfo
+from mfu_agent.agent.host.job import clean
 from mfu_agent.devices import Catalogue, Device
 from mfu_agent.wire import pb
 

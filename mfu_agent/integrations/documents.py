@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mfu_agent.trainer.values import InFlight
+from mfu_agent.trainer.recording.values import InFlight
 
 
 class Documents:

@@ -13,9 +13,10 @@ from types import ModuleType
 from typing import Any
 
 from mfu_agent.integrations.wrapping import Wrapper, as_phase, guarded, hearing, listening, wrap
-from mfu_agent.trainer import api, megatron, options
+from mfu_agent.trainer import api, options
+from mfu_agent.trainer.frameworks import megatron
 from mfu_agent.trainer.guard import warn_job
-from mfu_agent.trainer.modules import Chunks, Offer
+from mfu_agent.trainer.inspection.modules import Chunks, Offer
 
 SOURCE = "megatron"
 # Keyword arguments of `num_floating_point_operations`: Megatron-LM's, then Megatron-Bridge's.

@@ -9,9 +9,9 @@ from transformers import Trainer, TrainerCallback
 from mfu_agent.integrations.documents import Documents
 from mfu_agent.integrations.wrapping import as_phase, guarded, is_wrapped, listening, wrap
 from mfu_agent.trainer import api
-from mfu_agent.trainer.frames import outer_variables
+from mfu_agent.trainer.frameworks.frames import outer_variables
 from mfu_agent.trainer.guard import warn_job
-from mfu_agent.trainer.modules import Chunks, Offer
+from mfu_agent.trainer.inspection.modules import Chunks, Offer
 
 SOURCE = "transformers"
 

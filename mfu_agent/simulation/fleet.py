@@ -10,20 +10,20 @@ import random
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from mfu_agent.agent.clocks import Sample
-from mfu_agent.agent.pacing import Pacer
+from mfu_agent.agent.accounting.clocks import Sample
+from mfu_agent.agent.report_schedule import Pacer
 from mfu_agent.aggregator.findings import Finding
 from mfu_agent.aggregator.settings import Settings
 from mfu_agent.aggregator.state.cluster import Cluster
 from mfu_agent.devices import load_catalogue
 from mfu_agent.simulation import workload
 from mfu_agent.simulation.rank import SimulatedRank
-from mfu_agent.trainer.phases import PhaseClock
+from mfu_agent.trainer.recording.phases import PhaseClock
 from mfu_agent.wire import pb
 from mfu_agent.wire.vocabulary import GPU_IDLE, POWER_CAP, SW_THERMAL
 
 if TYPE_CHECKING:
-    from mfu_agent.trainer.channel import StepTotals
+    from mfu_agent.channel.memory import StepTotals
 
 RUN = "fleet"
 _TOP_HZ, _CAP_HZ, _IDLE_HZ = 1980e6, 1830e6, 345e6

@@ -7,12 +7,12 @@ import random
 import threading
 import time
 
-from mfu_agent.agent.gpu import Board, GpuHint, GpuInfo
-from mfu_agent.agent.job import Job
+from mfu_agent.agent.gpu.backend import Board, GpuHint, GpuInfo
+from mfu_agent.agent.host.job import Job
 from mfu_agent.agent.loop import Agent
+from mfu_agent.channel.memory import Channel
 from mfu_agent.devices import load_catalogue
 from mfu_agent.simulation import workload
-from mfu_agent.trainer.channel import Channel
 from mfu_agent.wire.credentials import ClientCredentials
 
 RUN = "demo-simulated"

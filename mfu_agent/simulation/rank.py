@@ -6,17 +6,17 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mfu_agent import __version__
-from mfu_agent.agent.activity import describe_activity, describe_ending
-from mfu_agent.agent.clocks import Sample
-from mfu_agent.agent.gpu import GpuInfo
-from mfu_agent.agent.ledger import Ledger
+from mfu_agent.agent.accounting.clocks import Sample
+from mfu_agent.agent.accounting.ledger import Ledger
+from mfu_agent.agent.gpu.backend import GpuInfo
+from mfu_agent.agent.host.activity import describe_activity, describe_ending
 from mfu_agent.agent.profile import make_profile, make_tariff
 from mfu_agent.devices import Catalogue
 from mfu_agent.simulation import workload
 from mfu_agent.wire import pb
 
 if TYPE_CHECKING:
-    from mfu_agent.trainer.channel import StepTotals
+    from mfu_agent.channel.memory import StepTotals
 
 GPUS_PER_HOST = 8
 

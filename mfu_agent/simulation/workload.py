@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from mfu_agent.trainer.plan import Plan
-from mfu_agent.trainer.session import describe_rank
+from mfu_agent.trainer.inspection.step_counting import Plan
+from mfu_agent.trainer.recording.agent_link import describe_rank
 
 if TYPE_CHECKING:
-    from mfu_agent.trainer.channel import StepTotals
+    from mfu_agent.channel.memory import StepTotals
 
 GPU_NAME = "NVIDIA H100 80GB HBM3"
 FLOPS_PER_TOKEN = 51.47e9  # At 8,192 tokens a sequence.

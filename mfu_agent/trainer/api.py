@@ -10,11 +10,11 @@ from time import monotonic
 
 from mfu_agent.trainer import options as _options
 from mfu_agent.trainer.guard import swallow, untraced, warn_job, warn_once
-from mfu_agent.trainer.modules import Chunks
-from mfu_agent.trainer.phases import MAX_PHASE_NAME_LENGTH
-from mfu_agent.trainer.placement import awaits_rank, find_placement, placement_problem
-from mfu_agent.trainer.reporter import Reporter
-from mfu_agent.trainer.survey import Survey
+from mfu_agent.trainer.inspection.inspector import Survey
+from mfu_agent.trainer.inspection.modules import Chunks
+from mfu_agent.trainer.inspection.placement import awaits_rank, find_placement, placement_problem
+from mfu_agent.trainer.recording.phases import MAX_PHASE_NAME_LENGTH
+from mfu_agent.trainer.recording.recorder import Reporter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

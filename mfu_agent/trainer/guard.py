@@ -33,7 +33,7 @@ def warn_once(key: str, message: str) -> None:
 
 def warn_job(key: str, message: str) -> None:
     """`warn_once` for what every rank would say alike: only rank 0 speaks."""
-    from mfu_agent.trainer.placement import find_placement
+    from mfu_agent.trainer.inspection.placement import find_placement
 
     if find_placement()[0] == 0:
         warn_once(key, message)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from mfu_agent.agent.clocks import ClockLog
-from mfu_agent.agent.ledger import Ledger
-from mfu_agent.agent.pricing import Tariff, price
+from mfu_agent.agent.accounting.clocks import ClockLog
+from mfu_agent.agent.accounting.ledger import Ledger
+from mfu_agent.agent.accounting.peak_model import Tariff, price
 from mfu_agent.devices import load_catalogue
 
 H100 = load_catalogue().resolve("h100")

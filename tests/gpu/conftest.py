@@ -6,8 +6,8 @@ import pytest
 @pytest.fixture(scope="session")
 def gpu_count():
     """Skips without a GPU. torch is not imported for that, since it is slow to."""
-    from mfu_agent.agent.gpu import GpuError
-    from mfu_agent.agent.nvml import list_gpus
+    from mfu_agent.agent.gpu.backend import GpuError
+    from mfu_agent.agent.gpu.nvml import list_gpus
 
     try:
         list_gpus()

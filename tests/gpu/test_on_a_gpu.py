@@ -28,7 +28,7 @@ def load_until_told():
 
 _EVENT_TIMER = """
 import statistics, time, torch
-from mfu_agent.trainer.probe import CALLS_PER_SAMPLE, Probe
+from mfu_agent.trainer.inspection.straggler_timer import CALLS_PER_SAMPLE, Probe
 
 model = torch.nn.Sequential(torch.nn.Linear(8192, 8192, bias=False)).cuda()
 x = torch.randn(8192, 8192, device="cuda")

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 from mfu_agent.integrations.megatron_loop import Loop
 from mfu_agent.trainer import api
-from mfu_agent.trainer.modules import Offer
+from mfu_agent.trainer.inspection.modules import Offer
 
 
 def test_a_middle_stage_of_a_bridge_builder_takes_the_length_from_the_jobs_config(monkeypatch):

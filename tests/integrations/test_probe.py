@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from mfu_agent.trainer import guard, probe
-from mfu_agent.trainer.survey import Survey
+from mfu_agent.trainer import guard
+from mfu_agent.trainer.inspection import straggler_timer as probe
+from mfu_agent.trainer.inspection.inspector import Survey
 
 
 @pytest.fixture(autouse=True)

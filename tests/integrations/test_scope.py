@@ -2,7 +2,7 @@
 
 import pytest
 
-from mfu_agent.trainer.scope import decide_scope
+from mfu_agent.trainer.frameworks.token_scope import decide_scope
 
 
 @pytest.mark.parametrize(

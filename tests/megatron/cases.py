@@ -14,8 +14,8 @@ from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from mfu_agent.trainer.megatron import find_model, find_packed_sums
-from mfu_agent.trainer.survey import Survey
+from mfu_agent.trainer.frameworks.megatron import find_model, find_packed_sums
+from mfu_agent.trainer.inspection.inspector import Survey
 
 SETTINGS = {
     "plain": {},
@@ -57,7 +57,7 @@ def with_master_weights():
     """Between steps, Megatron-FSDP 2 gives each module FP32 shards in place of its weights."""
     model = build()
     model.output_layer.float()
-    with mock.patch("mfu_agent.trainer.megatron.arguments", return_value=object()):
+    with mock.patch("mfu_agent.trainer.frameworks.megatron.arguments", return_value=object()):
         return survey(model)[1]
 
 

@@ -16,8 +16,8 @@ from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from mfu_agent.trainer.reporter import SURVEY_SECONDS
-from mfu_agent.trainer.survey import Survey
+from mfu_agent.trainer.inspection.inspector import Survey
+from mfu_agent.trainer.recording.recorder import SURVEY_SECONDS
 
 SECONDS = 150
 

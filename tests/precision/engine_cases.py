@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformer_engine.common import recipe as recipes
 
 from mfu_agent.flops import Matmul, ModelShape, Scores
-from mfu_agent.trainer.precision import observer, storage
-from mfu_agent.trainer.survey import Survey
+from mfu_agent.trainer.inspection.inspector import Survey
+from mfu_agent.trainer.inspection.precision import observer, storage
 from tests.megatron.harness.kernels import GEMM_FLOPS
 
 WIDTH = TOKENS = 128

@@ -12,10 +12,10 @@ import transformers
 from torch import nn
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-from mfu_agent.agent.pricing import Tariff, price
+from mfu_agent.agent.accounting.peak_model import Tariff, price
 from mfu_agent.devices import load_catalogue
-from mfu_agent.trainer.precision import observer
-from mfu_agent.trainer.survey import Survey
+from mfu_agent.trainer.inspection.inspector import Survey
+from mfu_agent.trainer.inspection.precision import observer
 
 
 @pytest.fixture(autouse=True)

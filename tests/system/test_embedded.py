@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from mfu_agent.agent.job import find_job
+from mfu_agent.agent.host.job import find_job
 from tests.support.processes import free_port, wait_for
 from tests.support.programs import ROOT, program
 from tests.support.servers import Api, Prometheus, fetch

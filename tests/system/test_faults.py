@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from mfu_agent.trainer.channel import RING_SLOTS
-from mfu_agent.trainer.process import MAX_RESTARTS, WAKE_SIGNAL
+from mfu_agent.channel.memory import RING_SLOTS
+from mfu_agent.trainer.recording.agent_process import MAX_RESTARTS, WAKE_SIGNAL
 from tests.support.processes import free_port, is_running, wait_for
 from tests.support.programs import missing
 from tests.support.servers import Aggregator, Prometheus, findings
 from tests.support.trainers import MEASURABLE, Trainer, finish_all, start_job, tell_all
 
-HASTY = "mfu_agent.trainer.reporter.SURVEY_SECONDS = 0.1"  # It looks for a dead agent that often.
+HASTY = "mfu_agent.trainer.recording.recorder.SURVEY_SECONDS = 0.1"  # It looks for a dead agent that often.
 
 
 @pytest.fixture
@@ -157,7 +157,7 @@ def test_a_killed_agent_is_started_again_and_loses_nothing(trainer, aggregator):
 
 
 def test_an_agent_killed_while_its_trainer_exits_is_replaced_to_deliver(trainer, aggregator):
-    trainer.do("mfu_agent.trainer.reporter.EXIT_WAIT_SECONDS = 60; steps(2)")
+    trainer.do("mfu_agent.trainer.recording.recorder.EXIT_WAIT_SECONDS = 60; steps(2)")
     aggregator.wait_for_run(steps=2)
     agent = trainer.agent()
     agent.suspend()

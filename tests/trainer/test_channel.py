@@ -2,7 +2,7 @@
 
 import pytest
 
-from mfu_agent.trainer.channel import RECORD, RING_SLOTS, Channel
+from mfu_agent.channel.memory import RECORD, RING_SLOTS, Channel
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import queue
 import threading
 from collections.abc import Iterator, Mapping
 
-from mfu_agent.agent.gpu import GpuError, GpuLostError
-from mfu_agent.agent.nvml import NvmlGpu, list_gpus, read_driver_version
+from mfu_agent.agent.gpu.backend import GpuError, GpuLostError
+from mfu_agent.agent.gpu.nvml import NvmlGpu, list_gpus, read_driver_version
 from mfu_agent.cli.doctor_checks.check import Check, fail, ok, warn
 from mfu_agent.devices import Catalogue, Device
 from mfu_agent.wire.vocabulary import CLOCKS_SETTING, GPU_IDLE, HARDWARE_REASONS, reason_names

@@ -14,8 +14,8 @@ from mfu_agent.cli import aggregator, top
 from mfu_agent.cli.doctor_checks.check import Check, fail, ok, warn
 from mfu_agent.devices import load_catalogue
 from mfu_agent.trainer import options
-from mfu_agent.trainer.placement import find_placement, placement_problem
-from mfu_agent.trainer.survey import Survey
+from mfu_agent.trainer.inspection.inspector import Survey
+from mfu_agent.trainer.inspection.placement import find_placement, placement_problem
 from mfu_agent.wire.credentials import HTTP_TOKEN_VARIABLE, read_client_credentials, read_token
 
 _PREFIX = "MFU_AGENT_"

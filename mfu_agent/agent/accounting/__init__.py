@@ -1,0 +1,1 @@
+"""Turns steps and clock samples into the rank's totals."""

@@ -1,0 +1,99 @@
+"""Turns one step's FLOPs and clocks into used and available FLOPs, in 16-bit equivalents."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from mfu_agent.agent.accounting.clocks import Span
+from mfu_agent.devices import Device
+
+
+@dataclass(frozen=True)
+class Tariff:
+    """All that is known of how a rank's steps run, but for their clocks."""
+
+    device: Device | None = None
+    peak_flops_per_second: float | None = None  # The user's, which is taken as it is.
+    linear_shares: Mapping[str, float] = field(default_factory=dict)
+    score_shares: Mapping[str, float] = field(default_factory=dict)
+    precision_known: bool = True
+    recomputed: tuple[float, float] = (0.0, 0.0)
+
+    @cached_property
+    def shares(self) -> dict[str, tuple[float, float]]:
+        """Each precision's share of the linear and of the score FLOPs. 16-bit if none is given."""
+        if not self.precision_known:
+            return {}
+        linear = self.linear_shares or {self.device.sixteen_bit if self.device else "bf16": 1.0}
+        scores = self.score_shares or linear
+        shares: dict[str, tuple[float, float]] = {}
+        for name in {*linear, *scores}:
+            # Without TF32 hardware, the flag does nothing.
+            plain = name == "tf32" and self.device and name not in self.device.rates
+            runs_as = "fp32" if plain else name
+            a, b = shares.get(runs_as, (0.0, 0.0))
+            shares[runs_as] = (a + linear.get(name, 0.0), b + scores.get(name, 0.0))
+        return {name: pair for name, pair in shares.items() if any(pair)}
+
+    @cached_property
+    def unrated_precisions(self) -> list[str]:
+        """Those in use that the device has no peak for."""
+        if self.device is None or self.peak_flops_per_second:
+            return []
+        return sorted(self.shares.keys() - self.device.rates.keys())
+
+
+def price(
+    tariff: Tariff, linear: float, scores: float, seconds: float, spans: list[Span]
+) -> dict[str, float]:
+    """What one step adds to each field of Totals. A basis that is not known adds nothing."""
+    flops, more_linear, more_scores = (
+        linear + scores,
+        linear * tariff.recomputed[0],
+        scores * tariff.recomputed[1],
+    )
+    added = {f"{name}_flops": linear * a + scores * b for name, (a, b) in tariff.shares.items()}
+    if tariff.peak_flops_per_second:
+        available = tariff.peak_flops_per_second * seconds
+        for basis in ("clock", "datasheet", "bf16"):
+            added[f"used_{basis}_flops"], added[f"available_{basis}_flops"] = flops, available
+        return {**added, "ceiling_flops": available, "recomputed_flops": more_linear + more_scores}
+
+    device = tariff.device
+    if device is None:
+        return added
+    base = device.sixteen_bit
+    rated = device.peak_flops_per_second(base) or 0.0
+    added["used_bf16_flops"], added["available_bf16_flops"] = flops, rated * seconds
+    if not tariff.precision_known or tariff.unrated_precisions:
+        return added
+    measured = _mean_peak(device, base, spans) if spans else rated
+    # used = sum over p of (FLOPs run at p) x peak_16bit / peak_p
+    at_boost = at_clock = again = 0.0
+    for name, (a, b) in tariff.shares.items():
+        own = linear * a + scores * b
+        boost_weight = 1.0 if name == base else rated / (device.peak_flops_per_second(name) or 0.0)
+        at_boost += own * boost_weight
+        again += (more_linear * a + more_scores * b) * boost_weight
+        if spans:
+            at_clock += own if name == base else own * measured / _mean_peak(device, name, spans)
+    added.update(
+        used_datasheet_flops=at_boost,
+        available_datasheet_flops=rated * seconds,
+        recomputed_flops=again,
+        ceiling_flops=max(rated, measured) * seconds,
+        slow_clock_flops=max(rated - measured, 0.0) * seconds,
+    )
+    if spans:
+        added["used_clock_flops"], added["available_clock_flops"] = at_clock, measured * seconds
+    return added
+
+
+def _mean_peak(device: Device, precision: str, spans: list[Span]) -> float:
+    """Each sample is capped before the time-weighted mean is taken."""
+    cap_hz = device.rates[precision].cap_hz or math.inf
+    mean_hz = sum([share * (hz if hz < cap_hz else cap_hz) for share, hz, _ in spans])
+    return device.peak_flops_per_second(precision, mean_hz) or 0.0

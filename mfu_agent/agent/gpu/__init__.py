@@ -1,0 +1,1 @@
+"""Finds and samples the rank's GPU."""

@@ -1,0 +1,162 @@
+"""Finds a rank's own GPU in NVML, and reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import pynvml
+
+from mfu_agent.agent.gpu.backend import Board, GpuError, GpuHint, GpuInfo, GpuLostError
+
+
+class NvmlGpu:
+    """Keeps its handle, since a look-up can fail when any other GPU is lost."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self._unsupported: set[str] = set()
+        uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+        self.info = GpuInfo(_text(uuid), _text(name))
+
+    def read_clock(self) -> tuple[float, int]:
+        try:
+            mhz = pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_SM)
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+                raise GpuLostError("NVML says that the GPU is lost") from None
+            raise GpuError(f"NVML gives no SM clock ({error})") from None
+        if not 0 < mhz < 10_000:
+            raise GpuError(f"NVML gives an SM clock of {mhz} MHz")
+        reasons = self._field("nvmlDeviceGetCurrentClocksEventReasons")
+        if reasons is None:
+            reasons = self._field("nvmlDeviceGetCurrentClocksThrottleReasons")
+        return mhz * 1e6, int(reasons or 0)
+
+    def read_board(self) -> Board:
+        limit = self._milli("nvmlDeviceGetEnforcedPowerLimit")
+        return Board(
+            power_watts=self._milli("nvmlDeviceGetPowerUsage"),
+            power_limit_watts=limit or self._milli("nvmlDeviceGetPowerManagementLimit"),
+            default_power_limit_watts=self._default_limit_watts,
+            temperature_celsius=self._field(
+                "nvmlDeviceGetTemperature", pynvml.NVML_TEMPERATURE_GPU
+            ),
+            energy_joules=self._milli("nvmlDeviceGetTotalEnergyConsumption"),
+        )
+
+    def read_max_clock(self) -> float | None:
+        """In Hz. It can be above the clock that the datasheet peak is rated at."""
+        mhz = self._field("nvmlDeviceGetMaxClockInfo", pynvml.NVML_CLOCK_SM)
+        return mhz * 1e6 if mhz else None
+
+    @cached_property
+    def _default_limit_watts(self) -> float | None:
+        return self._milli("nvmlDeviceGetPowerManagementDefaultLimit")
+
+    def is_sliced(self) -> bool:
+        mode = self._field("nvmlDeviceGetMigMode")
+        return bool(mode and mode[0])
+
+    def _milli(self, function: str) -> float | None:
+        value = self._field(function)
+        return None if value is None else value / 1000
+
+    def _field(self, function: str, *arguments: int) -> Any:
+        if function in self._unsupported or not hasattr(pynvml, function):
+            return None
+        try:
+            return getattr(pynvml, function)(self._handle, *arguments)
+        except pynvml.NVMLError as error:
+            lasting = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+            if error.value in lasting:
+                self._unsupported.add(function)
+            return None
+
+
+def list_gpus() -> list[NvmlGpu | GpuError]:
+    """Each GPU by NVML index, or why it can't be opened. Raises GpuError without a driver."""
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        raise GpuError(f"No NVIDIA driver answers ({error})") from None
+    return [_open_index(index) for index in range(count)]
+
+
+def read_driver_version() -> str:
+    """To be called after `list_gpus`. Empty if the driver does not say."""
+    try:
+        return _text(pynvml.nvmlSystemGetDriverVersion())
+    except pynvml.NVMLError:
+        return ""
+
+
+def open_gpu(hint: GpuHint, environ: Mapping[str, str]) -> NvmlGpu:
+    """The GPU that CUDA names, or else the one that the launcher's variables point to."""
+    gpus = list_gpus()
+    name = hint.uuid or _visible_entry(hint, environ, len(gpus))
+    if name.isdigit():
+        # In a cgroup that holds one GPU, the variable may still give its index on the host.
+        index = int(name) if len(gpus) > 1 else 0
+        if index >= len(gpus):
+            raise GpuError(f"NVML sees {len(gpus)} GPUs, and none at index {name}")
+        found = gpus[index]
+        if isinstance(found, GpuError):
+            raise found
+        in_order = len(gpus) == 1 or environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+        found.info = replace(found.info, provisional=not in_order)
+    else:
+        found = _by_uuid(name, gpus)
+    found.info = replace(found.info, sliced=found.info.sliced or found.is_sliced())
+    return found
+
+
+def _open_index(index: int) -> NvmlGpu | GpuError:
+    try:
+        return NvmlGpu(pynvml.nvmlDeviceGetHandleByIndex(index))
+    except pynvml.NVMLError as error:
+        lost = error.value == pynvml.NVML_ERROR_GPU_IS_LOST
+        return (GpuLostError if lost else GpuError)(f"NVML can't open GPU {index} ({error})")
+
+
+def _visible_entry(hint: GpuHint, environ: Mapping[str, str], count: int) -> str:
+    listed = environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
+    entries = [entry.strip() for entry in listed.split(",") if entry.strip()]
+    if not entries or entries[0].startswith("-"):
+        raise GpuError("No GPU is visible to this rank")
+    index = hint.local_rank if hint.cuda_index is None else hint.cuda_index
+    if len(entries) == 1:
+        return entries[0]
+    if index is None:
+        raise GpuError(
+            f"{len(entries)} GPUs are visible, and neither CUDA nor LOCAL_RANK names one"
+        )
+    if index >= len(entries):
+        raise GpuError(f"Local rank {index} has no GPU among the {len(entries)} visible")
+    return entries[index]
+
+
+def _by_uuid(prefix: str, gpus: list[NvmlGpu | GpuError]) -> NvmlGpu:
+    found = [
+        gpu
+        for gpu in gpus
+        if isinstance(gpu, NvmlGpu) and gpu.info.uuid.lower().startswith(prefix.lower())
+    ]
+    if len(found) == 1:
+        return found[0]
+    # torch gives a MIG slice's UUID as it does a GPU's. The clocks are its parent's.
+    uuid = "MIG-" + prefix.removeprefix("MIG-").removeprefix("GPU-")
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid.encode())
+        gpu = NvmlGpu(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle))
+    except pynvml.NVMLError:
+        raise GpuError(f"{len(found)} of NVML's GPUs match {prefix!r}") from None
+    gpu.info = replace(gpu.info, uuid=uuid, sliced=True)
+    return gpu
+
+
+def _text(value: bytes | str) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -1,0 +1,96 @@
+"""Reads the GPU on a thread of its own, so that a hung driver holds up nothing else."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from mfu_agent.agent.accounting.clocks import Sample
+from mfu_agent.agent.gpu.backend import Board, Gpu, GpuError, GpuHint, GpuInfo, GpuLostError
+
+# NVML calls share a driver lock, and fast polling stalls its other users.
+CLOCK_PERIOD_SECONDS = 0.25
+_CLOCKS_PER_BOARD = 4
+_RETRY_SECONDS = 10.0
+_STALE_SECONDS = 5.0
+
+
+class Sampler:
+    def __init__(self, open_gpu: Callable[[GpuHint], Gpu], hint: GpuHint) -> None:
+        self.info: GpuInfo | None = None
+        self.lost = False
+        self.settled = threading.Event()  # It has a sample, or knows why not.
+        self._open_gpu, self._hint = open_gpu, hint
+        self._changed = threading.Event()
+        self._samples: deque[Sample] = deque(maxlen=10_000)
+        self._problem = ""
+        self._board, self._clock_hz = Board(), 0.0
+        self._answered = time.monotonic()
+        self._stopped = False
+        threading.Thread(target=self._run, name="sampler", daemon=True).start()
+
+    def follow(self, hint: GpuHint) -> bool:
+        """True if the GPU must be looked up again."""
+        if hint == self._hint:
+            return False
+        self._hint = hint
+        self._changed.set()
+        self.settled.clear()
+        return True
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._changed.set()
+
+    def take_samples(self) -> list[Sample]:
+        return [self._samples.popleft() for _ in range(len(self._samples))]
+
+    def reading(self, now: float) -> tuple[float | None, Board]:
+        """The newest clock and board readings, unless they are stale."""
+        if now - self._answered > _STALE_SECONDS:
+            return None, Board()
+        return self._clock_hz or None, self._board
+
+    def problem(self, now: float) -> str:
+        """Why there is no clock, or ""."""
+        hung = now - self._answered > _STALE_SECONDS or not self.settled.is_set()
+        return self._problem or ("NVML does not answer" if hung else "")
+
+    def _run(self) -> None:
+        while not self._stopped:
+            self._changed.clear()
+            try:
+                gpu = self._open_gpu(self._hint)
+                if self.info and self.info.uuid != gpu.info.uuid:
+                    self._samples.clear()
+                self.info = gpu.info
+                self._sample(gpu)
+            except Exception as error:
+                self.info = None
+                self._failed(error)
+                self.settled.set()
+                self._changed.wait(_RETRY_SECONDS)
+
+    def _sample(self, gpu: Gpu) -> None:
+        turn = 0
+        while not self._changed.is_set():
+            try:
+                self._clock_hz, reasons = gpu.read_clock()
+                self._samples.append((time.monotonic(), self._clock_hz, reasons))
+                self._problem, self.lost = "", False
+            except GpuError as error:
+                self._failed(error)
+            if turn == 0:
+                self._board = gpu.read_board()
+                if not self._changed.is_set():
+                    self.settled.set()
+            self._answered = time.monotonic()
+            turn = (turn + 1) % _CLOCKS_PER_BOARD
+            time.sleep(CLOCK_PERIOD_SECONDS)
+
+    def _failed(self, error: Exception) -> None:
+        self._clock_hz = 0.0
+        self._problem = str(error) if isinstance(error, GpuError) else f"NVML failed ({error!r})"
+        self.lost = self.lost or isinstance(error, GpuLostError)

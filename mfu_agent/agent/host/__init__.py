@@ -1,0 +1,1 @@
+"""What the host shows of the job: its launcher, and the trainer's process."""

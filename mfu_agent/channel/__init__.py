@@ -1,0 +1,1 @@
+"""Shared memory and its typed messages: all that a trainer and its agent share."""

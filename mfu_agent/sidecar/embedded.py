@@ -1,0 +1,119 @@
+"""The aggregator that rank 0's agent hosts for its own job, when no address is set."""
+
+from __future__ import annotations
+
+import logging
+import socket
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from mfu_agent.address import HTTP_PORT, join_address, split_address
+from mfu_agent.agent.host.job import Job
+from mfu_agent.aggregator.findings import Finding
+from mfu_agent.aggregator.http import views
+from mfu_agent.aggregator.security import Security
+from mfu_agent.aggregator.server import ServerThread
+from mfu_agent.aggregator.settings import Settings
+from mfu_agent.aggregator.state.cluster import Cluster
+from mfu_agent.wire.credentials import HTTP_TOKEN_VARIABLE, read_token
+
+log = logging.getLogger("mfu_agent")
+
+_LINGER_SECONDS = 4.0  # For the other ranks' last reports.
+_FIRST_CONTACT_SECONDS = 1.5
+
+
+class EmbeddedAggregator:
+    def __init__(
+        self, job: Job, token: str, environ: Mapping[str, str], handler: logging.Handler
+    ) -> None:
+        """Raises ListenError if it can't listen anywhere."""
+        self._began = time.monotonic()
+        handler.addFilter(_is_news)
+        try:
+            settings = Settings.from_environment(environ)
+        except ValueError as error:
+            log.warning("%s. The default thresholds are used.", error)
+            settings = Settings()
+        self._cluster = Cluster(settings, only_attempt=job.attempt)
+        self._thread = ServerThread(
+            self._cluster, Security(token, read_token(environ, HTTP_TOKEN_VARIABLE))
+        )
+        server = self._thread.server
+        # MASTER_ADDR may be 127.0.1.1 here, or a Service's address, so it can't be bound to.
+        everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+        host = "127.0.0.1" if job.one_node else everywhere
+        self._thread.listen(server.listen_grpc, host, job.ports)
+        self.address = join_address("127.0.0.1", split_address(server.grpc_address)[1])
+
+        try:
+            host, port = split_address(environ.get("MFU_AGENT_HTTP") or "127.0.0.1", HTTP_PORT)
+        except ValueError as error:
+            log.warning("MFU_AGENT_HTTP %s. Loopback is used.", error)
+            host, port = "127.0.0.1", HTTP_PORT
+        self._thread.listen(server.listen_http, host, (port, 0))
+        line = f"run {job.run} is shown at {server.url} on {job.hostname}"
+        exposed = server.exposed()
+        if exposed:
+            line += f". Warning: {exposed}"
+        log.log(logging.WARNING if exposed else logging.INFO, "%s", line)
+
+    def finish(self) -> None:
+        """Waits briefly for the other ranks, and logs a summary."""
+        deadline = time.monotonic() + _LINGER_SECONDS
+        while time.monotonic() < deadline and not self._thread.call(self._all_ended):
+            time.sleep(0.05)
+        self._thread.call(self._summarise)
+        time.sleep(0.05)  # The last acknowledgements are on their way out.
+
+    def _all_ended(self) -> bool:
+        # In a very short job, the other ranks' agents may not have found this one yet.
+        had_time = time.monotonic() - self._began > _FIRST_CONTACT_SECONDS
+        attempts = [run.current for run in self._cluster.runs.values()]
+        return all(
+            all(rank.departure for rank in attempt.ranks.values())
+            and (had_time or len(attempt.ranks) == attempt.world_size)
+            for attempt in attempts
+        )
+
+    def _summarise(self) -> None:
+        now = self._cluster.clock()
+        for run in self._cluster.runs.values():
+            if not any(rank.sums.steps for rank in run.current.ranks.values()):
+                continue
+            # Ranks that are still at work have not failed.
+            still_going = any(not r.departure and r.streams for r in run.current.ranks.values())
+            run.current.review(run.name, now, final=not still_going)
+            log.info("%s", summarise(views.describe_run(run, now)))
+
+
+def summarise(run: Mapping[str, Any]) -> str:
+    parts = [f"{run['steps']:,} steps"]
+    for key, wording in (
+        ("tokens", "{:,} tokens"),
+        ("tokens_per_second", "{:,.0f} tokens/s"),
+        ("mfu", "MFU {:.1%}"),
+        ("mfu_datasheet", "{:.1%} of the datasheet peak"),
+        ("goodput", "goodput {:.0%}"),
+    ):
+        if run[key] is not None:
+            parts.append(wording.format(run[key]))
+    if run["mfu_datasheet"] is None:
+        bf16 = run["mfu_bf16"]
+        parts.append("no MFU" if bf16 is None else f"{bf16:.1%} of the 16-bit peak")
+    if run["coverage"] < 1 and run["steps"]:
+        parts.append(f"from {run['coverage']:.0%} of the ranks")
+    state = "left by rank 0" if run["state"] in ("running", "stalled") else run["state"]
+    return f"run {run['run']} {state}: {', '.join(parts)}"
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Of the aggregator's log, the job's gets only findings that no rank has told it of."""
+    if not record.name.startswith("mfu_agent.aggregator"):
+        return True
+    finding: Finding | None = getattr(record, "finding", None)
+    if finding is None:
+        return record.levelno >= logging.WARNING
+    told = finding.kind == "mfu_unavailable" and finding.ranks[:1] == (0,)
+    return finding.severity != "info" and not told

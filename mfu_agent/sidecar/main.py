@@ -1,0 +1,87 @@
+"""The entry point of the agent process. On rank 0 it can add the job's own aggregator."""
+
+from __future__ import annotations
+
+import logging
+import os
+
+from mfu_agent.address import join_address, split_addresses
+from mfu_agent.agent.host.trainer_process import TrainerProcess
+from mfu_agent.channel.memory import Channel
+from mfu_agent.logs import log_to_stderr
+from mfu_agent.trainer.recording.agent_process import AGENT_FD, CANNOT_RUN
+
+log = logging.getLogger("mfu_agent")
+
+
+def main(trainer_pid: int) -> None:
+    _close_inherited_files()
+    trainer = TrainerProcess(trainer_pid)
+    channel = Channel(AGENT_FD)
+    speaks = channel.plan.read()["placement"][0] == 0
+    handler = log_to_stderr("mfu_agent: %(message)s", logging.INFO)
+    logging.getLogger().addHandler(logging.NullHandler())  # Libraries keep out of the job's log.
+    os.environ["GRPC_VERBOSITY"] = os.environ.get("MFU_AGENT_GRPC_VERBOSITY", "NONE")
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+    status = 0
+    try:
+        _run(channel, trainer, trainer_pid, handler)
+    except (ImportError, ValueError) as error:
+        status = CANNOT_RUN
+        if speaks:
+            log.warning("The agent can't run, so nothing is reported: %s", error)
+    except BaseException as error:
+        status = 1
+        if os.environ.get("MFU_AGENT_DEBUG") == "1":
+            log.exception("The agent failed")
+        elif speaks:
+            log.warning("The agent failed (%r). Training is not affected.", error)
+    # A thread may be stuck in the driver, and would hold up an orderly exit.
+    os._exit(status)
+
+
+def _close_inherited_files() -> None:
+    """Sockets that the trainer's libraries opened must close when it dies."""
+    try:
+        # The limit on open files can be a billion, and closing up to it may try each one.
+        highest = max(map(int, os.listdir("/dev/fd")))
+    except OSError:
+        highest = 65_535
+    os.closerange(AGENT_FD + 1, highest + 1)
+
+
+def _run(channel: Channel, trainer: TrainerProcess, pid: int, handler: logging.Handler) -> None:
+    from mfu_agent.agent.gpu.nvml import open_gpu
+    from mfu_agent.agent.host.job import find_job
+    from mfu_agent.agent.loop import Agent
+    from mfu_agent.devices import Catalogue, load_catalogue
+    from mfu_agent.wire.connection import pick_shard
+    from mfu_agent.wire.credentials import ClientCredentials, read_client_credentials
+
+    plan = channel.plan.read()
+    rank, world_size, _ = plan["placement"]
+    job = find_job(os.environ, world_size, plan["script"], plan["run"], pid)
+    credentials = read_client_credentials(os.environ)
+    try:
+        catalogue = load_catalogue()
+    except ValueError as error:
+        # The packaged row may be the very one that the user meant to correct.
+        catalogue = Catalogue(())
+        if rank == 0:
+            log.warning("%s", error)
+    agent = Agent(channel, trainer, job, lambda hint: open_gpu(hint, os.environ), catalogue)
+    if plan["address"]:
+        agent.run([pick_shard(job.run, split_addresses(plan["address"]))], credentials)
+        return
+    if not job.master_host:
+        raise ValueError("set MFU_AGENT_ADDRESS, or MASTER_ADDR for ranks to find rank 0.")
+    credentials = ClientCredentials(token=credentials.token)
+    if rank > 0:
+        agent.run([join_address(job.master_host, port) for port in job.ports], credentials)
+        return
+
+    from mfu_agent.sidecar.embedded import EmbeddedAggregator
+
+    embedded = EmbeddedAggregator(job, credentials.token, os.environ, handler)
+    agent.run([embedded.address], credentials)
+    embedded.finish()

@@ -1,0 +1,1 @@
+"""What each training framework can tell about the job."""

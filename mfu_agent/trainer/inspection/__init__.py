@@ -1,0 +1,1 @@
+"""Finds out what the job trains, how it is split, and in which precision."""

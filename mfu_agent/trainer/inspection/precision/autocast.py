@@ -1,0 +1,147 @@
+"""Tells what FP32 weights are multiplied in: FP32, TF32, or 16 bits under autocast.
+
+A step is reported outside its autocast block, which leaves no trace. So this asks whoever set
+the block up, or Dynamo, which records it, or else looks on while one layer runs.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from typing import Any
+
+from mfu_agent.trainer.frameworks import megatron
+from mfu_agent.trainer.inspection.hooks import Watch
+from mfu_agent.trainer.inspection.modules import is_compiled
+from mfu_agent.trainer.inspection.precision.products import (
+    FLOAT32,
+    UnknownPrecisionError,
+    dtype_name,
+)
+
+# In Dynamo's record of the global state: the places of devices, and c10's codes for dtypes.
+_GUARD_DEVICES = {"cpu": 0, "cuda": 1}
+_GUARD_DTYPES = {5: "fp16", 6: FLOAT32, 15: "bf16"}
+
+
+class NotSeenYetError(UnknownPrecisionError):
+    """The next step will tell."""
+
+
+class AutocastReader:
+    def __init__(self) -> None:
+        self._seen = ""
+        self._watch: Watch | None = None
+        self._version_when_watched = 0
+
+    def precision(self, lineage: tuple[Any, ...]) -> str:
+        """What the last module of `lineage`, which has FP32 weights, computes in."""
+        found = _declared(lineage) or self._observed(lineage)
+        return fp32_or_tf32() if found == FLOAT32 else found
+
+    def close(self) -> None:
+        if self._watch is not None:
+            self._watch.remove()
+            self._watch = None
+
+    def _observed(self, lineage: tuple[Any, ...]) -> str:
+        weight = _weight(lineage[-1])
+        if is_compiled(lineage):
+            self.close()
+            found = _recorded_by_dynamo(lineage, weight.device.type) or self._seen
+            if not found:
+                raise UnknownPrecisionError("compiled code hides whether autocast is on")
+            return found
+        waited = self._watch is not None
+        if not waited:
+            self._watch = Watch(lineage[-1], self._look)
+            self._version_when_watched = weight._version
+        if self._seen:
+            return self._seen
+        if not waited:
+            raise NotSeenYetError("the next step will show whether autocast is on")
+        in_use = weight.grad is not None or weight._version != self._version_when_watched
+        if weight.is_cuda or in_use:
+            raise UnknownPrecisionError("no layer is called from Python, so autocast can't be seen")
+        return FLOAT32  # This copy of the model is not run: its dtype is all there is to see.
+
+    def _look(self, module: Any, *_: Any) -> None:
+        if module.training or sys.modules["torch"].is_grad_enabled():
+            weight = _weight(module)  # FSDP has by now swapped in what it computes with.
+            self._seen = _autocast_now(weight.device.type) or dtype_name(weight.dtype)
+            self.close()
+
+
+def _weight(module: Any) -> Any:
+    weight = getattr(module, "weight", None)
+    return next(module.parameters()) if weight is None else weight
+
+
+def _autocast_now(device: str) -> str:
+    torch = sys.modules["torch"]
+    if hasattr(torch, "get_autocast_dtype"):
+        is_on, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+    elif device == "cpu":  # torch before 2.4
+        is_on, dtype = torch.is_autocast_cpu_enabled(), torch.get_autocast_cpu_dtype()
+    else:
+        is_on, dtype = torch.is_autocast_enabled(), torch.get_autocast_gpu_dtype()
+    return dtype_name(dtype) if is_on else ""
+
+
+def _declared(lineage: tuple[Any, ...]) -> str:
+    """What Megatron, accelerate or FSDP has been set up to compute in, or ""."""
+    model = megatron.core_model(list(lineage[:1]))
+    if model is not None and getattr(model.config, "enable_autocast", False):
+        return dtype_name(model.config.autocast_dtype)
+    if model is not None:
+        # FP32 weights in a 16-bit model are Megatron-FSDP's masters, which it holds between steps.
+        built_in = dtype_name(model.config.params_dtype)
+        if built_in != FLOAT32 or megatron.arguments() is not None:
+            return built_in
+    for module in reversed(lineage):
+        policy = vars(module).get("mixed_precision")
+        if hasattr(module, "_get_fsdp_state"):
+            policy = getattr(module._get_fsdp_state(), "_mp_policy", None)
+        if (cast := dtype_name(getattr(policy, "param_dtype", None))) in ("bf16", "fp16"):
+            return cast
+        if "_original_forward" in vars(module):  # accelerate put its forward under autocast.
+            state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+            mode = getattr(state, "_shared_state", {}).get("_mixed_precision")
+            if mode in ("bf16", "fp16"):
+                return str(mode)
+    return _autocast_now(_weight(lineage[-1]).device.type)
+
+
+def _recorded_by_dynamo(lineage: tuple[Any, ...], device: str) -> str:
+    """The autocast state that a graph around this layer was compiled for, or "" if none shows."""
+    forwards = [getattr(type(module).forward, "__code__", None) for module in lineage]
+    try:
+        entries_of = sys.modules["torch._dynamo.eval_frame"]._debug_get_cache_entry_list
+        states = [
+            json.loads(text[text.index("{") :])
+            for code in filter(None, forwards)
+            for entry in entries_of(code)
+            for guard in entry.guard_manager.root.get_leaf_guards()
+            if type(guard).__name__ == "GLOBAL_STATE"
+            for text in guard.verbose_code_parts()
+        ]
+        place = _GUARD_DEVICES[device]
+        found = {
+            _GUARD_DTYPES[autocast["dtype"][place]] if autocast["enabled"][place] else FLOAT32
+            for autocast in (state["autocast_state"] for state in states if state["grad_mode"])
+        }
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return ""  # The record is private to torch, and older releases don't show it.
+    names = [name for code in filter(None, forwards) for name in (*code.co_names, code.co_name)]
+    if len(found) != 1 or (FLOAT32 in found and any("autocast" in name for name in names)):
+        return ""  # The model may enter autocast by itself, inside the graph.
+    return found.pop()
+
+
+def fp32_or_tf32() -> str:
+    matmul = sys.modules["torch"].backends.cuda.matmul
+    # Once the new setting has been used, reading the old one can raise.
+    setting = getattr(matmul, "fp32_precision", None)
+    allowed = matmul.allow_tf32 if setting is None else setting == "tf32"
+    return "tf32" if allowed and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0" else "fp32"

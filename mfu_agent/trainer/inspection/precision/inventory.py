@@ -1,0 +1,138 @@
+"""Lists a model's linear and attention modules once, so that a scan need not walk the model."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from mfu_agent.trainer.inspection.modules import Chunks, classes, walk
+from mfu_agent.trainer.inspection.precision import engine, storage, torchao
+from mfu_agent.trainer.inspection.precision.products import (
+    FLOAT32,
+    Products,
+    UnknownPrecisionError,
+    dtype_name,
+    uniform,
+)
+from mfu_agent.trainer.inspection.precision.weight_sums import EXPERTS, HEAD, LAYERS
+
+_NOT_PRODUCTS = frozenset({"Embedding", "EmbeddingBag", "_ConvNd", "LayerNorm"})
+_OTHER_TOWERS = ("vision", "visual", "audio")  # FLOPs are counted for the text model.
+
+
+class Site(NamedTuple):
+    """One module that multiplies by weights."""
+
+    module: weakref.ref[Any]
+    read: Callable[[Any], Products | None]
+    group: str
+    size: int  # Weights, before tensor parallelism splits them.
+    trained: bool
+
+
+class Inventory:
+    def __init__(self, chunks: list[Any], tensor_parallel_size: int) -> None:
+        self.sites: list[Site] = []
+        self.attention: list[weakref.ref[Any]] = []
+        self.uses_engine = False
+        self._tensor_parallel_size = tensor_parallel_size
+        self._in_fp32: list[tuple[bool, int, tuple[Any, ...]]] = []
+        weights, fused = {}, set()
+        for path, lineage in walk(chunks):
+            module = lineage[-1]
+            weights.update({id(w): w for w in module._parameters.values() if w is not None})
+            if any(word in name for name in path for word in _OTHER_TOWERS):
+                continue
+            layered = any(name.isdigit() for name in path)
+            group = EXPERTS if "experts" in path else LAYERS if layered else HEAD
+            for op in engine.hidden_ops(module) if classes(module, "megatron") else ():
+                self._add(op, engine.read_op, group, lineage)
+                fused.add(id(module))
+            replaced = len(lineage) > 1 and id(lineage[-2]) in fused
+            self._look_at(module, group, lineage, replaced)
+        if not any(site.group == LAYERS for site in self.sites):  # No numbered layers at all.
+            self.sites = [s._replace(group=LAYERS) if s.group == HEAD else s for s in self.sites]
+        self.quantized_weight_ratio = storage.quantized_ratio(weights.values())
+        largest = max(weights.values(), key=lambda weight: weight.numel(), default=None)
+        self.precision = "" if largest is None else dtype_name(largest.dtype)
+        self.is_real = largest is not None and not largest.is_meta
+        # An FP32 linear, from the root down: what happens to it stands for all of them.
+        self.witness = Chunks(max(self._in_fp32, key=lambda w: w[:2])[2] if self._in_fp32 else ())
+        self._in_fp32 = []
+
+    def _look_at(self, module: Any, group: str, lineage: tuple[Any, ...], replaced: bool) -> None:
+        names = classes(module, engine.PACKAGE)
+        if "DotProductAttention" in names:
+            self.attention.append(weakref.ref(module))
+            self.uses_engine = True
+        elif "BasicOperation" in names and names & engine.LINEAR_OPS:
+            self._add(module, engine.read_op, group, lineage)
+        elif "TransformerEngineBaseModule" in names and names & engine.LINEARS:
+            if not replaced or engine.read_linear(module):
+                self._add(module, engine.read_linear, group, lineage)
+        elif "Float8Linear" in classes(module, "torchao"):
+            self._add(module, _read_float8_linear, group, lineage)
+        elif "FusedOperation" not in names and _multiplies(module):
+            unread = torchao.unread_class(module, _matrices(module))
+            if unread or names or "FP8" in type(module).__name__.upper():
+                raise UnknownPrecisionError(f"{unread or type(module).__name__} has no reader")
+            self._add(module, _read_plain, group, lineage)
+        elif _matrices(module) and _weight_precision(module) == FLOAT32:
+            self._in_fp32.append((False, 0, lineage))  # For want of a linear.
+
+    def _add(self, module: Any, read: Any, group: str, lineage: tuple[Any, ...]) -> None:
+        self.uses_engine |= read in (engine.read_linear, engine.read_op)
+        matrices = _matrices(module)
+        split = max(self._tensor_parallel_size, getattr(module, "tp_size", None) or 1)
+        size = sum(
+            weight.numel() * (split if getattr(weight, "tensor_model_parallel", False) else 1)
+            for weight in matrices
+        )
+        if _features(module) and (not matrices or "Linear" in classes(module, "torch")):
+            size = _features(module)  # FSDP flattens weights, and 4-bit layers pack them.
+        trained = not matrices or any(weight.requires_grad for weight in matrices)
+        self.sites.append(Site(weakref.ref(module), read, group, size, trained))
+        if read is not engine.read_linear and _weight_precision(module) == FLOAT32:
+            # nn.MultiheadAttention uses its `out_proj` without calling it.
+            called = "NonDynamicallyQuantizableLinear" not in classes(module, "torch")
+            self._in_fp32.append((called and group == LAYERS, size * called, lineage))
+
+
+def _matrices(module: Any) -> list[Any]:
+    return [
+        weight
+        for name, weight in module._parameters.items()
+        if weight is not None and weight.ndim > 1 and "bias" not in name
+    ]
+
+
+def _features(module: Any) -> int:
+    inputs, outputs = vars(module).get("in_features"), vars(module).get("out_features")
+    return inputs * outputs if isinstance(inputs, int) and isinstance(outputs, int) else 0
+
+
+def _multiplies(module: Any) -> bool:
+    if classes(module, "torch") & _NOT_PRODUCTS or "Embedding" in type(module).__name__:
+        return False
+    if hasattr(module, "base_layer"):  # An adapter's wrapper repeats its layer's sizes.
+        return False
+    return bool(_matrices(module)) or (bool(_features(module)) and not module._modules)
+
+
+def _weight_precision(module: Any) -> str:
+    compute_dtype = vars(module).get("compute_dtype")  # bitsandbytes
+    if compute_dtype is not None:
+        return dtype_name(compute_dtype)
+    weight = module._parameters.get("weight")
+    if weight is None:
+        weight = next(iter(_matrices(module)), getattr(module, "weight", None))
+    return dtype_name(getattr(weight, "dtype", None))
+
+
+def _read_plain(module: Any) -> Products:
+    return uniform(_weight_precision(module))
+
+
+def _read_float8_linear(module: Any) -> Products:
+    return torchao.read_float8_linear(module, _weight_precision(module))

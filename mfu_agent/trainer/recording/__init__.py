@@ -1,0 +1,1 @@
+"""Records steps and phases, and hands them to the agent."""
