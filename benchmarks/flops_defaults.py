@@ -1,4 +1,4 @@
-"""Writes mfu_agent/flops/defaults.json from the installed transformers' config classes.
+"""Writes the FLOPs readers' defaults.json from the installed transformers' config classes.
 
 Run it after adding a family: python -m benchmarks.flops_defaults
 """
@@ -14,12 +14,12 @@ from typing import Any
 import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-import mfu_agent.flops
+import mfu_agent.flops.transformers
 from mfu_agent.flops.transformers.families import FAMILIES
 from mfu_agent.flops.transformers.family_keys import SYNONYMS
 
-PACKAGE = Path(mfu_agent.flops.__file__).parent
-READERS = ("families", "patterns", "stack", "recurrent", "gemma4", "huggingface")
+PACKAGE = Path(mfu_agent.flops.transformers.__file__).parent
+READERS = ("families", "patterns", "stack", "recurrent", "gemma4", "reader")
 HEAD_SIZES = ("head_dim", "d_kv", "kv_channels", "v_head_dim")
 
 

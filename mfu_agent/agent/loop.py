@@ -169,20 +169,13 @@ class Agent:
         return records
 
     def _read_gpu(self, now: float) -> pb.GpuReading:
-        clock_hz, board = self._sampler.reading(now)
-        if board.energy_joules is not None:
-            self._ledger.add_energy(board.energy_joules)
-        step_clock_hz, step_reasons = self._ledger.recent.mean()
-        return pb.GpuReading(
-            sm_clock_hertz=clock_hz,
-            step_clock_hertz=step_clock_hz,
-            step_reasons=step_reasons,
-            power_watts=board.power_watts,
-            power_limit_watts=board.power_limit_watts,
-            default_power_limit_watts=board.default_power_limit_watts,
-            temperature_celsius=board.temperature_celsius,
-            lost=self._sampler.lost,
-        )
+        reading, energy_joules = self._sampler.reading(now)
+        if energy_joules is not None:
+            self._ledger.add_energy(energy_joules)
+        step_clock_hz, reading.step_reasons = self._ledger.recent.mean()
+        if step_clock_hz is not None:
+            reading.step_clock_hertz = step_clock_hz
+        return reading
 
     def _identify(self) -> pb.Identity:
         job = self._job

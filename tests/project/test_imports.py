@@ -17,9 +17,10 @@ MAY_IMPORT = {
     "address": set(),
     "text": set(),
     "wire": set(),
-    "trainer": {"flops", *_SMALL},
+    "channel": set(),
+    "trainer": {"flops", "channel", *_SMALL},
     "integrations": {"trainer", *_SMALL},
-    "agent": {"wire", "devices", "trainer", *_SMALL},
+    "agent": {"wire", "devices", "channel", "trainer", *_SMALL},
     "aggregator": {"wire", "devices", *_SMALL},
 }
 STANDARD_LIBRARY_ONLY = ("flops", "devices", "trainer", "address", "text")

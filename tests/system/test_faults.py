@@ -16,7 +16,8 @@ from tests.support.programs import missing
 from tests.support.servers import Aggregator, Prometheus, findings
 from tests.support.trainers import MEASURABLE, Trainer, finish_all, start_job, tell_all
 
-HASTY = "mfu_agent.trainer.recording.recorder.SURVEY_SECONDS = 0.1"  # It looks for a dead agent that often.
+# The trainer looks for a dead agent that often.
+HASTY = "mfu_agent.trainer.recording.recorder.SURVEY_SECONDS = 0.1"
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from mfu_agent.agent.accounting.clocks import Sample
 from mfu_agent.agent.gpu.backend import Board, Gpu, GpuError, GpuHint, GpuInfo, GpuLostError
+from mfu_agent.wire import pb
 
 # NVML calls share a driver lock, and fast polling stalls its other users.
 CLOCK_PERIOD_SECONDS = 0.25
@@ -47,11 +48,20 @@ class Sampler:
     def take_samples(self) -> list[Sample]:
         return [self._samples.popleft() for _ in range(len(self._samples))]
 
-    def reading(self, now: float) -> tuple[float | None, Board]:
-        """The newest clock and board readings, unless they are stale."""
+    def reading(self, now: float) -> tuple[pb.GpuReading, float | None]:
+        """The newest readings, and the energy counter in joules. Stale ones are left out."""
         if now - self._answered > _STALE_SECONDS:
-            return None, Board()
-        return self._clock_hz or None, self._board
+            return pb.GpuReading(lost=self.lost), None
+        board = self._board
+        reading = pb.GpuReading(
+            sm_clock_hertz=self._clock_hz or None,
+            power_watts=board.power_watts,
+            power_limit_watts=board.power_limit_watts,
+            default_power_limit_watts=board.default_power_limit_watts,
+            temperature_celsius=board.temperature_celsius,
+            lost=self.lost,
+        )
+        return reading, board.energy_joules
 
     def problem(self, now: float) -> str:
         """Why there is no clock, or ""."""
