@@ -6,61 +6,76 @@ import json
 import math
 import os
 import re
+import reprlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from mfu_agent.devices.device import PRECISIONS, Device, Rate
+from mfu_agent.devices.device import MAX_CLOCK_MHZ, MIN_CLOCK_MHZ, PRECISIONS, Device, Rate
 
 DEVICES_VARIABLE = "MFU_AGENT_DEVICES"
 _ROW_KEYS = ("id", "names", "aliases", "sm_count", "boost_mhz", "tensor_cap_mhz", "rates", "note")
 _RATE_KEYS = ("flops_per_clock_per_sm", "boost_mhz", "datasheet_tflops", "source")
 _BRANDS = ("nvidia", "geforce", "tesla")
+_MAX_FILE_MB = 1
+_MIN_NUMBER, _MAX_NUMBER = 1e-6, 1e9  # Far beyond any device, and peaks stay finite.
 
 
 class Catalogue:
-    """Devices by name. Where two rows claim a name, the later one has it."""
+    """Devices by name. If two rows share a name, the later row wins."""
 
     def __init__(self, devices: Iterable[Device]) -> None:
         self.devices = tuple(devices)
-        self._by_driver_name = {_key(n): d for d in self.devices for n in d.names}
-        self._by_any_name = {_key(n): d for d in self.devices for n in (*d.names, d.id, *d.aliases)}
+        self._by_driver_name = {_normalized(n): d for d in self.devices for n in d.names}
+        self._by_any_name = {
+            _normalized(n): d for d in self.devices for n in (*d.names, d.id, *d.aliases)
+        }
 
     def find(self, driver_name: str) -> Device | None:
-        """The device that NVML or CUDA calls so. Never a near match: an A1000 is no A100."""
-        return self._by_driver_name.get(_key(driver_name))
+        """Looks up a name from NVML or CUDA. Only whole names match: an A1000 is not an A100."""
+        return self._by_driver_name.get(_normalized(driver_name))
 
     def resolve(self, text: str) -> Device | None:
-        """The device that a person means: a driver name, an id, or a short name like "h100"."""
-        return self._by_any_name.get(_key(text))
+        """Looks up a name from a user: a driver's name, an id, or an alias such as "h100"."""
+        return self._by_any_name.get(_normalized(text))
 
 
 def load_catalogue(user_file: str | os.PathLike[str] | None = None) -> Catalogue:
-    """The packaged devices, with those of `user_file` or MFU_AGENT_DEVICES laid over them.
+    """The packaged devices, added to or changed by `user_file` or MFU_AGENT_DEVICES.
 
     Raises ValueError, naming the file and the field, if the user's file is wrong.
     """
     packaged = json.loads(Path(__file__).with_name("catalogue.json").read_bytes())
-    rows = {_key(row["id"]): row for row in packaged["devices"]}
+    rows = {_normalized(row["id"]): row for row in packaged["devices"]}
     path = user_file or os.environ.get(DEVICES_VARIABLE, "").strip()
     try:
         for row in _read_user_rows(path) if path else ():
-            key = _key(row["id"])
+            key = _normalized(row["id"])
             rows[key] = _overlay(rows.pop(key, {"names": [row["id"]]}), row)
         return Catalogue(_device(row) for row in rows.values())
-    except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise ValueError(f"The device file {os.fspath(path)!r} can't be used: {cause}") from None
+    except OSError as error:
+        cause = error.strerror
+    except RecursionError:
+        cause = "it is nested too deeply"
+    except json.JSONDecodeError as error:
+        cause = f"it is not valid JSON: {error}"
+    except ValueError as error:
+        cause = str(error)
+    raise ValueError(f"The device file {os.fspath(path)!r} can't be used: {cause}")
 
 
-def _key(name: str) -> str:
+def _normalized(name: str) -> str:
     words = re.findall(r"[^\W_]+", name.lower())
     return "".join(word for word in words if word not in _BRANDS)
 
 
 def _read_user_rows(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
-    # Given bytes, json detects UTF-8 with a BOM, UTF-16 and UTF-32 by itself.
-    document = json.loads(Path(path).expanduser().read_bytes())
+    with open(os.path.expanduser(path), "rb") as file:
+        content = file.read(_MAX_FILE_MB * 2**20 + 1)
+    if len(content) > _MAX_FILE_MB * 2**20:
+        raise ValueError(f"it is over {_MAX_FILE_MB} MB")
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    document = json.loads(text, parse_int=float)  # Unlike int, float takes any number of digits.
     rows = document.get("devices") if isinstance(document, dict) else document
     if not isinstance(rows, list):
         raise ValueError('it must hold {"devices": [...]}')
@@ -92,10 +107,14 @@ def _number(row: Mapping[str, Any], key: str, where: str) -> float | None:
         number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError):
         number = math.nan
-    if not 0 < number < math.inf:
-        raise ValueError(f"{where}: {key} must be a positive number, not {value!r}")
-    if key.endswith("_mhz") and not 100 <= number <= 10_000:
-        raise ValueError(f"{where}: {key} must be in MHz, from 100 to 10000, not {value!r}")
+    shown = reprlib.repr(value)
+    if not number > 0:
+        raise ValueError(f"{where}: {key} must be a positive number, not {shown}")
+    if key.endswith("_mhz") and not MIN_CLOCK_MHZ <= number <= MAX_CLOCK_MHZ:
+        limits = f"from {MIN_CLOCK_MHZ} to {MAX_CLOCK_MHZ}"
+        raise ValueError(f"{where}: {key} must be in MHz, {limits}, not {shown}")
+    if not _MIN_NUMBER <= number <= _MAX_NUMBER:
+        raise ValueError(f"{where}: {key} is too {'large' if number > 1 else 'small'}: {shown}")
     return number
 
 

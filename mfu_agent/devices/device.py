@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8", "fp4")
+# A clock outside this range was probably given in GHz or Hz.
+MIN_CLOCK_MHZ, MAX_CLOCK_MHZ = 100, 10_000
 
 
 @dataclass(frozen=True)
@@ -14,7 +16,7 @@ class Rate:
 
     flops_per_clock_per_sm: float
     boost_hz: float
-    cap_hz: float | None
+    cap_hz: float | None  # Above this clock, the tensor cores get no faster.
     datasheet_tflops: float | None
     source: str
 
@@ -30,7 +32,7 @@ class Device:
 
     @property
     def sixteen_bit(self) -> str:
-        """The precision that FLOPs are converted to before they are added."""
+        """The precision that FLOPs of different precisions are converted to, to be summed."""
         return "bf16" if "bf16" in self.rates else "fp16"
 
     @property

@@ -1,4 +1,4 @@
-"""Loads a config.json as people save it."""
+"""Loads a config.json in any Unicode encoding, within limits on its size and nesting."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import json
 import os
 from typing import Any
 
-MAX_CONFIG_BYTES = 16 * 1024 * 1024
+_MAX_MB = 16
+_MAX_DEPTH = 32
+_MAX_DIGITS = 100
 
 
 def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -14,21 +16,36 @@ def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     name = os.path.expanduser(os.fspath(path))
     if os.path.isdir(name):
         name = os.path.join(name, "config.json")
-    too_large = ValueError(f"{name!r} is over 16 MB, so it is no config: give config.json.")
     try:
-        if os.path.getsize(name) > MAX_CONFIG_BYTES:
-            raise too_large
         with open(name, "rb") as file:
-            content = file.read(MAX_CONFIG_BYTES + 1)
+            content = file.read(_MAX_MB * 2**20 + 1)
     except OSError as error:
         raise ValueError(f"Can't read {name!r}: {error.strerror}.") from None
-    if len(content) > MAX_CONFIG_BYTES:
-        raise too_large
+    if len(content) > _MAX_MB * 2**20:
+        raise ValueError(f"{name!r} is over {_MAX_MB} MB: give the model's config.json instead.")
     try:
         text = content.decode(json.detect_encoding(content), errors="replace")
-        config = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        config = json.loads(text, parse_int=_parse_integer)
+        _check_depth(config)
+    except RecursionError:
+        raise ValueError(f"{name!r} is nested too deeply to be a model's config.") from None
+    except ValueError as error:
         raise ValueError(f"{name!r} is not valid JSON: {error}.") from None
     if not isinstance(config, dict):
-        raise ValueError(f"{name!r} holds no JSON object, so it is no config.")
+        raise ValueError(f"{name!r} holds no JSON object, so it is not a model's config.")
     return config
+
+
+def _parse_integer(digits: str) -> int:
+    if len(digits) > _MAX_DIGITS:
+        raise ValueError(f"a number has over {_MAX_DIGITS} digits")
+    return int(digits)
+
+
+def _check_depth(value: object, depth: int = 0) -> None:
+    """The parser accepts deeper nesting than the code that later copies or prints a config."""
+    if depth > _MAX_DEPTH:
+        raise RecursionError
+    if isinstance(value, (dict, list)):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, depth + 1)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 TOKEN_VARIABLE = "MFU_AGENT_TOKEN"
 HTTP_TOKEN_VARIABLE = "MFU_AGENT_HTTP_TOKEN"
+_MAX_TOKEN_LENGTH = 4096
+_MAX_FILE_MB = 4  # A bundle of all public certificate authorities is under 1 MB.
 
 
 @dataclass(frozen=True)
 class ClientCredentials:
-    """What an agent needs to be let in."""
+    """The token and TLS settings that an agent connects with."""
 
     token: str = field(default="", repr=False)
     tls: bool = False
@@ -42,7 +44,7 @@ def read_client_credentials(environ: Mapping[str, str]) -> ClientCredentials:
 
 
 def read_token(environ: Mapping[str, str], variable: str, path: str = "") -> str:
-    """The secret in the file at `path` or at $`variable`_FILE, else in $`variable`, else ""."""
+    """Reads a secret from `path`, $`variable`_FILE or $`variable`, the first that is set."""
     path = path or environ.get(f"{variable}_FILE", "").strip()
     if path:
         variable = f"{variable}_FILE"
@@ -51,8 +53,10 @@ def read_token(environ: Mapping[str, str], variable: str, path: str = "") -> str
             raise ValueError(f"The secret's file ({variable}) is empty.")
     else:
         token = environ.get(variable, "").strip()
-    if not (token.isascii() and token.isprintable()) or len(token) > 4096:
+    if not (token.isascii() and token.isprintable()):
         raise ValueError(f"The secret ({variable}) must be one line of printable ASCII.")
+    if len(token) > _MAX_TOKEN_LENGTH:
+        raise ValueError(f"The secret ({variable}) is over {_MAX_TOKEN_LENGTH} characters long.")
     return token
 
 
@@ -67,11 +71,14 @@ def read_pem(path: str, setting: str) -> bytes | None:
 
 def _read_text(path: str, setting: str) -> str:
     try:
-        data = Path(path).expanduser().read_bytes()
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(_MAX_FILE_MB * 2**20 + 1)
     except OSError as error:
         # The path is left out: it may be the secret itself, put in the wrong variable.
         raise ValueError(
             f"The file that {setting} names can't be read: {error.strerror}."
         ) from None
+    if len(data) > _MAX_FILE_MB * 2**20:
+        raise ValueError(f"The file that {setting} names is over {_MAX_FILE_MB} MB.")
     encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     return data.decode(encoding, "replace")
