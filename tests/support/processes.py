@@ -15,7 +15,7 @@ import psutil
 _LAUNCHER_PREFIXES = ("MFU_AGENT_", "SLURM_", "OMPI_", "TORCHELASTIC_", "KUBERNETES_", "MASTER_")
 _LAUNCHER_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_NAME")
 MFU_AGENT = (sys.executable, "-m", "mfu_agent")
-# Each worker's own, below the ephemeral range, so that no outgoing connection takes one meanwhile.
+# Each test worker has its own ports, below the range that outgoing connections take theirs from.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8
 _OWN_PORTS = range(20_000 + _WORKER, 32_000, 8)
 _ports = itertools.cycle(random.SystemRandom().sample(_OWN_PORTS, len(_OWN_PORTS)))
@@ -42,7 +42,7 @@ def free_port():
 
 
 def clean_environment(**extra):
-    """Ours, less what a launcher or a user may have set. Internal errors are raised."""
+    """The environment without any launcher's or user's settings. Internal errors are raised."""
     env = {
         name: value
         for name, value in os.environ.items()
@@ -55,19 +55,37 @@ def clean_environment(**extra):
 
 
 def is_running(process):
-    """Of a psutil.Process. A zombie has ended."""
+    """Whether a psutil.Process is alive. A zombie is not."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
 
 
+@contextlib.contextmanager
+def default_signals():
+    """Processes started inside this block get each signal's default action.
+
+    A script's `command &` ignores SIGINT and SIGQUIT, and nohup ignores SIGHUP. Children inherit an
+    ignored signal, but not a handler, so a handler that does nothing stands in for the time being.
+    """
+    usual = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM)
+    ignored = [number for number in usual if signal.getsignal(number) == signal.SIG_IGN]
+    for number in ignored:
+        signal.signal(number, lambda *_: None)
+    try:
+        yield
+    finally:
+        for number in ignored:
+            signal.signal(number, signal.SIG_IGN)
+
+
 class Process(subprocess.Popen):
-    """In a process group of its own, with its output in a file."""
+    """A child in a process group of its own, with its output in a file."""
 
     def __init__(self, command, log, env, cwd=None):
         self._log = log
-        with log.open("wb") as file:
+        with log.open("wb") as file, default_signals():
             super().__init__(
                 [str(word) for word in command],
                 env=clean_environment(**env),

@@ -9,7 +9,7 @@ import termios
 
 import pyte
 
-from tests.support.processes import clean_environment, wait_for
+from tests.support.processes import clean_environment, default_signals, wait_for
 
 # Opening its terminal makes that the new session's own, so that Ctrl-C is a signal.
 _BOOT = (
@@ -25,12 +25,13 @@ class Terminal:
         self._screen = pyte.Screen(columns, rows)
         self._stream = pyte.ByteStream(self._screen)
         self.written = b""
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _BOOT, *map(str, arguments)],
-            env=clean_environment(TERM="xterm", PYTHONUTF8=1, COLUMNS=None, LINES=None),
-            **dict.fromkeys(("stdin", "stdout", "stderr"), self._slave),
-            start_new_session=True,
-        )
+        with default_signals():
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, *map(str, arguments)],
+                env=clean_environment(TERM="xterm", PYTHONUTF8=1, COLUMNS=None, LINES=None),
+                **dict.fromkeys(("stdin", "stdout", "stderr"), self._slave),
+                start_new_session=True,
+            )
 
     @property
     def text(self):
