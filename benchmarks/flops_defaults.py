@@ -19,7 +19,7 @@ from mfu_agent.flops.transformers.families import FAMILIES
 from mfu_agent.flops.transformers.family_keys import SYNONYMS
 
 PACKAGE = Path(mfu_agent.flops.transformers.__file__).parent
-READERS = ("families", "patterns", "stack", "recurrent", "gemma4", "reader")
+READERS = ("families", "patterns", "layers", "recurrent", "gemma4", "reader")
 HEAD_SIZES = ("head_dim", "d_kv", "kv_channels", "v_head_dim")
 
 

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from mfu_agent.flops import ModelShape, UnsupportedModelError, read_model
+from mfu_agent.flops.config_file import load_config
 from mfu_agent.flops.errors import OwnCodeError
-from mfu_agent.flops.files import load_config
 from mfu_agent.flops.modules.weights import is_module, weights
 from mfu_agent.flops.sources import config_of, unwrap_model
 

@@ -74,8 +74,8 @@ def command(
     # The checks say it better than these logs. gRPC reads its variable as it is imported.
     logging.getLogger("mfu_agent").addHandler(logging.NullHandler())
     os.environ["GRPC_VERBOSITY"] = os.environ.get("MFU_AGENT_GRPC_VERBOSITY", "NONE")
+    from mfu_agent.cli.doctor_checks.aggregators import check_aggregators
     from mfu_agent.cli.doctor_checks.gpus import check_gpus
-    from mfu_agent.cli.doctor_checks.reach import check_aggregators
     from mfu_agent.cli.doctor_checks.software import check_software
     from mfu_agent.cli.doctor_checks.variables import check_variables
 

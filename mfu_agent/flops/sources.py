@@ -7,8 +7,8 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from mfu_agent.flops.config_file import load_config
 from mfu_agent.flops.errors import UnsupportedModelError
-from mfu_agent.flops.files import load_config
 from mfu_agent.flops.megatron.chunks import as_trained
 from mfu_agent.flops.megatron.reader import megatron_settings, read_megatron
 from mfu_agent.flops.modules.reader import module_recompute, read_module

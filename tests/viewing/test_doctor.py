@@ -7,7 +7,7 @@ import socket
 import pytest
 import trustme
 
-from mfu_agent.cli.doctor_checks.reach import check_aggregators
+from mfu_agent.cli.doctor_checks.aggregators import check_aggregators
 from mfu_agent.cli.doctor_checks.variables import known_variables
 from tests.support.processes import MFU_AGENT, free_port
 from tests.support.programs import ROOT

@@ -11,7 +11,7 @@ from mfu_agent.flops.keys import Keys, shown, whole_number
 from mfu_agent.flops.shape import Layer, Matmul, Stage
 from mfu_agent.flops.transformers.family import FULL
 from mfu_agent.flops.transformers.family_keys import FamilyKeys
-from mfu_agent.flops.transformers.stack import attention_mask, mixer_kinds
+from mfu_agent.flops.transformers.layers import attention_mask, mixer_kinds
 
 
 def gemma4_layers(keys: FamilyKeys) -> list[Layer]:

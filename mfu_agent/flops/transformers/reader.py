@@ -18,7 +18,7 @@ from mfu_agent.flops.transformers.architectures import (
 from mfu_agent.flops.transformers.families import FAMILIES, SAME_AS
 from mfu_agent.flops.transformers.family_keys import FamilyKeys, transformers_defaults
 from mfu_agent.flops.transformers.gemma4 import gemma4_layers
-from mfu_agent.flops.transformers.stack import head_size, stack_layers
+from mfu_agent.flops.transformers.layers import head_size, stack_layers
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
 _GPT2_SIZES = {"n_embd", "n_layer", "n_head", "vocab_size"}
