@@ -18,7 +18,7 @@ SEEDS = range(5, 11)  # none that the tests use
 
 def kind(model_type: str) -> str:
     family = FAMILIES[model_type]
-    keys = FamilyKeys({}, model_type, family, is_diff=True)
+    keys = FamilyKeys({}, model_type, family, is_nested=True)
     if family.layout in ("encoder", "encoder_decoder"):
         return "Encoders" if family.layout == "encoder" else "Encoder-decoders"
     if family.recurrent:
@@ -29,7 +29,7 @@ def kind(model_type: str) -> str:
 
 
 def worst_error(model_type: str) -> float:
-    """Of the FLOPs, and of each attention's count of unmasked pairs."""
+    """The largest relative error, in total FLOPs or in any layer's unmasked pairs."""
     worst = 0.0
     for seed in SEEDS:
         config, truth, *counts = compare(model_type, random.Random(f"{model_type}{seed}"))

@@ -43,7 +43,7 @@ def family_entry(model_type: str, wanted: set[str]) -> dict[str, Any]:
         if field in defaults and alias not in defaults:
             aliases.setdefault(field, []).append(alias)
     entry: dict[str, Any] = {"defaults": defaults, "aliases": aliases}
-    # Where the class takes a null head size, it means hidden / heads. Elsewhere it means nothing.
+    # Where the class takes a null head size, it means hidden / heads. Others ignore a null.
     never_null = [
         field.name
         for field in dataclasses.fields(config_class)

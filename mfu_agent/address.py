@@ -1,4 +1,4 @@
-"""Reads and writes HOST:PORT, for IPv4, IPv6 and names alike."""
+"""Parses and formats HOST:PORT, where the host is a name, or an IPv4 or IPv6 address."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ HTTP_PORT = 9471
 
 
 def split_address(text: str, default_port: int = GRPC_PORT) -> tuple[str, int]:
-    """The host, without brackets, and the port. Raises ValueError with a "must be ..." phrase."""
+    """Returns the host, without brackets, and the port. A ValueError starts with "must be"."""
     text = text.strip().removeprefix("dns:///")
     if text.startswith("["):
         host, _, rest = text[1:].partition("]")
@@ -35,5 +35,5 @@ def split_addresses(text: str) -> list[str]:
 
 
 def is_loopback(host: str) -> bool:
-    digits = host.replace(".", "").isdigit()
-    return host in ("localhost", "::1") or (digits and host.startswith("127."))
+    is_numeric = host.replace(".", "").isdigit()
+    return host in ("localhost", "::1") or (is_numeric and host.startswith("127."))

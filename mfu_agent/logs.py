@@ -1,4 +1,4 @@
-"""Sets up logging in our own processes. Whatever a line quotes, it stays one line of text."""
+"""Sets up logging in our own processes. Control characters in messages are escaped."""
 
 from __future__ import annotations
 
@@ -19,5 +19,5 @@ def log_to_stderr(line_format: str, level: int) -> logging.Handler:
     logger.addHandler(handler)
     logger.setLevel(level)
     logger.propagate = False
-    logging.raiseExceptions = False  # The job's stderr may close before we do.
+    logging.raiseExceptions = False  # The job's stderr may close before this process ends.
     return handler

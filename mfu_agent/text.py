@@ -1,8 +1,8 @@
-"""Makes other people's text safe to show in a log or a terminal."""
+"""Makes untrusted text safe to show in a log or a terminal."""
 
 
 def printable(text: str) -> str:
-    """`text` with newlines, escape codes and other control characters spelled out."""
+    """Escapes newlines, terminal codes and other control characters."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -10,9 +10,10 @@ from typing import Any
 
 from mfu_agent.calculator.shape_finder import ShapeFinder, load_source
 from mfu_agent.devices import PRECISIONS, load_catalogue
+from mfu_agent.devices.device import MAX_CLOCK_MHZ, MIN_CLOCK_MHZ
 from mfu_agent.flops import StepCounter, UnsupportedModelError
 from mfu_agent.flops.counter import check_convention
-from mfu_agent.flops.keys import shown, whole_number
+from mfu_agent.flops.keys import positive_number, shown, whole_number
 from mfu_agent.flops.sources import unwrap_model
 
 _UNITS = {"B": 1e9, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
@@ -29,7 +30,7 @@ def get_device_flops(
 ) -> float:
     """A device's dense peak FLOP/s in `unit`, or infinity if it is unknown.
 
-    With no name, torch's current device. `precision` is 16-bit and the clock is boost unless given.
+    The defaults are torch's current device, its 16-bit precision and its boost clock.
     """
     scale = _UNITS.get(str(unit).upper())
     if scale is None:
@@ -42,7 +43,7 @@ def get_device_flops(
 
 def device_peak(name: str | None, precision: str | None, clock_mhz: float | None) -> float:
     """Peak FLOP/s. Raises LookupError, with the reason, if it is not known."""
-    _check_conditions(precision, clock_mhz)
+    _check_precision_and_clock(precision, clock_mhz)
     name = _current_device() if name is None else str(name)
     if _registered_key(name) in _registered_tflops:
         return _registered_tflops[_registered_key(name)] * 1e12
@@ -59,7 +60,7 @@ def device_peak(name: str | None, precision: str | None, clock_mhz: float | None
 class AutoMFU:
     """MFU of a model on a device: `AutoMFU(config)((batch, seq_len), seconds, world_size)`.
 
-    `peak_tflops`, like a registered peak, is taken as it is, whatever the precision and the clock.
+    `peak_tflops` and registered peaks are not adjusted for the precision or the clock.
     """
 
     def __init__(
@@ -74,7 +75,7 @@ class AutoMFU:
         trust_remote_code: bool = False,
     ) -> None:
         check_convention(attention)
-        _check_conditions(precision, clock_mhz)
+        _check_precision_and_clock(precision, clock_mhz)
         source = load_source(config, trust_remote_code=trust_remote_code)
         core = unwrap_model(source)
         self.config = getattr(core, "config", core)
@@ -82,30 +83,31 @@ class AutoMFU:
         self.reason: str | None = None  # why the last call gave None
         self._finder = ShapeFinder(source, attention, trust_remote_code=trust_remote_code)
         self._counter: StepCounter | None = None
-        self._told: set[str] = set()
-        self._no_peak = ""
+        self._warned_reasons: set[str] = set()
+        self._no_peak_reason = ""
         self.reference_mfu = math.inf  # NeMo's name for the peak in TFLOP/s
         if peak_tflops is not None:
-            self.reference_mfu = _positive("peak_tflops", peak_tflops)
+            self.reference_mfu = positive_number("peak_tflops", peak_tflops)
             return
         try:
             self.reference_mfu = device_peak(device, precision, clock_mhz) / 1e12
         except LookupError as error:
-            self._no_peak = f"{error}: pass peak_tflops, or see `mfu-agent devices`."
-            self._give_up(self._no_peak)
+            self._no_peak_reason = f"{error}: pass peak_tflops, or see `mfu-agent devices`."
+            self._explain_no_result(self._no_peak_reason)
 
     @classmethod
     def register_device(cls, device: str, peak_tflops: float) -> None:
         """Adds or overrides a device's peak, for calculators made after this in this process."""
-        _registered_tflops[_registered_key(str(device))] = _positive("peak_tflops", peak_tflops)
+        peak = positive_number("peak_tflops", peak_tflops)
+        _registered_tflops[_registered_key(str(device))] = peak
 
     @classmethod
     def from_config(
         cls, config_or_path_or_model: object, device: str | None = "h100", **kwargs: Any
     ) -> AutoMFU:
         """From a config, a model, a path or a hub id. Other keywords go to `AutoConfig`."""
-        ours = ("precision", "clock_mhz", "peak_tflops", "attention")
-        settings = {key: kwargs.pop(key) for key in ours if key in kwargs}
+        own_keywords = ("precision", "clock_mhz", "peak_tflops", "attention")
+        settings = {key: kwargs.pop(key) for key in own_keywords if key in kwargs}
         trusted = bool(kwargs.get("trust_remote_code"))
         source = load_source(config_or_path_or_model, **kwargs)
         return cls(source, device, trust_remote_code=trusted, **settings)
@@ -126,13 +128,13 @@ class AutoMFU:
         seq_lens: Iterable[int] | None = None,
     ) -> float | None:
         """MFU in percent for a global batch that took `time_delta` seconds, or None."""
-        seconds = _positive("time_delta", time_delta)
+        seconds = positive_number("time_delta", time_delta)
         devices = whole_number("world_size", world_size)
         flops = self.get_flops(input_ids_or_tensor, seq_lens=seq_lens)
         if flops is None:
             return None
         if math.isinf(self.reference_mfu):
-            self._give_up(self._no_peak)
+            self._explain_no_result(self._no_peak_reason)
             return None
         return 100 * flops / (seconds * devices * self.reference_mfu * 1e12)
 
@@ -150,7 +152,7 @@ class AutoMFU:
         try:
             shape = self._finder.shape(max(lengths or [seq_len]) or 1)
         except UnsupportedModelError as error:
-            self._give_up(str(error))
+            self._explain_no_result(str(error))
             return None
         if self._counter is None or self._counter.shape is not shape:
             self._counter = StepCounter(shape, self.attention)
@@ -164,13 +166,13 @@ class AutoMFU:
     @property
     def notes(self) -> tuple[str, ...]:
         """What the count covers or assumes, such as "text part only"."""
-        shape = self._counter.shape if self._counter else self._finder.read
+        shape = self._counter.shape if self._counter else self._finder.read_result
         return getattr(shape, "notes", ())
 
-    def _give_up(self, reason: str) -> None:
+    def _explain_no_result(self, reason: str) -> None:
         self.reason = reason
-        if reason not in self._told:
-            self._told.add(reason)
+        if reason not in self._warned_reasons:
+            self._warned_reasons.add(reason)
             warnings.warn(f"AutoMFU has no answer. {reason}", stacklevel=3)
 
 
@@ -194,27 +196,20 @@ def _document_lengths(seq_lens: Any, capacity: int) -> list[int]:
     return lengths
 
 
-def _check_conditions(precision: str | None, clock_mhz: float | None) -> None:
+def _check_precision_and_clock(precision: str | None, clock_mhz: float | None) -> None:
     if precision is not None and precision not in PRECISIONS:
         raise ValueError(
             f"precision must be one of {', '.join(PRECISIONS)}, not {shown(precision)}."
         )
-    if clock_mhz is not None and not 100 <= _positive("clock_mhz", clock_mhz) <= 10_000:
-        raise ValueError(f"clock_mhz must be in MHz, from 100 to 10000, not {shown(clock_mhz)}.")
-
-
-def _positive(name: str, value: Any) -> float:
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not 0 < number < math.inf:
-        raise ValueError(f"{name} must be a positive number, not {shown(value)}.")
-    return number
+    if clock_mhz is None:
+        return
+    if not MIN_CLOCK_MHZ <= positive_number("clock_mhz", clock_mhz) <= MAX_CLOCK_MHZ:
+        limits = f"from {MIN_CLOCK_MHZ} to {MAX_CLOCK_MHZ}"
+        raise ValueError(f"clock_mhz must be in MHz, {limits}, not {shown(clock_mhz)}.")
 
 
 def _registered_key(name: str) -> str:
-    """One key for all of a catalogued device's names."""
+    """Maps all names of a device in the catalogue to the same key."""
     device = load_catalogue().resolve(name)
     return device.id if device else " ".join(name.lower().split()).removeprefix("nvidia ")
 

@@ -1,4 +1,4 @@
-"""Finds a model's shape offline: by a reader, else by a trace, from the hub if need be."""
+"""Loads a model's config from a file or the hub, and reads its shape or else traces the model."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def load_source(source: object, **options: Any) -> object:
     options.setdefault("trust_remote_code", False)  # left unset, transformers asks on stdin
     is_id = isinstance(source, str) and _HUB_ID.fullmatch(name) and not name.endswith(".json")
     overrides = {key: value for key, value in options.items() if key not in _LOADING_OPTIONS}
-    plain = None  # The file as we read it, unless its own code is to.
+    plain = None  # The file's keys, unless the model's own code must load them.
     if os.path.exists(name) or not is_id:
         config = load_config(os.path.join(name, options.get("subfolder") or "").rstrip("/") or name)
         if not (options["trust_remote_code"] and "auto_map" in config):
@@ -40,13 +40,13 @@ def load_source(source: object, **options: Any) -> object:
                 return config
             plain = config | overrides
             with contextlib.suppress(UnsupportedModelError):
-                read_model(plain)  # transformers would fill a missing key in silence
+                read_model(plain)  # Reports a missing key, which transformers would fill in.
     if importlib.util.find_spec("transformers") is None:
         need = "those options need" if os.path.exists(name) else "no such file; a hub id needs"
         raise ValueError(f"{name!r}: {need} transformers, which is not installed.")
     try:
         return _from_transformers(name, options, overrides)
-    except ValueError:  # transformers takes no BOM, and no quoted number
+    except ValueError:  # transformers rejects a BOM and quoted numbers.
         if plain is None:
             raise
         return plain
@@ -58,7 +58,7 @@ def _from_transformers(name: str, options: dict[str, Any], overrides: dict[str, 
     try:
         try:
             return transformers.AutoConfig.from_pretrained(name, **options)
-        except ValueError:  # an unknown type, or one with its own code: its keys may be enough
+        except ValueError:  # The type is unknown or has its own code. Its keys may still do.
             return transformers.PretrainedConfig.get_config_dict(name, **options)[0] | overrides
     except Exception as error:  # transformers, the hub client and its HTTP library raise their own
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
@@ -74,26 +74,26 @@ class ShapeFinder:
         self._attention = attention
         self._trust_remote_code = trust_remote_code
         self._traces: dict[int, ModelShape | UnsupportedModelError] = {}
-        self.read: ModelShape | UnsupportedModelError
+        self.read_result: ModelShape | UnsupportedModelError
         try:
-            self.read = read_model(source)
+            self.read_result = read_model(source)
         except UnsupportedModelError as error:
-            self.read = error
+            self.read_result = error
 
     def shape(self, seq_len: int) -> ModelShape:
         """Raises UnsupportedModelError, with the reason, if there is no answer."""
-        found = self.read
+        found = self.read_result
         if isinstance(found, UnsupportedModelError):
             # One trace serves all lengths up to the next power of two.
             bucket = max(_SHORTEST_TRACE, 1 << (seq_len - 1).bit_length())
             if bucket not in self._traces:
-                self._traces[bucket] = self._trace(found, bucket)
+                self._traces[bucket] = self._try_trace(found, bucket)
             found = self._traces[bucket]
         if isinstance(found, UnsupportedModelError):
             raise found.with_traceback(None)
         return found
 
-    def _trace(
+    def _try_trace(
         self, refusal: UnsupportedModelError, seq_len: int
     ) -> ModelShape | UnsupportedModelError:
         if not refusal.traceable or not config_of(self._core).get("model_type"):
@@ -104,17 +104,16 @@ class ShapeFinder:
                 "pass the model, or trust_remote_code if it ships with the config."
             )
         try:
-            return self._traced(seq_len)
+            return self._trace(seq_len)
         except UnsupportedModelError as error:
-            return UnsupportedModelError(
-                f"{refusal.reason}, and it can't be traced: {error.reason}."
-            )
+            reason = f"{refusal.reason}, and it can't be traced: {error.reason}."
+            return UnsupportedModelError(reason)
 
     def _has_own_code(self) -> bool:
         names_a_model = "AutoModelFor" in str(config_of(self._core).get("auto_map"))
         return is_module(self._core) or (self._trust_remote_code and names_a_model)
 
-    def _traced(self, seq_len: int) -> ModelShape:
+    def _trace(self, seq_len: int) -> ModelShape:
         try:
             from mfu_agent.calculator.tracing.trace import trace_shape
         except ImportError as error:

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from mfu_agent.flops.keys import whole_number
+from mfu_agent.flops.keys import round_up, whole_number
 from mfu_agent.flops.shape import Matmul, ModelShape
 
 # The kernel picks its tile, so this is an estimate: the smallest tile that large GEMMs commonly
@@ -14,7 +14,7 @@ from mfu_agent.flops.shape import Matmul, ModelShape
 TILE = {"M": 64, "N": 64, "K": 32}
 # The multiple that a dimension must be for the precision's fast kernels.
 ALIGNMENT = {"fp32": 1, "tf32": 4, "fp16": 8, "bf16": 8, "fp8": 16, "mxfp8": 32, "fp4": 32}
-_WORTH_NAMING = 0.02  # padding, as a share of the dimension
+_MIN_REPORTED_PADDING = 0.02  # as a share of the dimension
 _KEPT_IN_16_BITS = ("router", "shared_expert_gate", "logits", "adapters", "classifier")
 
 
@@ -36,9 +36,7 @@ class Gemm:
 
     @property
     def padded_operations(self) -> int:
-        return 2 * math.prod(
-            _round_up(size, TILE[name]) for name, size in self._dimensions().items()
-        )
+        return 2 * math.prod(round_up(n, TILE[name]) for name, n in self._dimensions().items())
 
     def problems(self, precision: str = "bf16") -> list[str]:
         """A sentence for each badly shaped dimension."""
@@ -47,13 +45,13 @@ class Gemm:
         step = ALIGNMENT[precision]
         found = []
         for name, size in self._dimensions().items():
-            padded = _round_up(size, TILE[name])
+            padded = round_up(size, TILE[name])
             if size % step:
                 found.append(
                     f"{name}={size} is not a multiple of {step}, which breaks "
-                    f"{precision.upper()} alignment: use {_round_up(size, step)}"
+                    f"{precision.upper()} alignment: use {round_up(size, step)}"
                 )
-            elif padded > size * (1 + _WORTH_NAMING):
+            elif padded > size * (1 + _MIN_REPORTED_PADDING):
                 found.append(f"{name}={size} is padded to {padded} (+{padded / size - 1:.0%})")
         return found
 
@@ -88,8 +86,8 @@ def model_gemms(
                 problems.append(f"{sizes[part.split]} does not divide by TP={tensor_parallel}")
             sizes[part.split] = -(-sizes[part.split] // tensor_parallel)
         gemm = Gemm(math.ceil(tokens * part.uses / part.copies), sizes["outputs"], sizes["inputs"])
-        low = part.component not in _KEPT_IN_16_BITS
-        problems += gemm.problems(precision if low or ALIGNMENT.get(precision, 0) < 16 else "bf16")
+        stays_16_bit = part.component in _KEPT_IN_16_BITS and ALIGNMENT.get(precision, 0) >= 16
+        problems += gemm.problems("bf16" if stays_16_bit else precision)
         if part.copies > 1:  # an expert's rows vary with the routing, and are padded by the trainer
             problems = [problem for problem in problems if not problem.startswith("M=")]
         if part.component in ("router", "shared_expert_gate"):  # too small to matter
@@ -97,7 +95,3 @@ def model_gemms(
         name = part.component if part.name == part.component else f"{part.component}.{part.name}"
         counts[name, gemm, tuple(problems)] += layers * part.copies
     return [ModelGemm(name, gemm, n, problems) for (name, gemm, problems), n in counts.items()]
-
-
-def _round_up(size: int, step: int) -> int:
-    return -(-size // step) * step

@@ -31,7 +31,7 @@ _SECONDS = click.FloatRange(0, 3600, min_open=True)
 
 
 @click.command("doctor")
-@click.option("--address", metavar="HOST:PORT", help="Try this in place of MFU_AGENT_ADDRESS.")
+@click.option("--address", metavar="HOST:PORT", help="Check this in place of MFU_AGENT_ADDRESS.")
 @click.option(
     "--timeout",
     type=_SECONDS,
@@ -42,7 +42,7 @@ _SECONDS = click.FloatRange(0, 3600, min_open=True)
 @click.option("--measure", is_flag=True, help="Also run matrix products. It needs PyTorch.")
 @click.option("--device", help="What to measure: cpu or cuda:N.  [default: cuda:0, or cpu]")
 @click.option(
-    "--seconds", type=_SECONDS, default=5.0, show_default=True, help="To measure each precision."
+    "--seconds", type=_SECONDS, default=5.0, show_default=True, help="Time for each precision."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the checks as JSON.")
 def command(
@@ -71,7 +71,7 @@ def command(
         raise click.BadParameter(f"{address!r} {error}", param_hint="--address") from None
     if device and not measure:
         raise click.UsageError("--device needs --measure.")
-    # The checks say it better than these logs. gRPC reads its variable as it is imported.
+    # The checks report every problem, so logs are silenced. gRPC reads its variable on import.
     logging.getLogger("mfu_agent").addHandler(logging.NullHandler())
     os.environ["GRPC_VERBOSITY"] = os.environ.get("MFU_AGENT_GRPC_VERBOSITY", "NONE")
     from mfu_agent.cli.doctor_checks.aggregators import check_aggregators
@@ -79,62 +79,62 @@ def command(
     from mfu_agent.cli.doctor_checks.software import check_software
     from mfu_agent.cli.doctor_checks.variables import check_variables
 
-    report, given = _Report(as_json), read_environment()[0]
+    report = _Report(as_json)
+    options, _ = read_environment()
     report.add("software", check_software())
     report.add("variables", check_variables())
     try:
         catalogue = load_catalogue()
-    except ValueError:  # That has been said. The GPUs are held to the packaged rows.
+    except ValueError:  # check_variables has reported the file. Use the packaged devices.
         del os.environ[DEVICES_VARIABLE]
         catalogue = load_catalogue()
-    report.add("gpus", check_gpus(os.environ, catalogue, "peak_tflops" in given, timeout))
+    report.add("gpus", check_gpus(os.environ, catalogue, "peak_tflops" in options, timeout))
     report.add("aggregator", check_aggregators(addresses, timeout))
     if measure:
-        _measure(report, device, seconds, given)
+        report.add("measurement", _measure(report, device, seconds, options))
     sys.exit(report.finish())
 
 
-def _measure(report: _Report, device: str | None, seconds: float, given: Mapping[str, Any]) -> None:
+def _measure(
+    report: _Report, device: str | None, seconds: float, options: Mapping[str, Any]
+) -> list[Check]:
+    """Adds the measurements to the report, and returns the checks that follow from them."""
     from mfu_agent.cli.doctor_checks.matmuls import Matmuls
     from mfu_agent.cli.doctor_checks.measure import MeasureError, isolate_environment, measure
     from mfu_agent.cli.doctor_checks.verdict import judge, round_peak, suggest_peak
 
-    def give_up(message: str, remedy: str) -> None:
-        report.add("measurement", [fail(message, remedy)])
-
     isolate_environment()
-    warnings.simplefilter("ignore")  # torch's, such as about NumPy.
+    warnings.simplefilter("ignore")  # torch warns of unrelated things, such as a missing NumPy.
     try:
         import torch
     except (ImportError, OSError) as error:
-        return give_up(f"PyTorch can't be imported: {error}.", "pip install torch")
+        return [fail(f"PyTorch can't be imported: {error}.", "pip install torch")]
     try:
         matmuls = Matmuls(torch, device)
     except (ValueError, RuntimeError) as error:
-        return give_up(f"{device or 'cuda:0'} can't be used: {error}.", "Choose with --device.")
+        return [fail(f"{device or 'cuda:0'} can't be used: {error}.", "Choose with --device.")]
     why = "" if matmuls.on_gpu or device else f", since PyTorch {torch.__version__} sees no GPU"
     report.add("measurement", [ok(f"Running on {matmuls.name}{why}")])
 
-    console = Console(stderr=True)
     columns = ("{task.description}", BarColumn(), TaskProgressColumn())
     try:
-        # No thread redraws it, since one would take time from the steps.
-        with Progress(*columns, console=console, auto_refresh=False) as bar:
+        # auto_refresh would start a thread, which would take time from the measured steps.
+        with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
             task = bar.add_task("", total=1.0)
 
             def show(precision: str, done: float) -> None:
                 text = f"{' ' * _INDENT}{precision.upper():4}"
                 bar.update(task, description=text, completed=done, refresh=True)
 
-            results = measure(matmuls, seconds, given.get("peak_tflops"), show)
+            results = measure(matmuls, seconds, options.get("peak_tflops"), show)
             show("all", 1.0)
     except MeasureError as error:
-        return give_up(f"{error}.", "Run a job here, whose log will give the agent's own reason.")
+        return [fail(f"{error}.", "Run a job here, whose log will give the agent's own reason.")]
     except RuntimeError as error:
-        return give_up(f"The device failed under load: {error}", "Look for Xid errors in `dmesg`.")
-    best = suggest_peak(results, given)
+        return [fail(f"The device failed under load: {error}", "Look for Xid errors in `dmesg`.")]
+    best = suggest_peak(results, options)
     report.add_measurements(results, round_peak(best) if best else None)
-    report.add("measurement", judge(results, given))
+    return list(judge(results, options))
 
 
 class _Report:
@@ -176,15 +176,16 @@ class _Report:
             self._print(line, Text())
 
     def finish(self) -> int:
-        """The exit status."""
+        """Prints the summary, and returns the exit status."""
         statuses = [check["status"] for check in self._checks]
-        failures, cautions = statuses.count("fail"), statuses.count("warn")
+        failures, warning_count = statuses.count("fail"), statuses.count("warn")
         if self._as_json:
             document = {"ok": not failures, "checks": self._checks, **self._measured}
             click.echo(json.dumps(document, indent=2))
-        tally = f"{cells.count(failures, 'problem')}, {cells.count(cautions, 'warning')}."
+        summary = f"{cells.count(failures, 'problem')}, {cells.count(warning_count, 'warning')}."
         self._print(Text())
-        self._print(Text(tally, _STYLES["fail" if failures else "warn" if cautions else "ok"]))
+        worst = "fail" if failures else "warn" if warning_count else "ok"
+        self._print(Text(summary, _STYLES[worst]))
         return int(failures > 0)
 
     def _print(self, text: Text, margin: Text | None = None) -> None:

@@ -24,7 +24,7 @@ from mfu_agent.flops import (
 from mfu_agent.text import printable
 
 
-class _Positive(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+class _PositiveNumber(click.ParamType):  # type: ignore[type-arg, unused-ignore]
     name = "number"
 
     def convert(self, value: Any, param: Any, ctx: click.Context | None) -> float:
@@ -54,14 +54,14 @@ _COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
 )
 @click.option("--device", metavar="NAME", help="A GPU from `mfu-agent devices`, such as h100.")
 @click.option("--gpus", **_COUNT, help="GPUs in the job.")
-@click.option("--tokens-per-second", type=_Positive(), help="Throughput of the whole job.")
-@click.option("--clock-mhz", type=_Positive(), help="SM clock.  [default: boost]")
+@click.option("--tokens-per-second", type=_PositiveNumber(), help="Throughput of the whole job.")
+@click.option("--clock-mhz", type=_PositiveNumber(), help="SM clock.  [default: boost]")
 @click.option(
     "--precision",
     type=click.Choice([*PRECISIONS, "mxfp8"], case_sensitive=False),
     help="For the peak and for alignment.  [default: 16-bit]",
 )
-@click.option("--peak-tflops", type=_Positive(), help="One GPU's peak, in place of --device.")
+@click.option("--peak-tflops", type=_PositiveNumber(), help="One GPU's peak, in place of --device.")
 @click.option("--tp", **_COUNT, help="Tensor-parallel size: estimate tile padding under it.")
 @click.option("--micro-batch", **_COUNT, help="Sequences a microbatch: estimate tile padding.")
 @click.option(
@@ -86,7 +86,9 @@ def command(
     """
     try:
         if gemm and model is None:
-            report = _gemm_report(Gemm(*gemm), options["precision"] or "bf16")
+            product, precision = Gemm(*gemm), options["precision"] or "bf16"
+            report = _gemm_sizes(product)
+            report |= {"precision": precision, "problems": product.problems(precision)}
         elif model is not None and not gemm:
             report = _model_report(model, options)
         else:
@@ -97,10 +99,6 @@ def command(
         click.echo(json.dumps(report, indent=2))
     else:
         click.echo("\n".join(map(printable, gemm_lines(report) if gemm else model_lines(report))))
-
-
-def _gemm_report(gemm: Gemm, precision: str) -> dict[str, Any]:
-    return {**_gemm_sizes(gemm), "precision": precision, "problems": gemm.problems(precision)}
 
 
 def _gemm_sizes(gemm: Gemm) -> dict[str, Any]:
@@ -116,7 +114,7 @@ def _model_report(model: str, options: dict[str, Any]) -> dict[str, Any]:
     attention, trusted = options["attention"], options["trust_remote_code"]
     source = load_source(model, trust_remote_code=trusted)
     finder = ShapeFinder(source, attention, trust_remote_code=trusted)
-    seq_len = options["seq_len"] or getattr(finder.read, "seq_len", None)
+    seq_len = options["seq_len"] or getattr(finder.read_result, "seq_len", None)
     if seq_len is None:
         raise click.UsageError("Give --seq-len: attention's cost depends on the training length.")
     shape = finder.shape(seq_len)

@@ -10,7 +10,7 @@ from mfu_agent.address import split_address
 
 
 class Address(click.ParamType):  # type: ignore[type-arg,unused-ignore]
-    """HOST:PORT, as a host and a port."""
+    """Parses HOST:PORT into a host and a port."""
 
     name = "HOST:PORT"
 

@@ -22,15 +22,15 @@ from mfu_agent.wire.credentials import read_client_credentials
     default=f"127.0.0.1:{GRPC_PORT}",
     help="The aggregator, or its shards with commas between.",
 )
-@click.option("--ranks", type=click.IntRange(1), default=64, help="Each has its own connection.")
+@click.option("--ranks", type=click.IntRange(1), default=64, help="Ranks to simulate.")
 @click.option("--seconds", type=click.FloatRange(0, 86_400, min_open=True), default=30.0)
-@click.option("--runs", type=click.IntRange(1), default=1, help="Split the ranks into this many.")
+@click.option("--runs", type=click.IntRange(1), default=1, help="Runs to split the ranks into.")
 @click.option("--run", "name", default="simulated", help="The run's name.")
 @click.option("--json", "as_json", is_flag=True, help="Print the outcome as JSON.")
 def command(address: str, ranks: int, seconds: float, runs: int, name: str, as_json: bool) -> None:
     """Load an aggregator with simulated GPUs. Fails unless all totals are acknowledged.
 
-    It uses an agent's credentials: MFU_AGENT_TOKEN and MFU_AGENT_TLS_*.
+    Each rank has its own connection, with the credentials in MFU_AGENT_TOKEN and MFU_AGENT_TLS_*.
 
     \b
     Example:

@@ -21,7 +21,7 @@ from mfu_agent.cli.terminal.screen import Screen, open_screen
 from mfu_agent.text import printable
 from mfu_agent.wire.credentials import HTTP_TOKEN_VARIABLE, read_pem, read_token
 
-_MOST_DETAILED = 20
+_MAX_DETAILED_RUNS = 20
 _SNAPSHOT_WIDTH = 100
 
 
@@ -41,7 +41,7 @@ _SNAPSHOT_WIDTH = 100
     metavar="FILE",
     envvar="MFU_AGENT_HTTP_TLS_CA",
     show_envvar=True,
-    help="The authority behind its certificate, if the system does not trust it.",
+    help="The CA of the aggregator's certificate, if the system does not trust that CA.",
 )
 @click.option("--once", is_flag=True, help="Print one snapshot, as when piped.")
 @click.option("--json", "as_json", is_flag=True, help="Print all runs as JSON, or RUN in detail.")
@@ -64,23 +64,23 @@ def command(run: str | None, url: str, ca: str, once: bool, as_json: bool) -> No
     try:
         cluster = client.cluster()
         if as_json:
-            click.echo(json.dumps(_find(client, cluster, run) if run else cluster, indent=2))
+            click.echo(json.dumps(_fetch_run(client, cluster, run) if run else cluster, indent=2))
         elif once or not is_interactive(console):
             _print_snapshot(console, client, cluster, run)
         else:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             with contextlib.suppress(KeyboardInterrupt), open_screen(console) as screen:
-                _Watch(screen, client, cluster, run).run()
+                _LiveView(screen, client, cluster, run).run()
     except ApiError as error:
         raise click.ClickException(printable(str(error))) from None
 
 
-def _find(client: Client, cluster: dict[str, Any], wanted: str) -> dict[str, Any]:
+def _fetch_run(client: Client, cluster: dict[str, Any], wanted: str) -> dict[str, Any]:
     run = client.run(wanted)
     if run is None:
         names = [repr(run["run"]) for run in cluster["runs"]]
-        held = ", ".join(names[:10]) + " and more" * (len(names) > 10) or "none"
-        raise ApiError(f"No run is called {wanted!r}. The aggregator holds {held}.")
+        listed = ", ".join(names[:10]) + " and more" * (len(names) > 10) or "none"
+        raise ApiError(f"No run is called {wanted!r}. The aggregator holds {listed}.")
     return run
 
 
@@ -90,29 +90,29 @@ def _print_snapshot(
     width = console.width if is_interactive(console) else _SNAPSHOT_WIDTH
     runs = view.worst_first(cluster["runs"])
     if wanted:
-        lines = view.run_lines(_find(client, cluster, wanted), width)
+        lines = view.run_lines(_fetch_run(client, cluster, wanted), width)
     elif not runs:
         lines = [Text(view.NO_RUNS)]
     else:
         lines = view.table_lines(runs, None, None)
-        for run in filter(None, (client.run(run["run"]) for run in runs[:_MOST_DETAILED])):
+        for run in filter(None, (client.run(run["run"]) for run in runs[:_MAX_DETAILED_RUNS])):
             lines += [Text(), *view.run_lines(run, width)]
-        if len(runs) > _MOST_DETAILED:
+        if len(runs) > _MAX_DETAILED_RUNS:
             lines += [Text(), Text("`mfu-agent top RUN` shows any of the others in full.")]
     print_lines(console, lines)
 
 
-class _Watch:
-    """The live view. When the aggregator is lost it keeps the last figures, and says so."""
+class _LiveView:
+    """Redraws the screen. If the aggregator is lost, it keeps the last figures and warns."""
 
     def __init__(
         self, screen: Screen, client: Client, cluster: dict[str, Any], wanted: str | None
     ) -> None:
         self._screen, self._client = screen, client
         self._runs = view.worst_first(cluster["runs"])
-        self._wanted = wanted  # The user's choice, which is waited for if it is not there.
+        self._wanted = wanted  # The run that the user chose. It may not exist yet.
         self._run: dict[str, Any] | None = None
-        self._heard_at, self._problem = time.localtime(), ""
+        self._updated_at, self._problem = time.localtime(), ""
 
     def run(self) -> None:
         while True:
@@ -124,31 +124,31 @@ class _Watch:
             if key == "quit":
                 return
             if key and self._runs:
-                index = self._index() + (1 if key == "down" else -1)
+                index = self._selection() + (1 if key == "down" else -1)
                 self._wanted = self._runs[index % len(self._runs)]["run"]
 
-    def _index(self) -> int:
+    def _selection(self) -> int:
         shown = self._wanted or (self._run and self._run["run"])
         return next((i for i, run in enumerate(self._runs) if run["run"] == shown), 0)
 
     def _refresh(self) -> None:
         try:
             self._runs = view.worst_first(self._client.cluster()["runs"])
-            chosen = self._wanted or (self._runs[self._index()]["run"] if self._runs else None)
+            chosen = self._wanted or (self._runs[self._selection()]["run"] if self._runs else None)
             self._run = self._client.run(chosen) if chosen else None
-            self._heard_at, self._problem = time.localtime(), ""
+            self._updated_at, self._problem = time.localtime(), ""
         except ApiError as error:
             self._problem = str(error)
 
     def _draw(self) -> None:
         width, height = self._screen.console.size
-        when, lines = time.strftime("%H:%M:%S", self._heard_at), []
+        when, lines = time.strftime("%H:%M:%S", self._updated_at), []
         if self._problem:
             lost = f"Lost the aggregator. What you see is from {when}. Trying again."
             lines += [Text(lost, "bold reverse red"), name(self._problem, "red"), Text()]
         if len(self._runs) > (self._run is not None):
             rows = max(height // 3 - 4, 3)
-            first = max(min(self._index() - rows // 2, len(self._runs) - rows), 0)
+            first = max(min(self._selection() - rows // 2, len(self._runs) - rows), 0)
             chosen = self._run["run"] if self._run else None
             table = view.table_lines(self._runs[first : first + rows], chosen, width // 3)
             for line in table:

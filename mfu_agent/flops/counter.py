@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from mfu_agent.flops.recompute import Recompute
@@ -31,7 +31,7 @@ class StepFlops(NamedTuple):
 
 
 class StepCounter:
-    """Counts steps of one model. The layers are summed once, here, and never again."""
+    """Counts the FLOPs of one model's steps. It sums the layers once, so each count is cheap."""
 
     def __init__(
         self, shape: ModelShape, attention: str = "mask", recompute: Recompute | None = None
@@ -39,70 +39,59 @@ class StepCounter:
         check_convention(attention)
         self.shape = shape
         self.attention = attention
-        self._linear = 0.0
-        self._recomputed_linear = 0.0
-        per_pair: dict[Mask, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        self._linear = self._recomputed_linear = 0.0
+        # The FLOPs of one query-key pair, summed over the layers that have each mask.
+        self._pair_flops: dict[Mask, float] = defaultdict(float)
+        self._recomputed_pair_flops: dict[Mask, float] = defaultdict(float)
         for part in shape.parts():
             if isinstance(part, Scores):
-                per_pair[part.mask][0] += part.forward_flops_per_pair * part.passes
+                self._pair_flops[part.mask] += part.forward_flops_per_pair * part.passes
             else:
                 self._linear += part.forward_flops * part.passes
-        for part, share in (recompute or Recompute()).repeated(shape):
+        for part in (recompute or Recompute()).repeated(shape):
             if isinstance(part, Scores):
-                per_pair[part.mask][1] += part.forward_flops_per_pair * share
+                self._recomputed_pair_flops[part.mask] += part.forward_flops_per_pair
             else:
-                self._recomputed_linear += part.forward_flops * share
-        self._per_pair = [(mask, model, extra) for mask, (model, extra) in per_pair.items()]
-        self._local = attention == "mask" and any(mask.window or mask.chunk for mask in per_pair)
+                self._recomputed_linear += part.forward_flops
+        self._has_windows = attention == "mask" and any(
+            mask.window or mask.chunk for mask in self._pair_flops
+        )
 
     def per_token(self, seq_len: float) -> StepFlops:
         """FLOPs of one token, averaged over a sequence of `seq_len`."""
         _check_length(seq_len)
-        _, scores, _, recomputed_scores = self.packed((seq_len,))
-        return StepFlops(
-            self._linear, scores / seq_len, self._recomputed_linear, recomputed_scores / seq_len
-        )
+        total = self.packed((seq_len,))
+        scores, recomputed_scores = total.scores / seq_len, total.recomputed_scores / seq_len
+        return StepFlops(self._linear, scores, self._recomputed_linear, recomputed_scores)
 
     def packed(self, seq_lens: Iterable[float]) -> StepFlops:
         """Total FLOPs of documents that don't attend to each other."""
         lengths = list(seq_lens)
         if lengths and min(lengths) < 0:
             raise ValueError(f"seq_lens holds a negative length, {min(lengths)}.")
-        tokens = sum(lengths)
-        squares = sum([length * length for length in lengths])
-        longest = max(lengths, default=0)
-
-        def pairs(mask: Mask) -> float:
-            if self._local and longest > (mask.window or mask.chunk or longest):
-                return sum(map(mask.pairs, lengths))
-            return _unbounded_pairs(mask, tokens, squares, self.attention)
-
-        return self._total(tokens, [pairs(mask) for mask, _, _ in self._per_pair])
+        return self._total(sum(lengths), sum([length * length for length in lengths]), lengths)
 
     def packed_sums(self, tokens: float, squared_lengths_sum: float) -> StepFlops | None:
-        """As `packed`, from the sums of lengths and of their squares. None if windows need more."""
-        if self._local:
-            return None
-        return self._total(
-            tokens,
-            [
-                _unbounded_pairs(mask, tokens, squared_lengths_sum, self.attention)
-                for mask, _, _ in self._per_pair
-            ],
-        )
+        """Like `packed`, from sums alone. None for windowed attention, which needs each length."""
+        return None if self._has_windows else self._total(tokens, squared_lengths_sum, ())
 
-    def _total(self, tokens: float, pairs: list[float]) -> StepFlops:
+    def _total(self, tokens: float, squares: float, lengths: Sequence[float]) -> StepFlops:
+        longest = max(lengths, default=0) if self._has_windows else 0
         scores = recomputed = 0.0
-        for count, (_, model, extra) in zip(pairs, self._per_pair, strict=True):
-            scores += count * model
-            recomputed += count * extra
+        for mask, pair_flops in self._pair_flops.items():
+            if longest > (mask.window or mask.chunk or longest):
+                pairs = sum(map(mask.pairs, lengths))
+            else:
+                pairs = _unwindowed_pairs(mask, tokens, squares, self.attention)
+            scores += pairs * pair_flops
+            recomputed += pairs * self._recomputed_pair_flops[mask]
         return StepFlops(
             tokens * self._linear, scores, tokens * self._recomputed_linear, recomputed
         )
 
 
 def layer_breakdown(layer: Layer, seq_len: float, attention: str = "mask") -> dict[str, float]:
-    """Model FLOPs a token by component, for one of `layers` or `mtp_layers`, or for `head`."""
+    """Model FLOPs per token by component, for one layer of a shape or for its head."""
     check_convention(attention)
     _check_length(seq_len)
     flops: dict[str, float] = defaultdict(float)
@@ -113,13 +102,13 @@ def layer_breakdown(layer: Layer, seq_len: float, attention: str = "mask") -> di
         if attention == "mask":
             pairs = part.mask.pairs(seq_len)
         else:
-            pairs = _unbounded_pairs(part.mask, seq_len, seq_len * seq_len, attention)
+            pairs = _unwindowed_pairs(part.mask, seq_len, seq_len * seq_len, attention)
         flops[part.component] += part.forward_flops_per_pair * part.passes * pairs / seq_len
     return dict(flops)
 
 
 def breakdown(shape: ModelShape, seq_len: float, attention: str = "mask") -> dict[str, float]:
-    """Model FLOPs a token by component, for the whole model."""
+    """Model FLOPs per token by component, for the whole model."""
     return layer_breakdown(tuple(shape.parts()), seq_len, attention)
 
 
@@ -133,7 +122,7 @@ def _check_length(seq_len: float) -> None:
         raise ValueError(f"seq_len must be positive, not {seq_len!r}.")
 
 
-def _unbounded_pairs(mask: Mask, tokens: float, squares: float, attention: str) -> float:
+def _unwindowed_pairs(mask: Mask, tokens: float, squares: float, attention: str) -> float:
     if attention == "full" or not mask.causal:
         return squares
     return squares / 2 if attention == "half" else (squares + tokens) / 2

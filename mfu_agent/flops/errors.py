@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+PASS_FLOPS_ADVICE = "Pass flops_per_token to mfu_agent.init."
+
 
 class UnsupportedModelError(ValueError):
-    """No reader knows this model, or it has a feature whose FLOPs are not modelled.
+    """The model's family is unknown, or the model has a feature whose FLOPs are not modelled.
 
-    `reason` is the cause and `advice` what to do. `traceable` says that a trace may yet count it.
+    `reason` is the cause, `advice` is what to do, and `traceable` is whether a trace may succeed.
     """
 
     def __init__(self, reason: str, advice: str = "", *, traceable: bool = False) -> None:
@@ -21,7 +23,7 @@ class OwnCodeError(UnsupportedModelError):
 
     def __init__(self, reason: str) -> None:
         advice = (
-            "Pass flops_per_token to mfu_agent.init. If the model ships its code, "
-            "`mfu-agent flops MODEL --seq-len N --trust-remote-code` traces it and prints one."
+            f"{PASS_FLOPS_ADVICE} If the model ships its code, `mfu-agent flops MODEL --seq-len N "
+            "--trust-remote-code` traces it and prints that figure."
         )
         super().__init__(reason, advice, traceable=True)

@@ -1,7 +1,8 @@
-"""Typed, checked access to the keys of a config, however it was saved."""
+"""Reads and checks the values in a config, which may be a mapping or an object."""
 
 from __future__ import annotations
 
+import math
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ class Keys:
     """Reads a mapping's items or an object's attributes, and never changes them.
 
     A key that is left out takes its default, unless it is in `required`. `aliases` gives each key's
-    spellings, the one that wins first.
+    spellings in order of priority.
     """
 
     def __init__(
@@ -34,27 +35,27 @@ class Keys:
         self.defaulted: dict[str, Any] = {}
 
     def spelling(self, key: str) -> str:
-        """The name that this config uses for a key, or should."""
+        """The name that this config uses for a key, or the usual name if the key is absent."""
         names = self._aliases.get(key, (key,))
         stated = [name for name in names if self._stated(name) is not _ABSENT]
         filled = [name for name in stated if self._stated(name) is not None]
         return (filled or stated or names[-1:])[0]
 
     def get(self, key: str) -> Any:
-        """The value as it stands. A stated null stays None: it often turns a feature off."""
+        """The unchecked value. An explicit null stays None, as it often turns a feature off."""
         value = self._stated(self.spelling(key))
         return self._default(key) if value is _ABSENT else value
 
     def value(self, key: str) -> Any:
-        """As `get`, for a key whose null means nothing but the default."""
+        """Like `get`, but an explicit null also takes the default."""
         value = self.get(key)
         return self._default(key) if value is None else value
 
     def size(self, key: str, minimum: int = 1) -> int:
-        value = self.value(key)
-        if value is None:
-            raise self._missing(key)
-        return whole_number(self.spelling(key), value, minimum)
+        return whole_number(self.spelling(key), self._needed(key), minimum)
+
+    def size_or(self, key: str, fallback: int) -> int:
+        return fallback if self.value(key) is None else self.size(key)
 
     def layer_count(self, key: str) -> int:
         count = self.size(key)
@@ -67,13 +68,7 @@ class Keys:
         return None if value is None else whole_number(self.spelling(key), value, minimum)
 
     def factor(self, key: str) -> float:
-        value = self.value(key)
-        if value is None:
-            raise self._missing(key)
-        number = _number(value)
-        if number is None or not 0 < number < _MAX_SIZE:
-            raise ValueError(f"{self.spelling(key)} must be a positive number, not {shown(value)}.")
-        return number
+        return positive_number(self.spelling(key), self._needed(key), limit=_MAX_SIZE)
 
     def flag(self, key: str) -> bool:
         value = self.value(key)
@@ -91,7 +86,7 @@ class Keys:
         return None if value is None else value.strip()
 
     def items(self, key: str, length: int | None = None) -> list[Any] | None:
-        """A list, or its first `length` entries: cutting a model's depth leaves its lists long."""
+        """A list, cut to `length`: users often lower the layer count and leave lists longer."""
         value = self.get(key)
         if value is None:
             return None
@@ -113,11 +108,16 @@ class Keys:
         return isinstance(value, Sequence) and not isinstance(value, str)
 
     def is_set(self, key: str) -> bool:
-        """Whether a feature is on, be its key a flag, a size, a list or an object."""
+        """Whether a feature is on. Its key may hold a flag, a size, a list or an object."""
         value = self.get(key)
         if isinstance(value, str):
             return _FLAG_WORDS.get(value.strip().lower(), _number(value) != 0)
         return bool(value)
+
+    def _needed(self, key: str) -> Any:
+        if (value := self.value(key)) is None:
+            raise self._missing(key)
+        return value
 
     def _stated(self, name: str) -> Any:
         if isinstance(self._source, Mapping):
@@ -150,8 +150,19 @@ def whole_number(name: str, value: object, minimum: int = 1) -> int:
     return int(number)
 
 
+def positive_number(name: str, value: object, limit: float = math.inf) -> float:
+    number = _number(value)
+    if number is None or not 0 < number < limit:
+        raise ValueError(f"{name} must be a positive number, not {shown(value)}.")
+    return number
+
+
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
 def shown(value: object) -> str:
-    """A user's value for a message: short, and with control characters escaped."""
+    """Shortens a user's value for a message, and escapes its control characters."""
     shortener = reprlib.Repr()
     shortener.maxstring = 80
     return shortener.repr(value)

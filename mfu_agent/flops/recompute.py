@@ -8,21 +8,16 @@ from dataclasses import dataclass
 from mfu_agent.flops.keys import Keys, shown
 from mfu_agent.flops.shape import Matmul, ModelShape, Part
 
-# Megatron's `recompute_modules`, as components or as names of matrices. Its other choices
-# (norms, activations) repeat no matrix product.
+_SHARED_EXPERTS = {"shared_experts", "shared_expert_gate"}
+# The components or matrices that each of Megatron's `recompute_modules` repeats. Its other choices
+# (norms, activations) repeat no matrix product. "attention" is for torch's checkpoint wrappers.
 _SELECTIVE = {
     "core_attn": {"attention_scores"},
     "mla_up_proj": {"q_up", "kv_up"},
     "mlp": {"mlp"},
-    "moe": {
-        "router",
-        "routed_experts",
-        "latent_projections",
-        "shared_experts",
-        "shared_expert_gate",
-    },
-    "shared_experts": {"shared_experts", "shared_expert_gate"},
-    "attention": {"attention_projections", "attention_scores"},  # ours, for torch's wrappers
+    "moe": {"router", "routed_experts", "latent_projections", *_SHARED_EXPERTS},
+    "shared_experts": _SHARED_EXPERTS,
+    "attention": {"attention_projections", "attention_scores"},
     "gdn": {"ssm_projections", "ssm_scan", "convolution"},
 }
 
@@ -54,30 +49,27 @@ class Recompute:
         if self.method == "block" and (self.num_layers is None or self.num_layers < 0):
             raise ValueError("recompute_method 'block' needs recompute_num_layers.")
 
-    def repeated(self, shape: ModelShape) -> Iterator[tuple[Part, float]]:
-        """Each repeated product, with the share of its forward pass that is repeated."""
-        if self.granularity == "full":
-            yield from self._whole_layers(shape)
-        elif self.granularity == "selective":
+    def repeated(self, shape: ModelShape) -> Iterator[Part]:
+        """The products whose forward pass runs a second time."""
+        if self.granularity == "selective":
             chosen = {name for module in self.modules for name in _SELECTIVE.get(module, ())}
             for part in shape.parts():
                 if part.component in chosen or (isinstance(part, Matmul) and part.name in chosen):
-                    yield part, 1.0
-
-    def _whole_layers(self, shape: ModelShape) -> Iterator[tuple[Part, float]]:
-        layers = (*shape.layers, *shape.mtp_layers)
-        if self.method == "block":
-            per_stage = max(1, -(-len(shape.layers) // self.stages))
-            count = self.num_layers or 0
-            layers = tuple(x for i, x in enumerate(shape.layers) if i % per_stage < count)
-        for layer in layers:
-            # A layer that no gradient reaches is never run again.
-            if any(part.passes > 1 for part in layer):
-                yield from ((part, 1.0) for part in layer if part.component != "logits")
+                    yield part
+        elif self.granularity == "full":
+            layers = (*shape.layers, *shape.mtp_layers)
+            if self.method == "block":
+                per_stage = max(1, -(-len(shape.layers) // self.stages))
+                count = self.num_layers or 0
+                layers = tuple(x for i, x in enumerate(shape.layers) if i % per_stage < count)
+            for layer in layers:
+                # A layer that no gradient reaches is never run again.
+                if any(part.passes > 1 for part in layer):
+                    yield from (part for part in layer if part.component != "logits")
 
 
 def megatron_recompute(settings: object) -> Recompute:
-    """From Megatron's args or a `TransformerConfig`."""
+    """Reads the settings in Megatron's args or a `TransformerConfig`."""
     keys = Keys(settings)
     granularity = keys.text("recompute_granularity")
     if granularity is None and keys.flag("recompute_activations"):

@@ -8,10 +8,14 @@ from enum import IntEnum
 from typing import Literal
 
 TRAINING_PASSES = 3.0  # forward, gradient of the input, gradient of the weight
+TEXT_ONLY_NOTE = "text part only"
 
 
-class Stage(IntEnum):
-    """How far through its layer a product is. Gradients reach only what follows a trained one."""
+class Position(IntEnum):
+    """Where a product comes in its layer. Only products after a trained weight get gradients.
+
+    The mixer is the block that mixes tokens: attention, or a recurrence such as Mamba's.
+    """
 
     MIXER_NORM = 0
     MIXER_IN = 1
@@ -24,13 +28,13 @@ class Stage(IntEnum):
 
 @dataclass(frozen=True)
 class Matmul:
-    """A weight matrix. A token meets `uses` of its `copies`: 2 of 8 experts, say."""
+    """A weight matrix. A token is multiplied by `uses` of its `copies`, such as 2 of 8 experts."""
 
     component: str
     name: str
     inputs: int
     outputs: int
-    stage: Stage = Stage.MLP_IN
+    position: Position = Position.MLP_IN
     split: Literal["inputs", "outputs", "none"] = "none"  # what tensor parallelism divides
     uses: float = 1
     copies: int = 1
@@ -70,7 +74,7 @@ class Scores:
     uses: float = 1
     passes: float = TRAINING_PASSES
     component: str = "attention_scores"
-    stage: Stage = Stage.MIXER
+    position: Position = Position.MIXER
 
     @property
     def forward_flops_per_pair(self) -> float:
@@ -79,12 +83,12 @@ class Scores:
 
 @dataclass(frozen=True)
 class Recurrence:
-    """Work on each token that is no plain GEMM: a scan, or a depthwise convolution."""
+    """Work for each token that is not a GEMM: a scan, or a depthwise convolution."""
 
     component: str
     forward_flops: float
     passes: float = TRAINING_PASSES
-    stage: Stage = Stage.MIXER
+    position: Position = Position.MIXER
 
 
 Part = Matmul | Scores | Recurrence
@@ -93,11 +97,11 @@ Layer = tuple[Part, ...]
 
 @dataclass(frozen=True)
 class ModelShape:
-    """All that a model's FLOPs depend on. An encoder's layers come before its decoder's."""
+    """Everything that a model's FLOPs depend on. An encoder's layers come before its decoder's."""
 
     name: str
     layers: tuple[Layer, ...]
-    head: Layer = ()  # all outside the layers: logits, embedding projections
+    head: Layer = ()  # everything outside the layers: logits, embedding projections
     mtp_layers: tuple[Layer, ...] = ()  # multi-token prediction, each depth with its logits
     max_seq_len: int | None = None
     seq_len: int | None = None

@@ -1,4 +1,4 @@
-"""Tells what a user handed over as a model, and sends it to the right reader."""
+"""Works out what kind of object a user gave as the model, and picks the reader for it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from mfu_agent.flops.config_file import load_config
 from mfu_agent.flops.errors import UnsupportedModelError
-from mfu_agent.flops.megatron.chunks import as_trained
+from mfu_agent.flops.megatron.chunks import with_freezing
 from mfu_agent.flops.megatron.reader import megatron_settings, read_megatron
 from mfu_agent.flops.modules.reader import module_recompute, read_module
 from mfu_agent.flops.modules.weights import is_module
@@ -17,7 +17,7 @@ from mfu_agent.flops.recompute import Recompute, megatron_recompute
 from mfu_agent.flops.shape import ModelShape
 from mfu_agent.flops.transformers.reader import read_transformers
 
-_WRAPPED = ("module", "_orig_mod", "_fsdp_wrapped_module")
+_WRAPPER_ATTRIBUTES = ("module", "_orig_mod", "_fsdp_wrapped_module")
 _MAX_WRAPPERS = 16
 
 
@@ -34,20 +34,18 @@ def read_model(source: object) -> ModelShape:
         if settings is not None:
             shape = read_megatron(core, settings)
             chunks = source if isinstance(source, (list, tuple)) else [root]
-            return as_trained(shape, chunks) if all(map(is_module, chunks)) else shape
+            return with_freezing(shape, chunks) if all(map(is_module, chunks)) else shape
         config = config_of(core)
         return read_module(root, core, config) if is_module(root) else read_transformers(config)
     except UnsupportedModelError as error:
         if error.advice:
             raise
-        traceable = settings is None
-        raise UnsupportedModelError(
-            error.reason, _advice(source, core), traceable=traceable
-        ) from None
+        advice = _tracing_advice(source, core)
+        raise UnsupportedModelError(error.reason, advice, traceable=settings is None) from None
 
 
 def read_recompute(source: object) -> Recompute:
-    """The recomputation that a source of `read_model` is set up for."""
+    """The activation recomputation that is set in `source`, which is as for `read_model`."""
     root, core = _unwrap(source)
     if (settings := megatron_settings(core)) is not None:
         return megatron_recompute(settings)
@@ -56,7 +54,8 @@ def read_recompute(source: object) -> Recompute:
 
 def unwrap_model(source: object) -> Any:
     """The model inside DDP, FSDP, torch.compile, PEFT and the like, or the config at a path."""
-    return _unwrap(source)[1]
+    _, core = _unwrap(source)
+    return core
 
 
 def _unwrap(source: object) -> tuple[Any, Any]:
@@ -71,9 +70,9 @@ def _unwrap(source: object) -> tuple[Any, Any]:
     for _ in range(_MAX_WRAPPERS):
         if isinstance(source, Mapping):
             break
-        # Wrappers forward `config`, but a model's own `model` is only its backbone.
         is_peft = callable(getattr(type(source), "get_base_model", None))
-        names = _WRAPPED if _holds_config(source) else (*_WRAPPED, "model")
+        # In an object with a config, the attribute `model` is the backbone, without the head.
+        names = _WRAPPER_ATTRIBUTES if _holds_config(source) else (*_WRAPPER_ATTRIBUTES, "model")
         inners = (getattr(source, name, None) for name in names)
         inner = next((x for x in inners if x is not None and not isinstance(x, str)), None)
         if is_peft:
@@ -98,7 +97,7 @@ def config_of(core: Any) -> Mapping[str, Any]:
         raise UnsupportedModelError(
             f"{type(core).__name__} has no config to read its shape from",
             "Pass a config, or flops_per_token, to mfu_agent.init. "
-            "`mfu-agent flops CONFIG_JSON --seq-len N` prints one.",
+            "`mfu-agent flops CONFIG_JSON --seq-len N` prints that figure.",
         )
     config = core if isinstance(core, Mapping) else getattr(core, "config", core)
     if isinstance(config, Mapping):
@@ -113,7 +112,7 @@ def config_of(core: Any) -> Mapping[str, Any]:
     return {key: value for key, value in stated.items() if not key.startswith("_")}
 
 
-def _advice(source: object, core: object) -> str:
+def _tracing_advice(source: object, core: object) -> str:
     if isinstance(source, (str, os.PathLike)):
         path = os.fspath(source)
     else:

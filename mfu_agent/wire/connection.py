@@ -24,9 +24,9 @@ REFUSAL_STATUS = {
     "superseded": grpc.StatusCode.ABORTED,
 }
 
-# Reports are the heartbeat and acknowledgements its answer, so agents send no pings.
+# Agents send no keepalive pings: reports and their answers already show that a connection works.
 _CLIENT_OPTIONS = (
-    ("grpc.enable_http_proxy", 0),  # http_proxy would capture the channel, even to loopback.
+    ("grpc.enable_http_proxy", 0),  # gRPC would use http_proxy even for loopback.
     ("grpc.use_local_subchannel_pool", 1),  # A connection for each channel.
     ("grpc.enable_retries", 0),
     ("grpc.enable_channelz", 0),
@@ -34,11 +34,11 @@ _CLIENT_OPTIONS = (
     ("grpc.service_config_disable_resolution", 1),
 )
 SERVER_OPTIONS = (
-    ("grpc.so_reuseport", 0),  # Otherwise a second server would share the port in silence.
+    ("grpc.so_reuseport", 0),  # Otherwise a second server could share the port unnoticed.
     # Above the limit on a report, so that most oversized ones reach us and are counted.
     ("grpc.max_receive_message_length", 16 * MAX_REPORT_BYTES),
     ("grpc.max_concurrent_streams", 256),
-    ("grpc.server.max_pending_requests", 100_000),  # A fleet that comes back all at once.
+    ("grpc.server.max_pending_requests", 100_000),  # A whole fleet may reconnect at once.
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
     ("grpc.enable_channelz", 0),
     ("grpc.http2.bdp_probe", 0),
@@ -51,7 +51,7 @@ SERVER_OPTIONS = (
 
 
 def open_channel(address: str, credentials: ClientCredentials, api: Any = grpc) -> Any:
-    """A channel of its own to `address`. `api` is `grpc` or `grpc.aio`."""
+    """Opens a channel that shares no connection. `api` is `grpc` or `grpc.aio`."""
     target, options = f"dns:///{address}", list[tuple[str, Any]](_CLIENT_OPTIONS)
     if not credentials.tls:
         return api.insecure_channel(target, options)
@@ -74,5 +74,5 @@ def call_metadata(credentials: ClientCredentials) -> tuple[tuple[str, str], ...]
 
 
 def pick_shard(run: str, addresses: Sequence[str]) -> str:
-    """The address that owns `run`, in any order. A new shard takes only its own share of runs."""
+    """Rendezvous hashing: order doesn't matter, and a new shard takes only its share of runs."""
     return max(addresses, key=lambda a: hashlib.sha256(f"{a} {run}".encode()).digest())

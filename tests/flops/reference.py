@@ -1,5 +1,6 @@
 """The independent count: FlopCounterMode on real transformers classes, with real CPU tensors."""
 
+import re
 import warnings
 from dataclasses import dataclass
 
@@ -136,7 +137,7 @@ def compare(model_type, rng):
         try:
             from_dict, from_object = read_model(config), read_model(model.config)
         except ValueError as error:
-            if "does not model" not in str(error):
+            if not re.search("with .*=.* are not modelled", str(error)):
                 raise ValueError(f"{error} {config}") from error
             failure = error
             continue

@@ -16,7 +16,7 @@ from mfu_agent.wire.vocabulary import MAX_NAME_LENGTH
 
 _NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_SHELL_JOBS = ("", "bash", "sh", "zsh", "interactive", "wrap", "sbatch")
+_DEFAULT_JOB_NAMES = ("", "bash", "sh", "zsh", "interactive", "wrap", "sbatch")
 
 
 @dataclass(frozen=True)
@@ -43,26 +43,26 @@ def find_job(
     one_node = world_size == 1 or local_size == str(world_size)
     if not local_size:
         one_node |= is_loopback(master) or get("SLURM_STEP_NUM_NODES", "SLURM_NNODES") == "1"
-    launch = get("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid") if not master_port else ""
-    # Every one-node job may call its master "localhost", and so may the first node of a larger.
-    place = socket.gethostname() if one_node or is_loopback(master) else master
-    if not place.replace(".", "").isdigit():
-        place = place.split(".")[0]
-    rendezvous = (master_port, get("SLURM_JOB_ID"), launch)
+    launch_id = get("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid") if not master_port else ""
+    # "localhost" identifies no job: any one-node job, or a larger job's first node, may use it.
+    master_name = socket.gethostname() if one_node or is_loopback(master) else master
+    if not master_name.replace(".", "").isdigit():
+        master_name = master_name.split(".")[0]
     if world_size == 1 and not master_port:
-        rendezvous = (*rendezvous[:2], str(trainer_pid))
+        launch_id = str(trainer_pid)
+    rendezvous = (master_port, get("SLURM_JOB_ID"), launch_id)
     namespace = get("POD_NAMESPACE") or _pod_namespace()
-    kubernetes_job = _kubernetes_job(environ, place if is_loopback(master) else master)
-    run = run or _launcher_run(environ, script, kubernetes_job, namespace)
-    # Nodes may spell their master differently, so a run's name is trusted over it. They may also
-    # differ in TORCHELASTIC_RESTART_COUNT.
+    kubernetes_job = _kubernetes_job(environ, master_name if is_loopback(master) else master)
+    run = run or _default_run_name(environ, script, kubernetes_job, namespace)
+    # All nodes must compute the same attempt. They may spell the master's name differently, so the
+    # run's name is preferred. TORCHELASTIC_RESTART_COUNT is left out because it can differ too.
     step = "" if master_port else get("SLURM_STEP_ID")
-    where = run if run and not one_node else place
-    attempt = _digest(where, *rendezvous, step, get("SLURM_RESTART_COUNT"), str(world_size))
-    # Under the ephemeral range, and scattered so that neighbouring master ports don't collide.
+    job_key = run if run and not one_node else master_name
+    attempt = _digest(job_key, *rendezvous, step, get("SLURM_RESTART_COUNT"), str(world_size))
+    # The ports are below the ephemeral range, and hashed so that adjacent master ports don't clash.
     ports = tuple(10_000 + int(_digest(master_port or attempt, n), 16) % 10_000 for n in "012")
     return Job(
-        run=clean(run or f"{_stem(script)}-{_digest(place, *rendezvous)[:6]}"),
+        run=clean(run or f"{_stem(script)}-{_digest(master_name, *rendezvous)[:6]}"),
         attempt=attempt,
         hostname=clean(get("NODE_NAME") or socket.gethostname()),
         job_id=clean(get("SLURM_JOB_ID") or kubernetes_job),
@@ -75,15 +75,15 @@ def find_job(
 
 
 def clean(text: str, length: int = MAX_NAME_LENGTH) -> str:
-    """`text` as protobuf takes it: valid UTF-8, within a length."""
+    """Cuts `text` to a length and makes it valid UTF-8, which protobuf requires."""
     return text[:length].encode(errors="replace").decode()
 
 
-def _launcher_run(environ: Mapping[str, str], script: str, job: str, namespace: str) -> str:
+def _default_run_name(environ: Mapping[str, str], script: str, job: str, namespace: str) -> str:
     if environ.get("SLURM_JOB_ID"):
         # A requeued job keeps its id. The name alone would merge the jobs of a sweep.
         name = environ.get("SLURM_JOB_NAME", "")
-        return f"{_stem(script) if name in _SHELL_JOBS else name}-{environ['SLURM_JOB_ID']}"
+        return f"{_stem(script) if name in _DEFAULT_JOB_NAMES else name}-{environ['SLURM_JOB_ID']}"
     if job:
         return f"{namespace}/{job}" if namespace else job
     run_id = environ.get("TORCHELASTIC_RUN_ID", "")

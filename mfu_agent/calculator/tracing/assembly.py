@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mfu_agent.calculator.tracing.recorder import Product
@@ -13,7 +14,7 @@ from mfu_agent.flops.modules.weights import Weight
 from mfu_agent.flops.shape import Part
 
 _LAYER = re.compile(r"^(.*?\.\d+)(?:\.(.*))?$")
-_NEGLIGIBLE = 0.005  # of all FLOPs
+_MAX_IRREGULAR_SHARE = 0.005  # of all FLOPs, in products that differ from token to token
 _TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "num_selected_experts")
 
 
@@ -34,14 +35,12 @@ def assemble(
         elif product.kind == "convolution":
             layers[layer].append(Recurrence("convolution", product.forward_flops / length))
         elif product.kind == "weight" and product.batch * product.rows % length == 0:
-            component = _component(path, modules, product.path) if layer else _outer(model, product)
-            uses = product.batch * product.rows // length
-            own = path.rpartition(".")[2]
-            layers[layer].append(
-                Matmul(
-                    component, own, product.inner, product.columns, uses=uses, passes=product.passes
-                )
+            component = (
+                _component(path, modules, product.path) if layer else _head_part(model, product)
             )
+            uses = product.batch * product.rows // length
+            matmul = Matmul(component, path.rpartition(".")[2], product.inner, product.columns)
+            layers[layer].append(replace(matmul, uses=uses, passes=product.passes))
         else:
             is_per_token = product.kind == "other" and product.batch % length == 0
             irregular += 0 if is_per_token else product.forward_flops
@@ -49,7 +48,7 @@ def assemble(
                 Recurrence("other", product.forward_flops / length, product.passes)
             )
     total = sum(product.forward_flops for product in products) - scanned
-    if not total or irregular > _NEGLIGIBLE * total:
+    if not total or irregular > _MAX_IRREGULAR_SHARE * total:
         raise UnsupportedModelError(
             "its products are not the same for each token, as with block-sparse attention "
             "or relative positions"
@@ -79,13 +78,13 @@ def _component(path: str, modules: Mapping[str, Any], full_path: str) -> str:
     return "ssm_projections" if is_recurrent else "attention_projections"
 
 
-def _outer(model: Any, product: Product) -> str:
+def _head_part(model: Any, product: Product) -> str:
     head = model.get_output_embeddings()
     return "logits" if product.columns == getattr(head, "out_features", None) else "other"
 
 
 def _is_recurrent(module: Any) -> bool:
-    """Mamba's and DeltaNet's mixers, told by their convolution and their decay."""
+    """Recognises Mamba's and DeltaNet's mixers by their convolution and decay parameter."""
     names = [name for name, _ in module.named_parameters()] if module._modules else []
     return any(name.split(".")[-1] == "A_log" and name.count(".") < 2 for name in names) and any(
         "conv" in name for name in module._modules

@@ -6,11 +6,11 @@ from typing import Any
 
 from mfu_agent.flops import Mask
 
-_MASKED_OUT = -9999.0  # old models add -10000, new ones the least float
+_MASKED_OUT = -9999.0  # old models add -10000, new ones the lowest float
 
 
 def recognise(mask: Any, *, true_is_masked: bool) -> Mask | None:
-    """The pattern of a square mask, boolean or additive. None if it is none that we can count."""
+    """The pattern of a square mask, boolean or additive. None if the pattern is unknown."""
     square = mask.reshape(-1, *mask.shape[-2:])[0]
     if square.is_floating_point():
         allowed = square > _MASKED_OUT
@@ -18,8 +18,8 @@ def recognise(mask: Any, *, true_is_masked: bool) -> Mask | None:
         allowed = ~square if true_is_masked else square
     length = allowed.shape[0]
     # Summed by row, so that no temporary is wider than the mask itself.
-    seen = [int(row.count_nonzero()) for row in allowed]
-    widest, first = max(seen), seen[0]
+    keys_per_row = [int(row.count_nonzero()) for row in allowed]
+    widest, first = max(keys_per_row), keys_per_row[0]
     candidates = (
         Mask(causal=False),
         Mask(),
@@ -27,7 +27,6 @@ def recognise(mask: Any, *, true_is_masked: bool) -> Mask | None:
         Mask(chunk=widest),
         Mask(causal=False, window=first),
     )
-    for candidate in candidates:
-        if widest and candidate.pairs(length) == sum(seen) and (first == 1) == candidate.causal:
-            return candidate
-    return None
+    pairs, is_causal = sum(keys_per_row), first == 1
+    matches = (m for m in candidates if m.causal == is_causal and m.pairs(length) == pairs)
+    return next(matches, None) if pairs else None

@@ -1,6 +1,6 @@
 """Records the matrix products of one forward pass, and which mask each attention used.
 
-Weights are fake, and so is all that depends on them. Token ids, positions and masks stay real.
+Weights, and tensors computed from them, are fake. Token ids, positions and masks stay real.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 _UNCOUNTED = re.compile(
     r"mm(_|$)|matmul|attention|conv(?!ert)|lstm|gru|rnn|fft|linear|^(add)?mv$|bag"
 )
-_MIN_LOOP = 2000  # operators in one module's own forward
-_MAX_IDLE_SHARE = 0.15
+_MIN_LOOP = 2000  # This many operators in one module's own forward indicate a loop over tokens.
+_MAX_UNUSED_SHARE = 0.15
 _NO_MASK = Mask(causal=False)
 
 
@@ -51,7 +51,7 @@ class Product:
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
-    """`length` must be a size that nothing but the sequence has."""
+    """`length` is the sequence's, and must differ from every other dimension in the model."""
 
     def __init__(self, model: Any, length: int, *, allow_loops: bool) -> None:
         super().__init__()
@@ -63,7 +63,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._results: list[tuple[Product, Any]] = []
         self._awaiting_mask: list[Product] = []
         self._weights = WeakIdKeyDictionary(dict.fromkeys(model.parameters(), True))
-        self._masks = WeakIdKeyDictionary()  # scores, by the mask applied to them; None if unknown
+        self._masks = WeakIdKeyDictionary()  # The mask applied to each tensor of scores, or None.
         self._patterns = WeakIdKeyDictionary()
         for path, module in model.named_modules():
             module.register_forward_pre_hook(lambda *_, path=path: self._paths.append(path))
@@ -77,11 +77,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if node is not None and node not in reached:
                 reached.add(node)
                 waiting += [earlier for earlier, _ in node.next_functions]
-        idle = [p for p, result in self._results if p.passes > 1 and result.grad_fn not in reached]
+        unused = [p for p, out in self._results if p.passes > 1 and out.grad_fn not in reached]
         total = sum(product.forward_flops for product in self.products)
-        if sum(product.forward_flops for product in idle) > _MAX_IDLE_SHARE * total:
-            raise UnsupportedModelError("much of it has no effect, as when a kernel is missing")
-        for product in idle:
+        if sum(product.forward_flops for product in unused) > _MAX_UNUSED_SHARE * total:
+            raise UnsupportedModelError("many products go unused, as when a kernel is missing")
+        for product in unused:
             product.passes = 1
 
     def _leave(self, *_: object) -> None:
@@ -112,7 +112,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _product(self, left: Any, right: Any, result: Any) -> None:
         if not isinstance(left, FakeTensor) and not isinstance(right, FakeTensor):
-            return  # rotary angles and the like, which no token's values enter
+            return  # It depends on no weight, as with rotary angles.
         if not torch._C._is_fwd_grad_enabled():  # as inside an autograd.Function
             raise UnsupportedModelError("it multiplies matrices under a backward pass of its own")
         *batch, rows, inner = left.shape
@@ -145,7 +145,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         )
 
     def _follow_weights(self, name: str, inputs: list[Any], output: Any) -> None:
-        """A weight stays one when cast, transposed, scaled or picked from a stack of experts."""
+        """A weight is still a weight when cast, transposed, scaled or picked from a stack."""
         fakes = [x for x in inputs if isinstance(x, FakeTensor)]
         if name in ("embedding", "index", "index_select"):
             is_weight = inputs[0] in self._weights and inputs[0].dim() > 2

@@ -18,10 +18,11 @@ from mfu_agent.calculator.tracing.assembly import assemble
 from mfu_agent.calculator.tracing.recorder import Product, Recorder, TokenLoopError
 from mfu_agent.flops import Mask, ModelShape, UnsupportedModelError
 from mfu_agent.flops.keys import Keys, shown
+from mfu_agent.flops.shape import TEXT_ONLY_NOTE
 from mfu_agent.flops.transformers.architectures import is_one_half, lacks_logits, saved_class
 from mfu_agent.flops.transformers.family_keys import ESSENTIAL
 
-_MAX_LENGTH = 8192  # masks are real, and grow with its square
+_MAX_LENGTH = 8192  # Masks are real tensors, whose memory grows with the length squared.
 _LOOP_LENGTH = 32  # for a model that runs token by token
 _WINDOW_KEY = re.compile(r"window|attention_chunk|local_att|span")
 _NUMBER = re.compile(r"\s*-?\d+(\.\d*)?([eE][-+]?\d+)?\s*")
@@ -39,7 +40,7 @@ def trace_shape(
 
     Raises UnsupportedModelError with a reason that completes "it can't be traced: ...".
     """
-    with _quietly(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+    with _silenced_logs(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         config = _config_object(source)
         text = config.get_text_config()
         is_part = text is not config and not config.is_encoder_decoder
@@ -67,13 +68,13 @@ def trace_shape(
             if product.mask is None:
                 product.mask = hidden_mask
             elif is_causal and not product.mask.causal:
-                product.mask = None  # a decoder's mask is somewhere, then, but out of sight
+                product.mask = None  # A decoder has a mask, so the trace must have missed it.
         shape = assemble(config.model_type, model, products, length, attention)
-    return dataclasses.replace(shape, notes=shape.notes + ("text part only",) * is_part)
+    return dataclasses.replace(shape, notes=shape.notes + (TEXT_ONLY_NOTE,) * is_part)
 
 
 def _saved_class(config: Any) -> Any:
-    """The class in `architectures`, if that is less than the family's language model."""
+    """The class in `architectures`, if it lacks the logits or half of an encoder-decoder."""
     name = saved_class(vars(config))
     has_halves = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not has_halves
@@ -90,19 +91,17 @@ def _run(model: Any, length: int) -> list[Product]:
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = inputs["input_ids"]
     # No backward pass runs, so nothing is kept for one: real masks would add up to gigabytes.
-    forgetful = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None)
+    save_nothing = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None)
     recorder = Recorder(model, length, allow_loops=length <= _LOOP_LENGTH)
-    with torch.enable_grad(), forgetful, recorder:
+    with torch.enable_grad(), save_nothing, recorder:
         output = model(**inputs)[0]
     recorder.drop_unreached_gradients(output)
     return recorder.products
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    loggers = [
-        logging.getLogger(name) for name in ("transformers", "torch._subclasses.fake_tensor")
-    ]
+def _silenced_logs() -> Iterator[None]:
+    loggers = list(map(logging.getLogger, ("transformers", "torch._subclasses.fake_tensor")))
     levels = [logger.level for logger in loggers]
     try:
         for logger in loggers:
@@ -116,7 +115,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _config_object(source: Any) -> Any:
-    """A config of our own, since building a model writes to it."""
+    """Makes a new config object, since building a model changes its config."""
     if not isinstance(source, Mapping):
         return type(source).from_dict(source.to_dict())
     model_type = source["model_type"]
@@ -133,7 +132,7 @@ def _config_object(source: Any) -> Any:
     try:
         try:
             return config_class(**stated)
-        except Exception:  # it may only object to a null for an optional key
+        except Exception:  # The class may reject null for an optional key.
             return config_class(**{key: x for key, x in stated.items() if x is not None})
     except Exception as error:
         reason = " ".join(str(error).split())[:300]
@@ -196,7 +195,7 @@ def _make_fake(model: Any) -> None:
 
 
 def _hidden_mask(config: Mapping[str, Any], seq_len: int, attention: str) -> Mask | None:
-    """What to count for a decoder's mask that depends on the weights, if that is certain."""
+    """The mask to assume for a decoder whose mask depends on the weights. None if unsure."""
     top_k = config.get("index_topk") or config.get("indexer_budget")
     if attention != "mask" or (top_k and seq_len <= top_k):
         return Mask()
@@ -205,7 +204,7 @@ def _hidden_mask(config: Mapping[str, Any], seq_len: int, attention: str) -> Mas
 
 
 def _trace_length(model: Any, longest: int, limit: object) -> int:
-    """A prime, so that no other size can be taken for it."""
+    """Picks a prime length, so that no other dimension can be mistaken for the sequence's."""
     taken = {size for weight in model.parameters() for size in weight.shape}
     if isinstance(limit, int) and limit > 16:
         longest = min(longest, limit - 2)  # some models number positions from 2

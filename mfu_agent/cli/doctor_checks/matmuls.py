@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 # The first compute capability with tensor cores, or at least arithmetic, for each precision.
-_SINCE = {"fp32": (0, 0), "tf32": (8, 0), "fp16": (5, 3), "bf16": (8, 0)}
-_SINCE |= {"fp8": (8, 9), "fp4": (10, 0)}
+_MIN_CAPABILITY = {"fp32": (0, 0), "tf32": (8, 0), "fp16": (5, 3), "bf16": (8, 0)}
+_MIN_CAPABILITY |= {"fp8": (8, 9), "fp4": (10, 0)}
 _CPU_PRECISIONS = ("fp32", "bf16")
 _SIZES = (256, 512, 1024, 2048, 4096, 8192)
 _LONG_PRODUCT_SECONDS = 0.02
@@ -31,7 +31,7 @@ class Load:
 
 class Matmuls:
     def __init__(self, torch: Any, device: str | None) -> None:
-        """With no `device`, the first GPU, or else the CPU. Raises ValueError."""
+        """The default device is the first GPU, or else the CPU. Raises ValueError."""
         self._torch = torch
         gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
         choices = ["cpu", *(f"cuda:{index}" for index in range(gpus))]
@@ -52,31 +52,31 @@ class Matmuls:
             self.precisions = list(_CPU_PRECISIONS)
 
     def prepare(self, precision: str) -> Load:
-        """The largest product that is still brief, repeated to fill a step. torch may raise."""
+        """Picks a large but brief product, and repeats it to fill a step. torch may raise."""
         self._torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
         for size in _SIZES:
             load = Load(size, 1, make_product(self._torch, precision, size, self.device))
-            seconds = min(self.run(load) for _ in range(3))  # The first loads the kernel.
+            seconds = min(self.run(load) for _ in range(3))  # The first run loads the kernel.
             if seconds > _LONG_PRODUCT_SECONDS:
                 break
         return Load(size, max(round(_STEP_SECONDS / seconds), 1), load.product)
 
     def run(self, load: Load) -> float:
-        """The seconds until the device had finished."""
-        self._wait()
+        """Returns the seconds that the device took."""
+        self._synchronize()
         began = time.perf_counter()
         for _ in range(load.repeats):
             load.product()
-        self._wait()
+        self._synchronize()
         return time.perf_counter() - began
 
-    def _wait(self) -> None:
+    def _synchronize(self) -> None:
         if self.on_gpu:
             self._torch.cuda.synchronize()
 
 
 def precisions_of(capability: tuple[int, int]) -> list[str]:
-    return [name for name, since in _SINCE.items() if capability >= since]
+    return [name for name, minimum in _MIN_CAPABILITY.items() if capability >= minimum]
 
 
 def make_product(torch: Any, precision: str, size: int, device: str) -> Callable[[], object]:

@@ -30,7 +30,7 @@ def check_software() -> Iterator[Check]:
         version = version or _installed(distribution)
         if version is None:
             absent.append(title)
-        elif _release(version) < oldest:
+        elif _major_minor(version) < oldest:
             wanted = ".".join(map(str, oldest))
             yield warn(
                 f"{title} {version} is older than {wanted}, so its model or precision may not "
@@ -41,10 +41,10 @@ def check_software() -> Iterator[Check]:
             yield ok(f"{title} {version}")
     if absent:
         yield ok(f"Not installed, and optional: {', '.join(absent)}")
-    shim = _installed("pynvml")
-    if shim and _release(shim) < (12, 0):
+    old_pynvml = _installed("pynvml")
+    if old_pynvml and _major_minor(old_pynvml) < (12, 0):
         yield warn(
-            f"The deprecated package pynvml {shim} hides nvidia-ml-py's module of that name.",
+            f"The deprecated package pynvml {old_pynvml} hides nvidia-ml-py's module of that name.",
             "pip uninstall pynvml && pip install --force-reinstall nvidia-ml-py",
         )
 
@@ -69,5 +69,5 @@ def _megatron_on_path() -> str | None:
     return None
 
 
-def _release(version: str) -> tuple[int, ...]:
+def _major_minor(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])

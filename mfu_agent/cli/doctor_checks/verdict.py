@@ -14,15 +14,15 @@ _LOW_MFU = 0.4
 _HEADROOM = 1.1  # So that the next measurement does not pass a suggested peak by chance.
 
 
-def suggest_peak(results: Sequence[Measurement], given: Mapping[str, Any]) -> Measurement | None:
-    """The measurement to take for a peak, if none is known. `given` is the job's options."""
+def suggest_peak(results: Sequence[Measurement], options: Mapping[str, Any]) -> Measurement | None:
+    """The measurement to base a peak on, or None if a peak is already known."""
     measured = [result for result in results if result.tflops]
     if any(result.mfu_datasheet is not None for result in measured):
         return None
-    return max(_comparable(measured, given), key=lambda result: result.tflops or 0, default=None)
+    return max(_comparable(measured, options), key=lambda result: result.tflops or 0, default=None)
 
 
-def judge(results: Sequence[Measurement], given: Mapping[str, Any]) -> Iterator[Check]:
+def judge(results: Sequence[Measurement], options: Mapping[str, Any]) -> Iterator[Check]:
     measured = [result for result in results if result.tflops]
     for result in results:
         if not result.tflops:
@@ -30,7 +30,7 @@ def judge(results: Sequence[Measurement], given: Mapping[str, Any]) -> Iterator[
                 f"{result.precision.upper()} could not be run: {result.reason}",
                 "Free the device's memory, or use a newer PyTorch that is built for this device.",
             )
-    if best := suggest_peak(results, given):
+    if best := suggest_peak(results, options):
         yield warn(
             f"No peak is known for this device. It reached {best.tflops:.3g} TFLOP/s in "
             f"{best.precision.upper()}.",
@@ -39,39 +39,39 @@ def judge(results: Sequence[Measurement], given: Mapping[str, Any]) -> Iterator[
             "10%. Prefer a datasheet's dense peak if there is one: against this, MFU reads higher.",
         )
         return
-    # One number can't be the peak of every precision.
-    own_peak = "peak_tflops" in given
-    judged = _comparable(measured, given) if own_peak else measured
-    found = [check for result in judged for check in _judge_one(result, own_peak)]
+    # A peak that the user gave applies to some precisions only.
+    user_peak = "peak_tflops" in options
+    judged = _comparable(measured, options) if user_peak else measured
+    found = [check for result in judged for check in _judge_one(result, user_peak)]
     yield from found
-    believed = [r.precision.upper() for r in judged if r.mfu is not None]
-    if believed and all(check.status != "fail" for check in found):
-        yield ok(f"MFU stays within 100% in {', '.join(believed)}")
+    checked = [r.precision.upper() for r in judged if r.mfu is not None]
+    if checked and all(check.status != "fail" for check in found):
+        yield ok(f"MFU stays within 100% in {', '.join(checked)}")
 
 
 def round_peak(result: Measurement) -> float:
     return float(f"{(result.fastest_step_tflops or result.tflops or 0) * _HEADROOM:.3g}")
 
 
-def _comparable(measured: Sequence[Measurement], given: Mapping[str, Any]) -> list[Measurement]:
-    """Those that a user's one peak would stand for."""
-    stated = [result for result in measured if result.precision == given.get("precision")]
+def _comparable(measured: Sequence[Measurement], options: Mapping[str, Any]) -> list[Measurement]:
+    """The measurements in the precisions that a user's single peak would apply to."""
+    stated = [result for result in measured if result.precision == options.get("precision")]
     return stated or [result for result in measured if result.precision not in _QUANTIZED]
 
 
-def _judge_one(result: Measurement, own_peak: bool) -> Iterator[Check]:
+def _judge_one(result: Measurement, user_peak: bool) -> Iterator[Check]:
     name = result.precision.upper()
     if result.mfu is None:
         yield warn(f"{name} has no MFU to check.", result.reason or "Measure for longer.")
     elif result.mfu > 1:
         remedy = (
             f"Raise MFU_AGENT_PEAK_TFLOPS to at least {round_peak(result):g}, or unset it."
-            if own_peak
+            if user_peak
             else "Correct this device's row in a file for MFU_AGENT_DEVICES. If the row is a "
             "packaged one, please report this output."
         )
         yield fail(f"{name} reads an MFU of {result.mfu:.1%}, so the peak is too low.", remedy)
-    elif result.mfu < _LOW_MFU and result.precision in _SIXTEEN_BIT and not own_peak:
+    elif result.mfu < _LOW_MFU and result.precision in _SIXTEEN_BIT and not user_peak:
         yield warn(
             f"{name} reads an MFU of only {result.mfu:.1%}, which is low for bare products.",
             "See that nothing else uses the GPU. Otherwise its row in `mfu-agent devices` may "

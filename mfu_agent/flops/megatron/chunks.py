@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from mfu_agent.flops.errors import UnsupportedModelError
-from mfu_agent.flops.modules.frozen import group_of, train_layers, trained_share
+from mfu_agent.flops.errors import PASS_FLOPS_ADVICE, UnsupportedModelError
+from mfu_agent.flops.modules import frozen
 from mfu_agent.flops.modules.weights import Weight, layer_lists, weights
 from mfu_agent.flops.shape import Layer, Matmul, ModelShape
 
-# Megatron's linear modules, by our names for their matrices.
+# The name of each of Megatron's linear modules, and of its matrix in a shape.
 _MATRICES = {
     "linear_qkv": "qkv",
     "linear_proj": "attention_out",
@@ -27,12 +27,11 @@ _MATRICES = {
     "out_proj": "ssm_out",
     "router": "router",
 }
-# Megatron-Bridge's second LoRA matrix, whose last dimension is the rank on every GPU.
+# Megatron-Bridge's second LoRA matrix. Its last dimension is the LoRA rank under any sharding.
 _SECOND_MATRIX = re.compile(r"(\w+)\.adapter\.linear_out\.weight$")
-_ADVICE = "Pass flops_per_token to mfu_agent.init."
 
 
-def as_trained(shape: ModelShape, chunks: Sequence[Any]) -> ModelShape:
+def with_freezing(shape: ModelShape, chunks: Sequence[Any]) -> ModelShape:
     local: dict[int, list[Weight]] = {}
     outside: list[Weight] = []
     for chunk in chunks:
@@ -40,49 +39,47 @@ def as_trained(shape: ModelShape, chunks: Sequence[Any]) -> ModelShape:
         outside += weights(chunk, skipped=tuple(lists))
         for layer in (layer for container in lists.values() for layer in container):
             local[getattr(layer, "layer_number", len(local) + 1)] = weights(layer)
-    inside = [weight for own in local.values() for weight in own]
-    if not any(w.is_adapter or (w.is_matrix and not w.trained) for w in inside + outside):
+    inside = [weight for layer_weights in local.values() for weight in layer_weights]
+    if not frozen.is_fine_tuned(inside + outside):
         return shape
     if not any(weight.trained for weight in inside + outside):
-        raise UnsupportedModelError(
-            "All weights are frozen, which doesn't show whether a backward pass runs", _ADVICE
-        )
-    reached = any(w.trained and "embedding" in w.path for w in outside)
-    head_share = trained_share([w for w in outside if "output_layer" in w.path] or outside)
+        reason = "All weights are frozen, which doesn't show whether a backward pass runs"
+        raise UnsupportedModelError(reason, PASS_FLOPS_ADVICE)
+    needs_grad = any(w.trained and "embedding" in w.path for w in outside)
+    head_share = frozen.trained_share([w for w in outside if "output_layer" in w.path] or outside)
+    each_layer_trains = all(any(w.trained for w in layer) for layer in local.values())
     if len(local) == len(shape.layers):
-        own = [local[number] for number in sorted(local)]
-    elif trained_share(inside) == 0 and all(any(w.trained for w in x) for x in local.values()):
+        by_layer = [local[number] for number in sorted(local)]
+    elif each_layer_trains and frozen.trained_share(inside) == 0:
         # LoRA treats all layers alike, so each stage can stand for the others.
-        own = [list({weight.path: weight for weight in inside}.values())] * len(shape.layers)
-        reached, head_share = True, 0.0
+        by_layer = [list({weight.path: weight for weight in inside}.values())] * len(shape.layers)
+        needs_grad, head_share = True, 0.0
     else:
-        raise UnsupportedModelError(
-            "A pipeline stage with frozen weights doesn't show how the other stages train", _ADVICE
-        )
-    layers, reached = train_layers(shape.layers, own, _adapters, reached)
-    depths = [own[-1]] * len(shape.mtp_layers)
+        raise UnsupportedModelError(frozen.FROZEN_STAGE_REASON, PASS_FLOPS_ADVICE)
+    layers, needs_grad = frozen.apply_freezing(shape.layers, by_layer, _adapters, needs_grad)
+    mtp_weights = [by_layer[-1]] * len(shape.mtp_layers)
+    mtp_layers, _ = frozen.apply_freezing(shape.mtp_layers, mtp_weights, _adapters, needs_grad)
     return replace(
         shape,
         layers=layers,
-        mtp_layers=train_layers(shape.mtp_layers, depths, _adapters, reached)[0],
-        head=tuple(replace(part, passes=1 + reached + head_share) for part in shape.head),
-        notes=(*shape.notes, "frozen weights and adapters are counted as they are trained"),
+        mtp_layers=mtp_layers,
+        head=tuple(replace(part, passes=1 + needs_grad + head_share) for part in shape.head),
+        notes=(*shape.notes, frozen.FROZEN_NOTE),
     )
 
 
-def _adapters(layer: Layer, own: Sequence[Weight]) -> list[Matmul]:
+def _adapters(layer: Layer, layer_weights: Sequence[Weight]) -> list[Matmul]:
     ranks = {}
-    for weight in own:
+    for weight in layer_weights:
         match = _SECOND_MATRIX.search(weight.path)
         if match and match[1] in _MATRICES:
             ranks[weight.group, _MATRICES[match[1]]] = weight.shape[-1]
         elif weight.is_adapter and weight.is_matrix and ".adapter.linear_in." not in weight.path:
-            raise UnsupportedModelError(f"The adapter {weight.path} is not modelled", _ADVICE)
+            reason = f"The adapter {weight.path} is not modelled"
+            raise UnsupportedModelError(reason, PASS_FLOPS_ADVICE)
     found = []
     for part in layer:
-        if isinstance(part, Matmul) and (rank := ranks.get((group_of(part), part.name))):
-            for inputs, outputs in ((part.inputs, rank), (rank, part.outputs)):
-                found.append(
-                    Matmul("adapters", "adapter", inputs, outputs, part.stage, uses=part.uses)
-                )
+        if isinstance(part, Matmul) and (rank := ranks.get((frozen.group_of(part), part.name))):
+            down = Matmul("adapters", "adapter", part.inputs, rank, part.position, uses=part.uses)
+            found += [down, replace(down, inputs=rank, outputs=part.outputs)]
     return found

@@ -18,9 +18,9 @@ def gpt_layers(keys: Keys, causal: bool = True) -> list[Layer]:
     count = keys.layer_count("num_layers")
     sparse = linear = [False] * count
     if keys.optional("num_experts", minimum=0):
-        sparse = _choice(keys, "moe_layer_freq", count, first=0, on_beat=True)
+        sparse = _layer_flags(keys, "moe_layer_freq", count, first=0, on_multiples=True)
     if keys.text("experimental_attention_variant"):
-        linear = _choice(keys, "linear_attention_freq", count, first=1, on_beat=False)
+        linear = _layer_flags(keys, "linear_attention_freq", count, first=1, on_multiples=False)
     masks = _masks(keys, count, causal)
     attention = _latent if keys.flag("multi_latent_attention") else _attention
     return [
@@ -31,7 +31,7 @@ def gpt_layers(keys: Keys, causal: bool = True) -> list[Layer]:
 
 
 def t5_layers(keys: Keys, source: object, share: float) -> list[Layer]:
-    """`share` is the decoder's length over the encoder's."""
+    """`share` is the decoder's sequence length divided by the encoder's."""
     encoder_keys = Keys(getattr(source, "encoder_config", None))
     encoders = encoder_keys.optional("num_layers") or keys.layer_count("num_layers")
     decoders = keys.optional("decoder_num_layers") or keys.optional("num_layers") or encoders
@@ -76,12 +76,15 @@ def _hybrid_layer(keys: Keys, symbol: str, mask: Mask) -> Layer:
     return build(keys)
 
 
-def _choice(keys: Keys, key: str, count: int, *, first: int, on_beat: bool) -> list[bool]:
-    """A list of 0 and 1, or a period over layers numbered from `first`."""
+def _layer_flags(keys: Keys, key: str, count: int, *, first: int, on_multiples: bool) -> list[bool]:
+    """Which layers have a feature. The key lists 0 or 1 for each layer, or gives a period.
+
+    With layers numbered from `first`, the period's multiples are flagged, or all the others are.
+    """
     if keys.is_list(key):
         return [bool(entry) for entry in keys.numbers(key, count) or ()]
     period = keys.size(key)
-    return [((i + first) % period == 0) == on_beat for i in range(count)]
+    return [((i + first) % period == 0) == on_multiples for i in range(count)]
 
 
 def _masks(keys: Keys, count: int, causal: bool = True) -> list[Mask]:
@@ -91,10 +94,10 @@ def _masks(keys: Keys, count: int, causal: bool = True) -> list[Mask]:
     if left < 0:
         return [Mask(causal)] * count
     if not causal and right != left:
-        raise UnsupportedModelError("The FLOPs of a lopsided window_size are not modelled")
+        raise UnsupportedModelError("The FLOPs of an asymmetric window_size are not modelled")
     windowed = [True] * count
     if keys.get("window_attn_skip_freq") is not None:
-        windowed = _choice(keys, "window_attn_skip_freq", count, first=1, on_beat=False)
+        windowed = _layer_flags(keys, "window_attn_skip_freq", count, first=1, on_multiples=False)
     return [Mask(causal, left + 1 if has_window else None) for has_window in windowed]
 
 

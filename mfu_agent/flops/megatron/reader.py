@@ -9,9 +9,9 @@ from typing import Any
 
 from mfu_agent.flops import blocks
 from mfu_agent.flops.errors import UnsupportedModelError
-from mfu_agent.flops.keys import Keys, shown
+from mfu_agent.flops.keys import Keys, round_up, shown
 from mfu_agent.flops.megatron.layers import gpt_layers, hybrid_layers, mtp_depths, t5_layers
-from mfu_agent.flops.shape import Layer, Matmul, ModelShape, Stage
+from mfu_agent.flops.shape import Layer, Matmul, ModelShape, Position
 
 # As in megatron.core's TransformerConfig and MLATransformerConfig.
 _DEFAULTS = {
@@ -39,8 +39,8 @@ _ALIASES = {
     "max_position_embeddings": ("max_sequence_length", "max_position_embeddings"),
     "hybrid_layer_pattern": ("hybrid_override_pattern", "hybrid_layer_pattern"),
 }
-# Keys that only Megatron has. Without one, its defaults would be guesses.
-_MARKERS = (
+# A config is taken for Megatron's, and given Megatron's defaults, only if it has one of these.
+_MEGATRON_ONLY_KEYS = (
     "kv_channels",
     "padded_vocab_size",
     "swiglu",
@@ -76,8 +76,8 @@ _PLAIN_BRIDGE_FAMILIES = (
 _DELTA_NETS = ("gated_delta_net", "gdn", "gdn2")
 
 
-class _Chain:
-    """Attributes of the first object that has them: a model, say, then its config."""
+class _ChainedAttributes:
+    """Looks an attribute up in several objects in turn, such as a model and then its config."""
 
     def __init__(self, *holders: object) -> None:
         self._holders = holders
@@ -98,8 +98,8 @@ def megatron_settings(source: object) -> object | None:
         for name in ("transformer", "config"):
             inner = getattr(source, name, None)
             if hasattr(inner, "kv_channels") and not hasattr(inner, "auto_map"):
-                return _Chain(source, inner)
-    found = any(Keys(source).get(marker) is not None for marker in _MARKERS)
+                return _ChainedAttributes(source, inner)
+    found = any(Keys(source).get(key) is not None for key in _MEGATRON_ONLY_KEYS)
     return source if found else None
 
 
@@ -125,7 +125,7 @@ def read_megatron(source: object, settings: object) -> ModelShape:
     else:
         name, layers = "gpt", gpt_layers(keys)
         depths = [layers[-1]] * mtp_depths(keys)
-    merge = Matmul("mtp_projection", "mtp_merge", 2 * hidden, hidden, Stage.MIXER_IN, "outputs")
+    merge = Matmul("mtp_projection", "mtp_merge", 2 * hidden, hidden, Position.MIXER_IN, "outputs")
     # A detached head gives the output weight no gradient.
     mtp_logits = replace(logits, passes=2) if keys.flag("mtp_detach_heads") else logits
     return ModelShape(
@@ -163,11 +163,8 @@ def _refuse_unmodelled(keys: Keys, classes: str, pattern: str | None) -> None:
 def _refuse_own_layers(config: object) -> None:
     for cls in type(config).__mro__:
         family = _BRIDGE_FAMILY.match(cls.__module__)
-        if (
-            family
-            and family[1] not in _PLAIN_BRIDGE_FAMILIES
-            and cls.__name__ != "Gemma3ModelProvider"
-        ):
+        is_plain = not family or family[1] in _PLAIN_BRIDGE_FAMILIES
+        if not is_plain and cls.__name__ != "Gemma3ModelProvider":
             raise UnsupportedModelError(f"The layers of {cls.__name__} are not modelled")
 
 
@@ -184,5 +181,5 @@ def _vocabulary(keys: Keys, source: object) -> int:
     is_args = keys.get("should_pad_vocab") is None and keys.get("swiglu") is not None
     if keys.flag("should_pad_vocab") or is_args:
         step = keys.size("make_vocab_size_divisible_by") * keys.size("tensor_model_parallel_size")
-        return -(-size // step) * step
+        return round_up(size, step)
     return size

@@ -1,59 +1,67 @@
-"""Takes from a shape the backward products that frozen weights save, and adds the adapters'."""
+"""Adjusts a shape for fine-tuning: frozen weights save products, and adapters add some."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from mfu_agent.flops.blocks import ATTENTION, SSM
 from mfu_agent.flops.modules.weights import Weight
-from mfu_agent.flops.shape import TRAINING_PASSES, Layer, Matmul, Part, Stage
+from mfu_agent.flops.shape import TRAINING_PASSES, Layer, Matmul, Part, Position
 
-_MIXERS = ("attention_projections", "ssm_projections")
-_OUTPUTS = (Stage.MIXER_OUT, Stage.MLP_OUT)
-_NEVER = len(Stage)
+_OUTPUTS = (Position.MIXER_OUT, Position.MLP_OUT)
+_NEVER = len(Position)
+FROZEN_NOTE = "frozen weights and adapters are counted as they are trained"
+FROZEN_STAGE_REASON = "A pipeline stage with frozen weights doesn't show how the other stages train"
 
 AdapterReader = Callable[[Layer, Sequence[Weight]], list[Matmul]]
 
 
-def train_layers(
+def apply_freezing(
     layers: Sequence[Layer],
     weights: Sequence[Sequence[Weight]],
     adapters: AdapterReader,
-    reached: bool,
+    needs_grad: bool,
 ) -> tuple[tuple[Layer, ...], bool]:
-    """The layers as trained, and whether a gradient is needed at the end of them.
+    """Returns the layers with the passes that they run, and whether their output needs a gradient.
 
-    `reached` says whether one is needed at their start: whether anything before them is trained.
+    `needs_grad` says the same of their input: whether any weight before them is trained.
     """
     trained = []
-    encoder_reached = None
-    for layer, own in zip(layers, weights, strict=True):
-        first = -1 if reached else min((w.stage for w in own if w.trained), default=_NEVER)
+    encoder_needs_grad = None
+    for layer, layer_weights in zip(layers, weights, strict=True):
+        trained_positions = (weight.position for weight in layer_weights if weight.trained)
+        first = -1 if needs_grad else min(trained_positions, default=_NEVER)
         parts = []
         for part in layer:
-            input_gradient = part.stage > first
+            input_gradient = part.position > first
             if isinstance(part, Matmul) and part.name == "cross_kv":
-                encoder_reached = reached if encoder_reached is None else encoder_reached
-                input_gradient = encoder_reached
-            parts.append(_trained(part, input_gradient, own))
-        for adapter in adapters(layer, own):
-            # Of an adapter's two matrices, only the first can be the first thing trained.
-            is_first = adapter.stage <= first and adapter.inputs > adapter.outputs
+                if encoder_needs_grad is None:  # This is the decoder's first layer.
+                    encoder_needs_grad = needs_grad
+                input_gradient = encoder_needs_grad
+            parts.append(_with_passes(part, input_gradient, layer_weights))
+        for adapter in adapters(layer, layer_weights):
+            # If nothing earlier is trained, an adapter's down projection needs no input gradient.
+            is_first = adapter.position <= first and adapter.inputs > adapter.outputs
             parts.append(replace(adapter, passes=max(1, adapter.passes - is_first)))
         trained.append(tuple(parts))
-        reached = first < _NEVER
-    return tuple(trained), reached
+        needs_grad = first < _NEVER
+    return tuple(trained), needs_grad
+
+
+def is_fine_tuned(weights: Sequence[Weight]) -> bool:
+    return any(w.is_adapter or (w.is_matrix and not w.trained) for w in weights)
 
 
 def trained_share(weights: Sequence[Weight]) -> float:
-    """The share of these matrices that gets a gradient. Quantized ones may be no parameters."""
+    """The share of the matrices that is trained. 0 if none is a parameter, as when quantized."""
     matrices = [weight for weight in weights if weight.is_matrix and not weight.is_adapter]
     total = sum(weight.size for weight in matrices)
     return sum(weight.size for weight in matrices if weight.trained) / total if total else 0.0
 
 
-def whole_adapters(layer: Layer, weights: Sequence[Weight]) -> list[Matmul]:
-    """Adapters whose shapes are whole, as in PEFT and under FSDP."""
+def unsharded_adapters(layer: Layer, weights: Sequence[Weight]) -> list[Matmul]:
+    """Reads adapters that show their full shapes, as they do in PEFT and under FSDP."""
     routed = [p for p in layer if isinstance(p, Matmul) and p.component == "routed_experts"]
     found = []
     for weight in weights:
@@ -62,25 +70,23 @@ def whole_adapters(layer: Layer, weights: Sequence[Weight]) -> list[Matmul]:
             uses = weight.size / (inputs * outputs)
             if routed and weight.group == "routed_experts":
                 uses *= routed[0].uses / routed[0].copies
-            passes = 2 + weight.trained
-            found.append(
-                Matmul(
-                    "adapters", "adapter", inputs, outputs, weight.stage, uses=uses, passes=passes
-                )
-            )
+            adapter = Matmul("adapters", "adapter", inputs, outputs, weight.position, uses=uses)
+            found.append(replace(adapter, passes=2 + weight.trained))
     return found
 
 
 def group_of(part: Part) -> str:
-    return "mixer" if part.component in _MIXERS else part.component
+    return "mixer" if part.component in (ATTENTION, SSM) else part.component
 
 
-def _trained(part: Part, input_gradient: bool, weights: Sequence[Weight]) -> Part:
+def _with_passes(part: Part, input_gradient: bool, weights: Sequence[Weight]) -> Part:
     if part.passes < TRAINING_PASSES:
         return part
     if not isinstance(part, Matmul):
         return part if input_gradient else replace(part, passes=1)
     matrices = [weight for weight in weights if weight.is_matrix and not weight.is_adapter]
-    alike = [weight for weight in matrices if weight.group == group_of(part)]
-    same = [weight for weight in alike if (weight.stage in _OUTPUTS) == (part.stage in _OUTPUTS)]
-    return replace(part, passes=1 + input_gradient + trained_share(same or alike or matrices))
+    same_group = [weight for weight in matrices if weight.group == group_of(part)]
+    is_output = part.position in _OUTPUTS
+    same_side = [weight for weight in same_group if (weight.position in _OUTPUTS) == is_output]
+    weight_gradient = trained_share(same_side or same_group or matrices)
+    return replace(part, passes=1 + input_gradient + weight_gradient)

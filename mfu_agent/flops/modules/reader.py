@@ -1,17 +1,17 @@
-"""Reads a live transformers module: the head it has, what is frozen, what is checkpointed."""
+"""Reads a live transformers module: its head, frozen weights and activation checkpointing."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from mfu_agent.flops.errors import UnsupportedModelError
-from mfu_agent.flops.modules.frozen import train_layers, trained_share, whole_adapters
+from mfu_agent.flops.errors import PASS_FLOPS_ADVICE, UnsupportedModelError
+from mfu_agent.flops.modules import frozen
 from mfu_agent.flops.modules.weights import Weight, layer_lists, named_modules, weights
 from mfu_agent.flops.recompute import Recompute
-from mfu_agent.flops.shape import Layer, Matmul, ModelShape, Stage
+from mfu_agent.flops.shape import Layer, Matmul, ModelShape, Position
 from mfu_agent.flops.transformers.reader import read_transformers
 
 _LOGITS = re.compile(
@@ -25,17 +25,16 @@ _AFTER_LAYERS = re.compile(
 _BEFORE_LAYERS = re.compile(r"embed(?!_out)|wte|wpe|vision|visual|audio|projector")
 _MTP = re.compile(r"\bmtp\.")
 _LANGUAGE_MODELS = ("CausalLM", "LMHead", "MaskedLM", "ConditionalGeneration")
-_ADVICE = "Pass the whole model's config, or flops_per_token, to mfu_agent.init."
 
 
 def read_module(root: Any, core: Any, config: Mapping[str, Any]) -> ModelShape:
-    """`core` is the module that holds the config, and `root` all that was handed over."""
+    """`core` is the module that holds the config, and `root` is its outermost wrapper."""
     shape = read_transformers(config, logits=True)
     lists = layer_lists(root)
     layers = [layer for container in lists.values() for layer in container._modules.values()]
-    own = [weights(layer) if layer is not None else [] for layer in layers]
+    by_layer = [weights(layer) if layer is not None else [] for layer in layers]
     outside = weights(root, skipped=tuple(lists))
-    everything = [*outside, *(weight for layer in own for weight in layer)]
+    everything = [*outside, *(weight for layer in by_layer for weight in layer)]
     if not any(weight.is_matrix for weight in everything) and not lists:
         return read_transformers(config)
     if any(weight.is_matrix and _MTP.search(weight.path) for weight in outside):
@@ -44,9 +43,9 @@ def read_module(root: Any, core: Any, config: Mapping[str, Any]) -> ModelShape:
             "Pass flops_per_token to mfu_agent.init, or the config to leave them out.",
         )
     is_flat = any("_flat_param" in weight.path for weight in everything)
-    is_whole = len(layers) == len(shape.layers) and (is_flat or all(own))
+    is_whole = len(layers) == len(shape.layers) and (is_flat or all(by_layer))
     if lists and not is_whole:
-        return _pipeline_stage(shape, core, list(lists.values()), own)
+        return _pipeline_stage(shape, core, list(lists.values()), by_layer)
     shape = _with_real_head(shape, root, core, outside)
     if all(weight.trained and not weight.is_adapter for weight in everything):
         return shape
@@ -55,11 +54,11 @@ def read_module(root: Any, core: Any, config: Mapping[str, Any]) -> ModelShape:
             "Some weights are frozen, and they can't be traced to their layers",
             "Pass flops_per_token to mfu_agent.init or, under FSDP, set use_orig_params=True.",
         )
-    return _as_trained(shape, own, outside, _gradient_reaches_layers(root, outside, everything))
+    return _with_freezing(shape, root, by_layer, outside)
 
 
 def module_recompute(root: Any) -> Recompute:
-    """From transformers' gradient checkpointing, or torch's `checkpoint_wrapper`."""
+    """Detects transformers' gradient checkpointing, or torch's `checkpoint_wrapper`."""
     lists = layer_lists(root).values()
     layers = [x for container in lists for x in container._modules.values() if x is not None]
     repeated = sum(_is_checkpointed(layer) for layer in layers)
@@ -81,20 +80,18 @@ def _is_checkpointed(layer: Any) -> bool:
 
 
 def _pipeline_stage(
-    shape: ModelShape, core: Any, lists: list[Any], own: list[list[Weight]]
+    shape: ModelShape, core: Any, lists: list[Any], by_layer: list[list[Weight]]
 ) -> ModelShape:
-    """The whole model, from a module that holds some of its layers."""
-    # Pipelining keeps each layer's number, in a ModuleDict or with gaps. A shorter list is a
-    # shorter model as likely as a stage.
-    if all(own) and not any(hasattr(container, "keys") for container in lists):
+    """Gives the whole model's shape from a module that holds only some of the layers."""
+    # A pipeline stage keeps its layers' numbers, in a ModuleDict or in a list with gaps. A list
+    # that is simply shorter may just as well be a shorter model.
+    if all(by_layer) and not any(hasattr(container, "keys") for container in lists):
         raise UnsupportedModelError(
-            f"The module has {len(own)} layers and its config {len(shape.layers)}", _ADVICE
+            f"The module has {len(by_layer)} layers and its config {len(shape.layers)}",
+            "Pass the whole model's config, or flops_per_token, to mfu_agent.init.",
         )
-    if any(w.is_adapter or (w.is_matrix and not w.trained) for layer in own for w in layer):
-        raise UnsupportedModelError(
-            "A pipeline stage with frozen weights doesn't show how the other stages train",
-            "Pass flops_per_token to mfu_agent.init.",
-        )
+    if frozen.is_fine_tuned([weight for layer in by_layer for weight in layer]):
+        raise UnsupportedModelError(frozen.FROZEN_STAGE_REASON, PASS_FLOPS_ADVICE)
     if any(word in cls.__name__ for cls in type(core).__mro__ for word in _LANGUAGE_MODELS):
         return shape
     return replace(shape, head=_without_logits(shape.head))
@@ -122,7 +119,7 @@ def _with_real_head(shape: ModelShape, root: Any, core: Any, outside: list[Weigh
     kind = type(core).__name__
     is_pooled = "SequenceClassification" in kind or "MultipleChoice" in kind
     classifiers = tuple(
-        Matmul("classifier", "classifier", weight.shape[-1], weight.shape[0], Stage.MLP_OUT)
+        Matmul("classifier", "classifier", weight.shape[-1], weight.shape[0], Position.MLP_OUT)
         for weight in outside
         if weight.is_matrix and not weight.is_adapter and _CLASSIFIER.search(weight.path)
         if weight.is_text and ("score." in weight.path or not is_pooled)
@@ -134,29 +131,28 @@ def _with_real_head(shape: ModelShape, root: Any, core: Any, outside: list[Weigh
     )
 
 
-def _gradient_reaches_layers(root: Any, outside: list[Weight], everything: list[Weight]) -> bool:
-    if not any(weight.trained for weight in everything):
-        return True  # then what is trained lies outside this module, and is reached through it
+def _gradient_reaches_layers(root: Any, inside: list[Weight], outside: list[Weight]) -> bool:
+    if not any(weight.trained for weight in inside + outside):
+        return True  # The trained weights must lie elsewhere, and gradients pass through to them.
     hooks = ("_require_grads_hook", "_require_grads_hooks")
-    return any(vars(module).get(hook) for module in root.modules() for hook in hooks) or any(
-        weight.trained
-        and (_BEFORE_LAYERS.search(weight.path) or not _AFTER_LAYERS.search(weight.path))
-        for weight in outside
-    )
+    if any(vars(module).get(hook) for module in root.modules() for hook in hooks):
+        return True
+    trained = (weight.path for weight in outside if weight.trained)
+    return any(_BEFORE_LAYERS.search(path) or not _AFTER_LAYERS.search(path) for path in trained)
 
 
-def _as_trained(
-    shape: ModelShape, own: Sequence[Sequence[Weight]], outside: list[Weight], reached: bool
+def _with_freezing(
+    shape: ModelShape, root: Any, by_layer: list[list[Weight]], outside: list[Weight]
 ) -> ModelShape:
-    layers, reached = train_layers(shape.layers, own, whole_adapters, reached)
+    needs_grad = _gradient_reaches_layers(root, [w for layer in by_layer for w in layer], outside)
+    adapters = frozen.unsharded_adapters
+    layers, needs_grad = frozen.apply_freezing(shape.layers, by_layer, adapters, needs_grad)
     outside = [weight for weight in outside if weight.is_text]
     last = [w for w in outside if _LOGITS.search(w.path) or _CLASSIFIER.search(w.path)]
-    reached = reached or any(w.trained and len(w.shape) == 1 and w not in last for w in outside)
-    head: Layer = tuple(
-        replace(part, passes=1 + reached + trained_share(last)) for part in shape.head
-    )
-    head += tuple(whole_adapters((), [w for w in outside if "lm_head" in w.path]))
+    needs_grad |= any(w.trained and len(w.shape) == 1 and w not in last for w in outside)
+    passes = 1 + needs_grad + frozen.trained_share(last)
+    head: Layer = tuple(replace(part, passes=passes) for part in shape.head)
+    head += tuple(adapters((), [w for w in outside if "lm_head" in w.path]))
     if (layers, head) == (shape.layers, shape.head):
         return shape
-    note = "frozen weights and adapters are counted as they are trained"
-    return replace(shape, layers=layers, head=head, notes=(*shape.notes, note))
+    return replace(shape, layers=layers, head=head, notes=(*shape.notes, frozen.FROZEN_NOTE))

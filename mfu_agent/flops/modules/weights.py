@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from mfu_agent.flops.errors import UnsupportedModelError
-from mfu_agent.flops.shape import Stage
+from mfu_agent.flops.errors import PASS_FLOPS_ADVICE, UnsupportedModelError
+from mfu_agent.flops.shape import Position
 
 _WRAPPER_NAMES = re.compile(r"\b(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)\.?")
 _LAYER_LISTS = ("layers", "layer", "h", "blocks", "block")
@@ -29,7 +29,7 @@ _UNCOUNTABLE_TUNERS = re.compile(r"peft\.tuners\.(?!lora|ia3|trainable_tokens|tu
 
 @dataclass(frozen=True)
 class Weight:
-    """One parameter. `path` is lower case, and within its layer if it has one."""
+    """One parameter. `path` is in lower case, and relative to the layer that it is in, if any."""
 
     path: str
     shape: tuple[int, ...]
@@ -41,8 +41,8 @@ class Weight:
 
     @property
     def is_matrix(self) -> bool:
-        is_other = "norm" in self.path.rsplit(".", 2)[-2:][0] or "conv1d" in self.path
-        return len(self.shape) > 1 and not is_other and not self.path.endswith("bias")
+        is_norm_or_conv = "norm" in self.path.rsplit(".", 2)[-2:][0] or "conv1d" in self.path
+        return len(self.shape) > 1 and not is_norm_or_conv and not self.path.endswith("bias")
 
     @property
     def is_adapter(self) -> bool:
@@ -54,7 +54,7 @@ class Weight:
 
     @property
     def group(self) -> str:
-        """Its component, with "mixer" for attention and recurrent projections alike."""
+        """The weight's component, or "mixer" for any attention or recurrent projection."""
         if _MIXER.search(self.path) and not _MLP.search(self.path) and ".gate." not in self.path:
             return "mixer"
         if "shared_expert_gate" in self.path:
@@ -68,15 +68,15 @@ class Weight:
         return "mlp"
 
     @property
-    def stage(self) -> Stage:
+    def position(self) -> Position:
         if _FIRST_NORM.search(self.path) or "linear_qkv.layer_norm" in self.path:
-            return Stage.MIXER_NORM
+            return Position.MIXER_NORM
         is_output = bool(_OUTPUT.search(self.path))
         if self.group == "mixer" and "post_att" not in self.path:
-            return Stage.MIXER_OUT if is_output else Stage.MIXER_IN
+            return Position.MIXER_OUT if is_output else Position.MIXER_IN
         if "norm" in self.path or self.path.startswith("ln_"):
-            return Stage.MLP_NORM
-        return Stage.MLP_OUT if is_output else Stage.MLP_IN
+            return Position.MLP_NORM
+        return Position.MLP_OUT if is_output else Position.MLP_IN
 
 
 def is_module(source: object) -> bool:
@@ -84,7 +84,7 @@ def is_module(source: object) -> bool:
 
 
 def named_modules(root: Any) -> Iterator[tuple[str, Any]]:
-    """Submodules, by names that wrappers make no difference to."""
+    """Submodules, named as they would be without checkpoint, FSDP or compile wrappers."""
     for name, module in root.named_modules():
         yield _WRAPPER_NAMES.sub("", name).rstrip("."), module
 
@@ -101,14 +101,14 @@ def layer_lists(root: Any) -> dict[str, Any]:
 
 
 def weights(root: Any, skipped: tuple[str, ...] = ()) -> list[Weight]:
-    """The parameters in use under `root`, but for those under the `skipped` names."""
+    """The parameters in use under `root`, except those under the `skipped` names."""
     found = []
     prefixes = tuple(f"{name}." for name in skipped)
     for name, module in named_modules(root):
         if name.startswith(prefixes) or "original_module" in name:
             continue
         _refuse_uncountable(module)
-        prefixes += tuple(f"{name}.{idle}." for idle in _idle_adapters(module))
+        prefixes += tuple(f"{name}.{adapter}." for adapter in _unused_adapters(module))
         if f"{name}.".startswith(prefixes):
             continue
         for leaf, parameter in module._parameters.items():
@@ -119,7 +119,7 @@ def weights(root: Any, skipped: tuple[str, ...] = ()) -> list[Weight]:
 
 
 def _shape(module: Any, leaf: str, parameter: Any) -> tuple[int, ...]:
-    """As before sharding, or packing into 4 bits."""
+    """The parameter's shape before any sharding or packing into 4 bits."""
     if leaf in ("weight", "qweight") and isinstance(getattr(module, "in_features", None), int):
         return (module.out_features, module.in_features)
     if leaf == "weight" and isinstance(getattr(module, "nx", None), int):  # GPT-2's Conv1D
@@ -127,7 +127,7 @@ def _shape(module: Any, leaf: str, parameter: Any) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
-def _idle_adapters(module: Any) -> list[str]:
+def _unused_adapters(module: Any) -> list[str]:
     """PEFT keeps adapters that are inactive, or merged into the weight, beside the one in use."""
     if "lora_A" not in module._modules or not hasattr(module, "active_adapters"):
         return []
@@ -138,7 +138,5 @@ def _idle_adapters(module: Any) -> list[str]:
 def _refuse_uncountable(module: Any) -> None:
     kind = type(module)
     if _UNCOUNTABLE_TUNERS.match(kind.__module__) or kind.__name__ == "ParamWrapper":
-        raise UnsupportedModelError(
-            f"The FLOPs of {kind.__module__}.{kind.__name__} are not modelled",
-            "Pass flops_per_token to mfu_agent.init.",
-        )
+        reason = f"The FLOPs of {kind.__module__}.{kind.__name__} are not modelled"
+        raise UnsupportedModelError(reason, PASS_FLOPS_ADVICE)

@@ -1,4 +1,4 @@
-"""What the class that a config was saved from, in `architectures`, says of the model."""
+"""Tells which head a model has from the class name in its config's `architectures`."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ def saved_class(config: Mapping[str, Any]) -> str:
     return str(names[0] if isinstance(names, (list, tuple)) and names else names or "")
 
 
-def is_bare(class_name: str) -> bool:
+def is_headless(class_name: str) -> bool:
     return class_name.endswith("Model") and not _HEAD.search(class_name)
 
 
 def lacks_logits(class_name: str, *, is_encoder: bool) -> bool:
-    """A bare encoder is trained for its embeddings. A bare decoder usually gets its head back."""
-    return bool(_CLASSIFIER.search(class_name)) or (is_encoder and is_bare(class_name))
+    """An encoder saved with no head is trained so. A decoder is usually given a head again."""
+    return bool(_CLASSIFIER.search(class_name)) or (is_encoder and is_headless(class_name))
 
 
 def is_one_half(class_name: str) -> bool:

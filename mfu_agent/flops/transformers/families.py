@@ -45,8 +45,8 @@ _GEMMA4 = Family(
 _GRANITE_SWA = Family(mixers=full_every(4, first=0))
 _MAMBA = Family(recurrent="mamba1", mixers=always(RECURRENT))
 _BERT = Family("encoder", gated=False, head_dim=False, head_transform=True)
-# Encoders with code of their own keep these types, and often gate their MLPs: MosaicBERT, Jina.
-_BORROWED_BERT = replace(_BERT, fixed={"auto_map": ({},)})
+# MosaicBERT, Jina and others keep these model types, but their own code often gates the MLP.
+_BERT_WITHOUT_OWN_CODE = replace(_BERT, fixed={"auto_map": ({},)})
 _MODERNBERT = Family(
     "encoder",
     head_dim=False,
@@ -66,7 +66,7 @@ FAMILIES: dict[str, Family] = {
     **dict.fromkeys(("internlm3", "iquestcoder", "seed_oss", "qwen3_vl_text"), _LLAMA),
     **dict.fromkeys(("glm_ocr_text", "paddleocr_vl_text"), _LLAMA),
     **dict.fromkeys(("phi4_multimodal", "granite4_vision_text"), _LLAMA),
-    "mistral": Family(extra={"layer_types": None}),  # with those, AutoConfig loads a Ministral
+    "mistral": Family(extra={"layer_types": None}),  # AutoConfig then loads it as Ministral.
     **dict.fromkeys(("stablelm", "glm4v_text"), _FIXED_HEADS),
     **dict.fromkeys(("apertus", "arcee", "jais2", "nanochat", "nemotron"), _PLAIN),
     **dict.fromkeys(("phi", "starcoder2"), _PLAIN),
@@ -248,7 +248,7 @@ FAMILIES: dict[str, Family] = {
         derived={"intermediate_size": lambda keys: keys.size("intermediate_size") // 2},
     ),
     # Encoders.
-    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "esm"), _BORROWED_BERT),
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "esm"), _BERT_WITHOUT_OWN_CODE),
     **dict.fromkeys(("roberta-prelayernorm", "megatron-bert", "data2vec-text", "ernie"), _BERT),
     **dict.fromkeys(("distilbert", "electra", "mpnet", "xlm-roberta-xl", "camembert"), _BERT),
     "albert": replace(_BERT, fixed={"inner_group_num": (1,)}),

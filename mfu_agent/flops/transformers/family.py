@@ -15,7 +15,7 @@ INDEXED = "indexed_attention"
 RECURRENT = "linear_attention"
 PARALLEL = "hybrid"  # attention and a recurrent mixer side by side
 
-# Both are given the keys, a layer's index and the number of layers.
+# Each pattern is called with the keys, a layer's index and the number of layers.
 MixerPattern = Callable[[Keys, int, int], str]
 SparsePattern = Callable[[Keys, int, int], bool]
 
@@ -36,11 +36,11 @@ class Family:
     shared_gate: bool = False
     routed_attention: bool = False  # each chosen expert brings its own queries
     head_transform: bool = False  # a dense layer before the logits
-    # Sizes that the model works out for itself, by the reader's name for them.
+    # Sizes that the model works out for itself, by their names in family_keys.SYNONYMS.
     derived: Mapping[str, Callable[[Keys], int | None]] = field(default_factory=dict)
     # Keys that the config class takes without declaring them, with their defaults.
     extra: Mapping[str, Any] = field(default_factory=dict)
-    # Keys that are modelled at these values only.
+    # Keys whose FLOPs are modelled only for the listed values.
     fixed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     # Keys that the config class declares and the model ignores.
     unused: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""Gives a transformers config the reader's names for its keys, and transformers' defaults."""
+"""Reads a transformers config by one set of key names, with transformers' defaults."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from mfu_agent.flops.errors import OwnCodeError, UnsupportedModelError
 from mfu_agent.flops.keys import Keys, shown
 from mfu_agent.flops.transformers.family import Family
 
-# The reader's name for a size, then what other families call it. Where a family has several of
-# these, the last one that its config states wins.
+# The name that this package uses for a size, and the names that some families use instead. If a
+# config has several of these, the last one listed wins.
 SYNONYMS = {
     "hidden_size": "n_embd d_model dim n_embed",
     "num_hidden_layers": "n_layer n_layers num_layers encoder_layers",
@@ -50,7 +50,7 @@ SYNONYMS = {
     "linear_num_heads": "linear_attn_config.num_heads",
 }
 
-# Every saved config states these. One that doesn't is damaged, and a default would hide that.
+# A saved config that lacks one of these keys is damaged, and a default would hide the damage.
 ESSENTIAL = (
     "hidden_size",
     "num_hidden_layers",
@@ -59,8 +59,8 @@ ESSENTIAL = (
     "vocab_size",
 )
 
-# Features that change the FLOPs. In a family that has no such key, transformers ignores them.
-_FOREIGN = (
+# These keys change the FLOPs. If the family has no such key, the config is for other code.
+_OWN_CODE_KEYS = (
     "num_experts",
     "num_local_experts",
     "n_routed_experts",
@@ -72,7 +72,7 @@ _FOREIGN = (
     "routed_expert_hidden_size",
     "mla_use_output_gate",
     "linear_attn_config.use_full_rank_gate",
-    # Drafters for speculative decoding, which are saved as their host's type.
+    # Draft models for speculative decoding, which are saved with their target's model_type.
     "draft_vocab_size",
     "eagle_config",
     "dflash_config",
@@ -86,12 +86,12 @@ _FIXED: dict[str, tuple[Any, ...]] = {
 
 
 class FamilyKeys(Keys):
-    """Only the keys that the family's model reads: transformers ignores the rest, as do we."""
+    """Holds only the keys that the family's model reads, since transformers ignores the rest."""
 
     def __init__(
-        self, config: Mapping[str, Any], model_type: str, family: Family, *, is_diff: bool
+        self, config: Mapping[str, Any], model_type: str, family: Family, *, is_nested: bool
     ) -> None:
-        """`is_diff` marks a nested config, which transformers may save without its defaults."""
+        """transformers may leave the keys that have default values out of a nested config."""
         known = transformers_defaults()["families"][model_type]
         defaults = {**known["defaults"], **family.extra}
         if family.head_dim:
@@ -114,7 +114,7 @@ class FamilyKeys(Keys):
             {key: value for key, value in stated.items() if key in spellings},
             defaults,
             aliases,
-            () if is_diff else ESSENTIAL,
+            () if is_nested else ESSENTIAL,
         )
         self.family = family
 
@@ -122,7 +122,7 @@ class FamilyKeys(Keys):
         return key in self._aliases or key in self.family.derived
 
     def resolved(self, key: str, minimum: int = 1) -> int | None:
-        """A size as the model has it, whether stated or derived."""
+        """A size that the config states, or that the family derives from other keys."""
         derive = self.family.derived.get(key)
         return derive(self) if derive else self.optional(key, minimum)
 
@@ -147,19 +147,16 @@ def _refuse_unmodelled(
     keys: Keys, model_type: str, family: Family, known: set[str], has_experts: bool
 ) -> None:
     def refuse(key: str, *, is_own_code: bool = False) -> None:
-        reason = f"The reader for {model_type} does not model {key}={shown(keys.get(key))}"
+        reason = f"The FLOPs of {model_type} with {key}={shown(keys.get(key))} are not modelled"
         raise OwnCodeError(reason) if is_own_code else UnsupportedModelError(reason)
 
     if "per_layer_config" not in known and keys.is_set("per_layer_config"):
         refuse("per_layer_config")
-    for key in _FOREIGN:
+    for key in _OWN_CODE_KEYS:
         if key not in known and keys.is_set(key) and not (has_experts and "experts" in key):
             refuse(key, is_own_code=True)
-    for key, allowed in {
-        **_FIXED,
-        "is_causal": (family.layout != "encoder",),
-        **family.fixed,
-    }.items():
+    fixed = {**_FIXED, "is_causal": (family.layout != "encoder",), **family.fixed}
+    for key, allowed in fixed.items():
         value = keys.get(key)
         if value is None or value in allowed:
             continue

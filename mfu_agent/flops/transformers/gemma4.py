@@ -8,7 +8,7 @@ from dataclasses import replace
 from mfu_agent.flops import blocks
 from mfu_agent.flops.errors import UnsupportedModelError
 from mfu_agent.flops.keys import Keys, shown, whole_number
-from mfu_agent.flops.shape import Layer, Matmul, Stage
+from mfu_agent.flops.shape import Layer, Matmul, Position
 from mfu_agent.flops.transformers.family import FULL
 from mfu_agent.flops.transformers.family_keys import FamilyKeys
 from mfu_agent.flops.transformers.layers import attention_mask, mixer_kinds
@@ -69,8 +69,8 @@ def _feed_forward(keys: FamilyKeys, *, shares_kv: bool) -> Layer:
         )
     if extra := keys.optional("hidden_size_per_layer_input", minimum=0):
         parts += (
-            Matmul("per_layer_inputs", "from_embedding", hidden, extra, Stage.MLP_OUT),
-            Matmul("per_layer_inputs", "gate", hidden, extra, Stage.MLP_OUT),
-            Matmul("per_layer_inputs", "projection", extra, hidden, Stage.MLP_OUT),
+            Matmul("per_layer_inputs", "from_embedding", hidden, extra, Position.MLP_OUT),
+            Matmul("per_layer_inputs", "gate", hidden, extra, Position.MLP_OUT),
+            Matmul("per_layer_inputs", "projection", extra, hidden, Position.MLP_OUT),
         )
     return parts

@@ -5,12 +5,12 @@ from __future__ import annotations
 from mfu_agent.flops import blocks
 from mfu_agent.flops.errors import UnsupportedModelError
 from mfu_agent.flops.keys import MAX_LAYERS, shown
-from mfu_agent.flops.shape import Layer, Mask, Matmul, Stage
+from mfu_agent.flops.shape import Layer, Mask, Matmul, Position
 from mfu_agent.flops.transformers.family import CHUNKED, FULL, INDEXED, PARALLEL, RECURRENT, SLIDING
 from mfu_agent.flops.transformers.family_keys import FamilyKeys
 from mfu_agent.flops.transformers.recurrent import recurrent_mixer
 
-_OLD_KINDS = {
+_LEGACY_KINDS = {
     "attention": FULL,
     "mamba": RECURRENT,
     "conv": RECURRENT,
@@ -19,13 +19,13 @@ _OLD_KINDS = {
 _NEMOTRON_KINDS = {"M": RECURRENT, "*": FULL, "-": "mlp", "E": "moe"}
 
 
-def stack_layers(keys: FamilyKeys) -> list[Layer]:
+def build_layers(keys: FamilyKeys) -> list[Layer]:
     if keys.has("hybrid_override_pattern"):
         return _single_block_layers(keys)
     kinds = mixer_kinds(keys)
     sparse = _sparse_layers(keys, len(kinds))
     return [
-        _mixer(keys, kind, index) + (_mixture(keys, index) if sparse[index] else dense_mlp(keys))
+        _mixer(keys, kind, index) + (_mixture(keys, index) if sparse[index] else _dense_mlp(keys))
         for index, kind in enumerate(kinds)
     ]
 
@@ -34,7 +34,7 @@ def mixer_kinds(keys: FamilyKeys) -> list[str]:
     count = keys.layer_count("num_hidden_layers")
     listed = keys.items("layer_types", count)
     if listed is not None:
-        return [_OLD_KINDS.get(str(kind), str(kind)) for kind in listed]
+        return [_LEGACY_KINDS.get(str(kind), str(kind)) for kind in listed]
     pattern = keys.family.mixers
     return [pattern(keys, index, count) if pattern else SLIDING for index in range(count)]
 
@@ -43,7 +43,7 @@ def attention_mask(keys: FamilyKeys, kind: str) -> Mask:
     causal = keys.family.layout != "encoder" or keys.flag("is_decoder")
     if kind == CHUNKED:
         return Mask(causal, chunk=keys.optional("attention_chunk_size"))
-    if kind == INDEXED:  # the best k keys are as many as the nearest k
+    if kind == INDEXED:  # The top k keys cost as much as a window of k.
         return Mask(causal, keys.size("index_topk"))
     if kind == FULL and keys.family.recurrent != "lightning":  # MiniMax windows its full layers
         return Mask(causal)
@@ -64,13 +64,13 @@ def head_size(keys: FamilyKeys) -> int:
     return hidden // heads
 
 
-def dense_mlp(keys: FamilyKeys) -> Layer:
+def _dense_mlp(keys: FamilyKeys) -> Layer:
     if keys.has("mamba_d_head") and keys.has("shared_intermediate_size"):  # Granite 4, no experts
         width = keys.size("shared_intermediate_size")
-    elif keys.has("intermediate_size"):
-        width = keys.optional("dense_intermediate_size") or _width(keys)
     else:
         width = keys.optional("dense_intermediate_size") or 0
+        if not width and keys.has("intermediate_size"):
+            width = _width(keys)
     return blocks.mlp(keys.size("hidden_size"), width, keys.family.gated)
 
 
@@ -88,9 +88,9 @@ def _single_block_layers(keys: FamilyKeys) -> list[Layer]:
     layers = []
     for index, kind in enumerate(map(str, kinds)):
         if kind in ("mlp", "moe"):
-            layers.append(dense_mlp(keys) if kind == "mlp" else _mixture(keys, index))
+            layers.append(_dense_mlp(keys) if kind == "mlp" else _mixture(keys, index))
         else:
-            layers.append(_mixer(keys, _OLD_KINDS.get(kind, kind), index))
+            layers.append(_mixer(keys, _LEGACY_KINDS.get(kind, kind), index))
     return layers
 
 
@@ -125,13 +125,12 @@ def _mixer(keys: FamilyKeys, kind: str, index: int) -> Layer:
 def _routed_attention(keys: FamilyKeys, mask: Mask) -> Layer:
     hidden, kv_heads = keys.size("hidden_size"), keys.size("num_key_value_heads")
     heads = kv_heads * keys.size("num_experts_per_tok")
-    router = Matmul("router", "router", hidden, keys.size("num_experts"), Stage.MIXER_IN)
+    router = Matmul("router", "router", hidden, keys.size("num_experts"), Position.MIXER_IN)
     return (router, *blocks.attention(hidden, heads, kv_heads, keys.size("head_dim"), mask))
 
 
 def _latent(keys: FamilyKeys, mask: Mask) -> Layer:
     hidden, heads = keys.size("hidden_size"), keys.size("num_attention_heads")
-    derived = keys.value("v_head_dim") is None
     return blocks.latent_attention(
         hidden,
         heads,
@@ -140,12 +139,12 @@ def _latent(keys: FamilyKeys, mask: Mask) -> Layer:
         kv_rank=keys.size("kv_lora_rank"),
         nope_dim=keys.size("qk_nope_head_dim", minimum=0),
         rope_dim=keys.size("qk_rope_head_dim", minimum=0),
-        value_dim=hidden // heads if derived else keys.size("v_head_dim"),
+        value_dim=keys.size_or("v_head_dim", hidden // heads),
     )
 
 
 def _indexer(keys: FamilyKeys, index: int) -> Layer:
-    """Nothing, for a layer that reuses an earlier layer's choice of keys."""
+    """A layer that reuses the keys that an earlier layer picked has no indexer."""
     count = keys.layer_count("num_hidden_layers")
     listed = keys.items("indexer_types", count) or keys.get("index_topk_pattern")
     if listed:
@@ -166,9 +165,8 @@ def _indexer(keys: FamilyKeys, index: int) -> Layer:
 
 
 def _sparse_layers(keys: FamilyKeys, count: int) -> list[bool]:
-    if not keys.has("num_experts"):
-        return [False] * count
-    if not keys.is_list("num_experts") and keys.optional("num_experts", minimum=0) == 0:
+    stated_zero = not keys.is_list("num_experts") and keys.optional("num_experts", minimum=0) == 0
+    if stated_zero or not keys.has("num_experts"):
         return [False] * count
     listed = keys.items("mlp_layer_types", count)
     if listed is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mfu_agent.flops.keys import MAX_LAYERS, Keys, shown, whole_number
+from mfu_agent.flops.keys import MAX_LAYERS, Keys, round_up, shown, whole_number
 from mfu_agent.flops.transformers.family import CHUNKED, FULL, RECURRENT, SLIDING
 
 
@@ -44,7 +44,7 @@ def cohere_moe_windows(keys: Keys, index: int, count: int) -> str:
 
 
 def exaone_windows(keys: Keys, index: int, count: int) -> str:
-    """A period, or letters such as "LLLG" for local and global."""
+    """The pattern is a period, or letters such as "LLLG" for local and global."""
     pattern = keys.get("sliding_window_pattern")
     if not keys.is_set("sliding_window"):
         return FULL
@@ -80,7 +80,7 @@ def llama4_sparse(keys: Keys, index: int, count: int) -> bool:
 
 
 def gpt_neo_windows(keys: Keys, index: int, count: int) -> str:
-    """From runs such as [[["global", "local"], 12]]."""
+    """Reads repeated groups of layer types, such as [[["global", "local"], 12]]."""
     runs = keys.items("attention_types") or [[["global", "local"], 12]]
     try:
         kinds = [
@@ -90,7 +90,7 @@ def gpt_neo_windows(keys: Keys, index: int, count: int) -> str:
         ]
         return {"global": FULL, "local": SLIDING}[kinds[index]]
     except (TypeError, ValueError, LookupError):
-        raise ValueError(f"attention_types {shown(runs)} is no plan of {count} layers.") from None
+        raise ValueError(f"attention_types {shown(runs)} does not give {count} layers.") from None
 
 
 def jamba_mixers(keys: Keys, index: int, count: int) -> str:
@@ -99,8 +99,8 @@ def jamba_mixers(keys: Keys, index: int, count: int) -> str:
 
 
 def jamba_sparse(keys: Keys, index: int, count: int) -> bool:
-    on_beat = index % keys.size("expert_layer_period") == keys.size("expert_layer_offset", 0)
-    return on_beat and keys.size("num_experts") > 1
+    has_experts = index % keys.size("expert_layer_period") == keys.size("expert_layer_offset", 0)
+    return has_experts and keys.size("num_experts") > 1
 
 
 def griffin_mixers(keys: Keys, index: int, count: int) -> str:
@@ -128,7 +128,7 @@ def lfm2_width(keys: Keys) -> int:
     if keys.get("block_ffn_dim_multiplier") is None:
         return width
     step = keys.size("block_multiple_of")
-    return -(-int(keys.factor("block_ffn_dim_multiplier") * width) // step) * step
+    return round_up(int(keys.factor("block_ffn_dim_multiplier") * width), step)
 
 
 def falcon_kv_heads(keys: Keys) -> int | None:
