@@ -8,9 +8,9 @@ from typing import Generic, TypeVar
 
 from mfu_agent.aggregator.figures.ratios import Figures
 from mfu_agent.aggregator.figures.sums import Sums
-from mfu_agent.aggregator.state.census import Census
 from mfu_agent.aggregator.state.endings import Verdict
 from mfu_agent.aggregator.state.rank import Rank
+from mfu_agent.aggregator.state.rank_groups import Census
 
 SEVERITIES = ("critical", "warning", "info")
 KINDS = (  # Causes come before their effects.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 
+from mfu_agent.aggregator.findings.detectors.throttle import Slow
 from mfu_agent.aggregator.findings.finding import Finding, Latch, about, name_with_hosts
-from mfu_agent.aggregator.findings.pace import Pace
-from mfu_agent.aggregator.findings.throttle import Slow
+from mfu_agent.aggregator.findings.step_speed import Pace
 from mfu_agent.aggregator.settings import Settings
 
 MAX_HOSTS = 16  # The others share one finding, which keeps the labels bounded.

@@ -10,9 +10,9 @@ from mfu_agent.aggregator.figures.ratios import Figures, Loss, Timeline, break_d
 from mfu_agent.aggregator.figures.sums import BASES, Sums, Window, read_sums
 from mfu_agent.aggregator.findings import Examiner, Scene
 from mfu_agent.aggregator.settings import Settings
-from mfu_agent.aggregator.state.census import Census, take_census
 from mfu_agent.aggregator.state.endings import Verdict, judge
 from mfu_agent.aggregator.state.rank import Rank
+from mfu_agent.aggregator.state.rank_groups import Census, take_census
 from mfu_agent.wire import pb
 
 ENDED = ("finished", "terminated", "failed")

@@ -6,15 +6,15 @@ import dataclasses
 import logging
 from collections import deque
 
-from mfu_agent.aggregator.findings import absences, measurement
-from mfu_agent.aggregator.findings.drops import DropDetector
+from mfu_agent.aggregator.findings.detectors import absences, measurement
+from mfu_agent.aggregator.findings.detectors.drops import DropDetector
+from mfu_agent.aggregator.findings.detectors.precision import find_fallback
+from mfu_agent.aggregator.findings.detectors.stall import StallDetector
+from mfu_agent.aggregator.findings.detectors.straggler import StragglerDetector
+from mfu_agent.aggregator.findings.detectors.throttle import Slow, ThrottleDetector
 from mfu_agent.aggregator.findings.finding import Finding, Latch, Scene, duration
-from mfu_agent.aggregator.findings.pace import Pace
-from mfu_agent.aggregator.findings.precision import find_fallback
 from mfu_agent.aggregator.findings.slow_hosts import SlowHosts
-from mfu_agent.aggregator.findings.stall import StallDetector
-from mfu_agent.aggregator.findings.straggler import StragglerDetector
-from mfu_agent.aggregator.findings.throttle import Slow, ThrottleDetector
+from mfu_agent.aggregator.findings.step_speed import Pace
 from mfu_agent.aggregator.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from statistics import median
 
 from mfu_agent.aggregator.figures.sums import quotient
 from mfu_agent.aggregator.findings.finding import Finding
-from mfu_agent.aggregator.findings.pace import Stretch
+from mfu_agent.aggregator.findings.step_speed import Stretch
 from mfu_agent.aggregator.settings import Settings
 
 # Time is cut into epochs, and a drop must fill several in a row. A checkpoint or an evaluation

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Container
 from statistics import median_low
 
+from mfu_agent.aggregator.findings.detectors.throttle import Slow
 from mfu_agent.aggregator.findings.finding import Latch, Scene
-from mfu_agent.aggregator.findings.throttle import Slow
 from mfu_agent.aggregator.settings import Settings
 
 _WARM_SAMPLES = 3
