@@ -1,4 +1,4 @@
-"""Fits a process to hold many connections."""
+"""Prepares a process to hold many connections."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-SPARE_FILES = 128
+SPARE_FILES = 128  # Kept back from agents' connections, for HTTP clients and the process itself.
 
 
 def raise_file_limit() -> int:

@@ -17,19 +17,22 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from mfu_agent.address import join_address
+from mfu_agent.aggregator.http.connections import HttpConnections
 from mfu_agent.aggregator.http.routes import make_app
 from mfu_agent.aggregator.ingest.service import Ingest
 from mfu_agent.aggregator.security import Security
 from mfu_agent.aggregator.state.cluster import Cluster
+from mfu_agent.aggregator.turns import collect_in_turns
 from mfu_agent.wire.connection import SERVER_OPTIONS
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _REVIEW_SECONDS = 1.0
 _FROZEN_SECONDS = 5.0
-_TURN_SECONDS = 0.02
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
+def _is_not_bad_request(record: logging.LogRecord) -> bool:
     """Agents that are aimed at the HTTP port would otherwise log a traceback at each try."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
@@ -39,7 +42,7 @@ class ListenError(ValueError):
 
 
 class Server:
-    """To be made inside a running event loop."""
+    """Create it inside a running event loop."""
 
     def __init__(self, cluster: Cluster, security: Security) -> None:
         self.cluster, self._security = cluster, security
@@ -47,10 +50,13 @@ class Server:
         self._hosts: dict[str, str] = {}
         self._ingest = Ingest(cluster, security.token)
         self._grpc = grpc.aio.server(handlers=self._ingest.handlers(), options=SERVER_OPTIONS)
-        app = make_app(cluster, security.http_token, self._ingest.stopping)
-        logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+        self._review_died, self._connections = asyncio.Event(), HttpConnections()
+        app = make_app(cluster, security.http_token, self._ingest.stopping, self._review_died)
+        app.on_response_prepare.append(self._connections.renew)
+        logging.getLogger("aiohttp.server").addFilter(_is_not_bad_request)
         self._http = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
         self._reviewing: asyncio.Task[None] | None = None
+        self._accepting: asyncio.Task[None] | None = None
 
     async def listen_grpc(self, host: str, port: int) -> None:
         _bind("gRPC", host, port).close()  # gRPC would not say why it can't.
@@ -69,7 +75,11 @@ class Server:
     async def listen_http(self, host: str, port: int) -> None:
         listener, tls = _bind("HTTP", host, port), self._security.http_tls
         await self._http.setup()
-        await web.SockSite(self._http, listener, ssl_context=tls).start()
+        assert self._http.server is not None
+        self._accepting = asyncio.create_task(
+            self._connections.serve(listener, self._http.server, tls)
+        )
+        self._accepting.add_done_callback(lambda _: listener.close())
         self._hosts["HTTP"] = host
         host = socket.gethostname() if host in ("0.0.0.0", "::") else host
         self.url = f"http{'s' if tls else ''}://{join_address(host, listener.getsockname()[1])}"
@@ -83,21 +93,23 @@ class Server:
         if self._reviewing:
             self._reviewing.cancel()
             await self._grpc.stop(0.1)
-        if self.url:
+        if self._accepting:
+            self._accepting.cancel()
+            await asyncio.wait([self._accepting])
             await self._http.cleanup()
 
     async def _review(self) -> None:
-        while True:
-            began = time.monotonic()
-            await asyncio.sleep(_REVIEW_SECONDS)
-            if time.monotonic() - began > _FROZEN_SECONDS:
-                # The silence was ours. Let the agents be heard before they are judged.
-                await asyncio.sleep(_FROZEN_SECONDS)
-            began = time.monotonic()
-            for _ in self.cluster.review():
-                if time.monotonic() - began > _TURN_SECONDS:
-                    await asyncio.sleep(0.001)
-                    began = time.monotonic()
+        try:
+            while True:
+                began = time.monotonic()
+                await asyncio.sleep(_REVIEW_SECONDS)
+                if time.monotonic() - began > _FROZEN_SECONDS:
+                    # This process was frozen. Let the agents report before they are judged silent.
+                    await asyncio.sleep(_FROZEN_SECONDS)
+                await collect_in_turns(self.cluster.review())
+        except Exception:
+            log.exception("Runs are not being reviewed after an internal error, so /healthz fails")
+            self._review_died.set()
 
 
 class ServerThread:
@@ -124,7 +136,7 @@ class ServerThread:
         self.wait_for(listen(host, ports[-1]))
 
     def call(self, function: Callable[[], T]) -> T:
-        """Runs `function` where it may touch the cluster."""
+        """Runs `function` on the server's thread, the only one that may touch the cluster."""
 
         async def work() -> T:
             return function()

@@ -69,7 +69,9 @@ def command(grpc: tuple[str, int], http: tuple[str, int], **given: Any) -> None:
         security = Security(
             token=read_token(os.environ, TOKEN_VARIABLE, files["token_file"]),
             http_token=read_token(os.environ, HTTP_TOKEN_VARIABLE, files["http_token_file"]),
-            grpc_tls=load_grpc_tls(*(files[f"grpc_tls_{n}"] for n in ("cert", "key", "client_ca"))),
+            grpc_tls=load_grpc_tls(
+                files["grpc_tls_cert"], files["grpc_tls_key"], files["grpc_tls_client_ca"]
+            ),
             http_tls=load_tls("http", files["http_tls_cert"], files["http_tls_key"]),
         )
     except ValueError as error:

@@ -118,12 +118,14 @@ def _print_progress(
     console: Console, frames: Iterator[tuple[dict[str, Any] | None, float]], stop: threading.Event
 ) -> None:
     """A line of figures every few seconds, and each finding once."""
-    told = set()
+    printed = set()
     for run, left in frames:
         if run and run["steps"]:
             print_lines(console, [Text("  ").join(view.figures(run))])
             for finding in run["findings"]:
-                if (key := (finding["kind"], finding["severity"], finding["hostname"])) not in told:
-                    told.add(key)
+                if (
+                    key := (finding["kind"], finding["severity"], finding["hostname"])
+                ) not in printed:
+                    printed.add(key)
                     print_lines(console, [view.finding_line(finding)])
         stop.wait(min(left, _LINE_SECONDS if run and run["steps"] else _FRAME_SECONDS))

@@ -11,7 +11,9 @@ from typing import Any
 from mfu_agent.address import HTTP_PORT, join_address, split_address
 from mfu_agent.agent.host.job import Job
 from mfu_agent.aggregator.findings import Finding
+from mfu_agent.aggregator.findings.kinds import KINDS
 from mfu_agent.aggregator.http import views
+from mfu_agent.aggregator.run_states import LIVE_STATES
 from mfu_agent.aggregator.security import Security
 from mfu_agent.aggregator.server import ServerThread
 from mfu_agent.aggregator.settings import Settings
@@ -30,7 +32,7 @@ class EmbeddedAggregator:
     ) -> None:
         """Raises ListenError if it can't listen anywhere."""
         self._began = time.monotonic()
-        handler.addFilter(_is_news)
+        handler.addFilter(_belongs_in_job_log)
         try:
             settings = Settings.from_environment(environ)
         except ValueError as error:
@@ -72,7 +74,7 @@ class EmbeddedAggregator:
         had_time = time.monotonic() - self._began > _FIRST_CONTACT_SECONDS
         attempts = [run.current for run in self._cluster.runs.values()]
         return all(
-            all(rank.departure for rank in attempt.ranks.values())
+            len(attempt.departed) == len(attempt.ranks)
             and (had_time or len(attempt.ranks) == attempt.world_size)
             for attempt in attempts
         )
@@ -104,16 +106,16 @@ def summarise(run: Mapping[str, Any]) -> str:
         parts.append("no MFU" if bf16 is None else f"{bf16:.1%} of the 16-bit peak")
     if run["coverage"] < 1 and run["steps"]:
         parts.append(f"from {run['coverage']:.0%} of the ranks")
-    state = "left by rank 0" if run["state"] in ("running", "stalled") else run["state"]
+    state = "left by rank 0" if run["state"] in LIVE_STATES else run["state"]
     return f"run {run['run']} {state}: {', '.join(parts)}"
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Of the aggregator's log, the job's gets only findings that no rank has told it of."""
+def _belongs_in_job_log(record: logging.LogRecord) -> bool:
+    """Copies findings and warnings to the job's log, unless a rank has already logged them."""
     if not record.name.startswith("mfu_agent.aggregator"):
         return True
     finding: Finding | None = getattr(record, "finding", None)
     if finding is None:
         return record.levelno >= logging.WARNING
-    told = finding.kind == "mfu_unavailable" and finding.ranks[:1] == (0,)
-    return finding.severity != "info" and not told
+    logged = KINDS[finding.kind].logged_by_agents and finding.ranks[:1] == (0,)
+    return finding.severity != "info" and not logged

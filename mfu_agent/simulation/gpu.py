@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import time
 
-from mfu_agent.agent.gpu.backend import Board, GpuHint, GpuInfo
+from mfu_agent.agent.gpu.backend import GpuHint, GpuInfo
 from mfu_agent.simulation import workload
 
 _HOT_HZ, _HOT_REASONS = 1110e6, 0x48
@@ -29,7 +29,11 @@ class SimulatedGpu:
     def read_clock(self) -> tuple[float, int]:
         return self.clock_hz + self._rng.choice((-15e6, 0, 15e6)), _HOT_REASONS if self.hot else 0x4
 
-    def read_board(self) -> Board:
-        watts = (470 if self.hot else 690) + self._rng.uniform(-8, 8)
-        celsius = (91 if self.hot else 66) + self._rng.randint(-1, 1)
-        return Board(watts, 700, 700, celsius, 690 * (time.monotonic() - self._began))
+    def read_signals(self) -> dict[str, float]:
+        return {
+            "power_watts": (470 if self.hot else 690) + self._rng.uniform(-8, 8),
+            "power_limit_watts": 700,
+            "default_power_limit_watts": 700,
+            "temperature_celsius": (91 if self.hot else 66) + self._rng.randint(-1, 1),
+            "energy_joules": 690 * (time.monotonic() - self._began),
+        }

@@ -40,6 +40,7 @@ POWER_CAP = 0x4
 SW_THERMAL = 0x20
 HW_THERMAL = 0x40
 HARDWARE_REASONS = 0xE8
+AT_BOOST_RATIO = 0.98  # A clock at this share of boost is not held down, whatever the reasons.
 
 MAX_REPORT_BYTES = 64 * 1024
 MAX_WORLD_SIZE = 1 << 20

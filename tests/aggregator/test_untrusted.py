@@ -51,7 +51,6 @@ _BAD = [
     ("totals.phase_seconds", {"x" * 300: 1.0}, INVALID),
     ("totals.phase_seconds", {str(n): 1.0 for n in range(33)}, EXHAUSTED),
     ("acknowledged.tokens", 1e12, INVALID),
-    ("gpu.step_clock_hertz", math.nan, INVALID),
     ("activity.quiet_seconds", -math.inf, INVALID),
     ("identity.rank", 1, INVALID),
     ("identity.world_size", 2**31, INVALID),

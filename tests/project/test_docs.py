@@ -15,7 +15,7 @@ import pytest
 from click.testing import CliRunner
 
 import mfu_agent
-from mfu_agent.aggregator.findings import KINDS
+from mfu_agent.aggregator.findings.kinds import KINDS
 from mfu_agent.aggregator.metrics import METRICS
 from mfu_agent.aggregator.settings import Settings
 from mfu_agent.cli import COMMANDS, main
@@ -75,10 +75,9 @@ def test_the_variables_in_the_code_are_those_in_the_manual():
     assert names(PAGES) <= in_code | derived
 
 
-def test_each_kind_of_finding_is_explained():
-    assert set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/findings.md").read_text(), re.M)) >= set(
-        KINDS
-    )
+def test_the_findings_reference_equals_the_code():
+    rows = [(f"`{k.name}`", k.title, k.severity, k.opens_when) for k in KINDS.values()]
+    check_table(ROOT / "docs/findings.md", ("Kind", "Title", "Severity", "Opens when"), rows)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -60,11 +60,12 @@ class Script:
 
 
 class Bench:
-    """A real Cluster, on a clock that the test moves."""
+    """A real Cluster, on a clock that the test moves. An internal error fails the test."""
 
     def __init__(self, **settings):
         self.now = 1000.0
         self.cluster = Cluster(Settings(**settings), lambda: self.now)
+        self.expects_errors = False
         self._streams = {}
 
     def send(self, *scripts):
@@ -79,6 +80,10 @@ class Bench:
     def cut(self, script):
         self.cluster.disconnect(self._streams.pop(script)[0])
 
+    def review(self):
+        list(self.cluster.review())
+        assert self.expects_errors or not self.cluster.guard.counts
+
     def wait(self, seconds=1, heartbeats=()):
         for _ in range(seconds):
             self.now += 1
@@ -86,7 +91,7 @@ class Bench:
                 script.activity.quiet_seconds += 1
                 script.activity.step_age_seconds += 1
             self.send(*heartbeats)
-            list(self.cluster.review())
+            self.review()
 
     def train(self, scripts, steps=1, **step):
         """One step a second."""
@@ -95,7 +100,7 @@ class Bench:
             for script in scripts:
                 script.activity.quiet_seconds = script.activity.step_age_seconds = 0
                 self.send(script.step(**step))
-            list(self.cluster.review())
+            self.review()
 
     def run(self, name="run"):
         return views.describe_run(self.cluster.runs[name], self.now)

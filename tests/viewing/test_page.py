@@ -3,8 +3,6 @@
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from mfu_agent.aggregator.findings.finding import KINDS, Finding
-from mfu_agent.aggregator.http import wording
 from tests.support.programs import program
 from tests.support.reports import job
 from tests.support.servers import fetch
@@ -220,8 +218,3 @@ def test_one_hot_gpu_can_be_found_among_16384(serve, page):
     assert 16 <= pixels <= 64
     page.mouse.move(x, y)
     expect(page.locator("#tip")).to_contain_text("Rank 12345 on node1543")
-
-
-def test_every_kind_of_finding_has_a_title_in_plain_words():
-    for kind in KINDS:
-        assert wording.finding_title(Finding(kind, "info", "")) != kind

@@ -31,19 +31,8 @@ class GpuInfo:
     sliced: bool = False  # A MIG slice, which has fewer SMs than the device that it is named for.
 
 
-@dataclass(frozen=True)
-class Board:
-    """The readings that change slowly. None is unsupported."""
-
-    power_watts: float | None = None
-    power_limit_watts: float | None = None
-    default_power_limit_watts: float | None = None
-    temperature_celsius: float | None = None
-    energy_joules: float | None = None
-
-
 class Gpu(Protocol):
-    """Any call may block for ever."""
+    """A GPU backend. Any call may block for ever."""
 
     @property
     def info(self) -> GpuInfo: ...
@@ -51,4 +40,5 @@ class Gpu(Protocol):
     def read_clock(self) -> tuple[float, int]:
         """The SM clock in Hz, and the mask of clock event reasons. Raises GpuError."""
 
-    def read_board(self) -> Board: ...
+    def read_signals(self) -> dict[str, float]:
+        """The slow readings, by their names in `wire.signals`. Unsupported ones are left out."""

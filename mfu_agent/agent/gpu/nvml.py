@@ -2,14 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import pynvml
 
-from mfu_agent.agent.gpu.backend import Board, GpuError, GpuHint, GpuInfo, GpuLostError
+from mfu_agent.agent.gpu.backend import GpuError, GpuHint, GpuInfo, GpuLostError
+from mfu_agent.wire.signals import keep_possible
+
+log = logging.getLogger(__name__)
+
+# How NVML gives each row of `wire.signals`, apart from the clocks. None means no reading.
+READERS: dict[str, Callable[[NvmlGpu], float | None]] = {
+    "temperature_celsius": lambda gpu: gpu.call(
+        "nvmlDeviceGetTemperature", pynvml.NVML_TEMPERATURE_GPU
+    ),
+    "power_watts": lambda gpu: gpu.call_milli("nvmlDeviceGetPowerUsage"),
+    "power_limit_watts": lambda gpu: (
+        gpu.call_milli("nvmlDeviceGetEnforcedPowerLimit")
+        or gpu.call_milli("nvmlDeviceGetPowerManagementLimit")
+    ),
+    "default_power_limit_watts": lambda gpu: gpu.default_power_limit_watts,
+    "energy_joules": lambda gpu: gpu.call_milli("nvmlDeviceGetTotalEnergyConsumption"),
+}
 
 
 class NvmlGpu:
@@ -18,6 +36,7 @@ class NvmlGpu:
     def __init__(self, handle: Any) -> None:
         self._handle = handle
         self._unsupported: set[str] = set()
+        self._readers = dict(READERS)
         uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
         self.info = GpuInfo(_text(uuid), _text(name))
 
@@ -28,43 +47,44 @@ class NvmlGpu:
             if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
                 raise GpuLostError("NVML says that the GPU is lost") from None
             raise GpuError(f"NVML gives no SM clock ({error})") from None
-        if not 0 < mhz < 10_000:
+        if not keep_possible({"sm_clock_hertz": mhz * 1e6}):
             raise GpuError(f"NVML gives an SM clock of {mhz} MHz")
-        reasons = self._field("nvmlDeviceGetCurrentClocksEventReasons")
+        reasons = self.call("nvmlDeviceGetCurrentClocksEventReasons")
         if reasons is None:
-            reasons = self._field("nvmlDeviceGetCurrentClocksThrottleReasons")
+            reasons = self.call("nvmlDeviceGetCurrentClocksThrottleReasons")
         return mhz * 1e6, int(reasons or 0)
 
-    def read_board(self) -> Board:
-        limit = self._milli("nvmlDeviceGetEnforcedPowerLimit")
-        return Board(
-            power_watts=self._milli("nvmlDeviceGetPowerUsage"),
-            power_limit_watts=limit or self._milli("nvmlDeviceGetPowerManagementLimit"),
-            default_power_limit_watts=self._default_limit_watts,
-            temperature_celsius=self._field(
-                "nvmlDeviceGetTemperature", pynvml.NVML_TEMPERATURE_GPU
-            ),
-            energy_joules=self._milli("nvmlDeviceGetTotalEnergyConsumption"),
-        )
+    def read_signals(self) -> dict[str, float]:
+        values = {}
+        for name, read in list(self._readers.items()):
+            try:
+                if (value := read(self)) is not None:
+                    values[name] = float(value)
+            except Exception as error:  # The other signals and the clock must go on.
+                log.warning("The GPU's %s is left out after an internal error: %r", name, error)
+                del self._readers[name]
+        return values
 
     def read_max_clock(self) -> float | None:
         """In Hz. It can be above the clock that the datasheet peak is rated at."""
-        mhz = self._field("nvmlDeviceGetMaxClockInfo", pynvml.NVML_CLOCK_SM)
+        mhz = self.call("nvmlDeviceGetMaxClockInfo", pynvml.NVML_CLOCK_SM)
         return mhz * 1e6 if mhz else None
 
     @cached_property
-    def _default_limit_watts(self) -> float | None:
-        return self._milli("nvmlDeviceGetPowerManagementDefaultLimit")
+    def default_power_limit_watts(self) -> float | None:
+        return self.call_milli("nvmlDeviceGetPowerManagementDefaultLimit")
 
     def is_sliced(self) -> bool:
-        mode = self._field("nvmlDeviceGetMigMode")
+        mode = self.call("nvmlDeviceGetMigMode")
         return bool(mode and mode[0])
 
-    def _milli(self, function: str) -> float | None:
-        value = self._field(function)
+    def call_milli(self, function: str) -> float | None:
+        """For functions that answer in thousandths of the unit."""
+        value = self.call(function)
         return None if value is None else value / 1000
 
-    def _field(self, function: str, *arguments: int) -> Any:
+    def call(self, function: str, *arguments: int) -> Any:
+        """Calls a pynvml function on this GPU. None if it fails or is unsupported."""
         if function in self._unsupported or not hasattr(pynvml, function):
             return None
         try:

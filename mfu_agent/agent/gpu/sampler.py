@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import Callable
 
 from mfu_agent.agent.accounting.clocks import Sample
-from mfu_agent.agent.gpu.backend import Board, Gpu, GpuError, GpuHint, GpuInfo, GpuLostError
-from mfu_agent.wire import pb
+from mfu_agent.agent.gpu.backend import Gpu, GpuError, GpuHint, GpuInfo, GpuLostError
+from mfu_agent.wire import pb, signals
 
 # NVML calls share a driver lock, and fast polling stalls its other users.
 CLOCK_PERIOD_SECONDS = 0.25
-_CLOCKS_PER_BOARD = 4
+_CLOCKS_PER_SLOW_READING = 4
 _RETRY_SECONDS = 10.0
 _STALE_SECONDS = 5.0
 
@@ -22,12 +22,13 @@ class Sampler:
     def __init__(self, open_gpu: Callable[[GpuHint], Gpu], hint: GpuHint) -> None:
         self.info: GpuInfo | None = None
         self.lost = False
-        self.settled = threading.Event()  # It has a sample, or knows why not.
+        self.settled = threading.Event()  # Set once there is a sample, or a reason for none.
         self._open_gpu, self._hint = open_gpu, hint
         self._changed = threading.Event()
         self._samples: deque[Sample] = deque(maxlen=10_000)
         self._problem = ""
-        self._board, self._clock_hz = Board(), 0.0
+        self._signals: dict[str, float] = {}
+        self._clock_hz = 0.0
         self._answered = time.monotonic()
         self._stopped = False
         threading.Thread(target=self._run, name="sampler", daemon=True).start()
@@ -50,18 +51,13 @@ class Sampler:
 
     def reading(self, now: float) -> tuple[pb.GpuReading, float | None]:
         """The newest readings, and the energy counter in joules. Stale ones are left out."""
-        if now - self._answered > _STALE_SECONDS:
-            return pb.GpuReading(lost=self.lost), None
-        board = self._board
-        reading = pb.GpuReading(
-            sm_clock_hertz=self._clock_hz or None,
-            power_watts=board.power_watts,
-            power_limit_watts=board.power_limit_watts,
-            default_power_limit_watts=board.default_power_limit_watts,
-            temperature_celsius=board.temperature_celsius,
-            lost=self.lost,
-        )
-        return reading, board.energy_joules
+        fresh = now - self._answered <= _STALE_SECONDS
+        values = {**self._signals, "sm_clock_hertz": self._clock_hz} if fresh else {}
+        values = signals.keep_possible(values)
+        energy_joules = values.pop("energy_joules", None)
+        reading = signals.pack(values)
+        reading.lost = self.lost
+        return reading, energy_joules
 
     def problem(self, now: float) -> str:
         """Why there is no clock, or ""."""
@@ -93,11 +89,11 @@ class Sampler:
             except GpuError as error:
                 self._failed(error)
             if turn == 0:
-                self._board = gpu.read_board()
+                self._signals = gpu.read_signals()
                 if not self._changed.is_set():
                     self.settled.set()
             self._answered = time.monotonic()
-            turn = (turn + 1) % _CLOCKS_PER_BOARD
+            turn = (turn + 1) % _CLOCKS_PER_SLOW_READING
             time.sleep(CLOCK_PERIOD_SECONDS)
 
     def _failed(self, error: Exception) -> None:

@@ -10,7 +10,7 @@ _WIDEST_SECONDS = 240.0
 
 
 class History:
-    """When it is full it keeps every other point, until it spans a day."""
+    """A full history drops every other point. Once it spans a day, it drops the oldest."""
 
     def __init__(self) -> None:
         self.points: list[tuple[float, tuple[float | None, ...]]] = []

@@ -12,6 +12,14 @@ from mfu_agent.wire import pb
 
 _RATES = ("mfu", "mfu_datasheet", "mfu_bf16", "hfu", "goodput", "tokens_per_second")
 HEADLINES = (*_RATES, "step_seconds")
+_LOSS_LABELS = {
+    "useful": "Model FLOPs",
+    "recomputation": "Recomputation",
+    "clocks": "Clocks under boost",
+    "waiting": "Waiting for the slowest GPU",
+    "rest": "Rest of the step",
+    "between_steps": "Between steps",
+}
 
 
 @dataclass(frozen=True)
@@ -19,6 +27,10 @@ class Loss:
     part: str
     ratio: float
     phase: str = ""
+
+    @property
+    def label(self) -> str:
+        return _LOSS_LABELS.get(self.part, self.phase)
 
 
 @dataclass(frozen=True)
@@ -47,7 +59,7 @@ class Timeline:
 
 @dataclass(frozen=True)
 class Figures:
-    """None is unknown."""
+    """A run's ratios and rates. None means unknown."""
 
     mfu: float | None = None
     mfu_datasheet: float | None = None
@@ -88,13 +100,13 @@ def compute_figures(
     if not precision_seen:
         return figures
     mfu = quotient(*sums.pair("clock"))
-    again = quotient(sums.recomputed_flops, sums.used_datasheet_flops) or 0.0
+    recomputed = quotient(sums.recomputed_flops, sums.used_datasheet_flops) or 0.0
     flops = {name: getattr(sums, f"{name}_flops") for name in PRECISIONS}
     return dataclasses.replace(
         figures,
         mfu=mfu,
         mfu_datasheet=quotient(*sums.pair("datasheet")),
-        hfu=None if mfu is None else mfu * (1 + again),
+        hfu=None if mfu is None else mfu * (1 + recomputed),
         of_peak=mfu or quotient(sums.used_datasheet_flops, sums.ceiling_flops) or figures.of_peak,
         precision={name: f / sum(flops.values()) for name, f in flops.items() if f > 0},
     )
@@ -117,7 +129,7 @@ def break_down(sums: Sums, timeline: Timeline, waiting: float) -> list[Loss]:
         "rest": 1.0,
     }
     losses, left = [], 1.0
-    for part, claim in claims.items():  # What is measured is served before what is estimated.
+    for part, claim in claims.items():  # Measured parts get their share before estimated ones.
         share = max(min(claim, left), 0.0)
         losses.append(Loss(part, share * goodput))
         left -= share

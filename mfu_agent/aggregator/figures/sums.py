@@ -1,12 +1,11 @@
-"""The plain numbers of Totals as a vector, and windows over anything cumulative."""
+"""The plain numbers of Totals as a vector, which is quick to add and subtract."""
 
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Callable, Sequence
 from operator import attrgetter, sub
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from mfu_agent.wire import pb
 
@@ -58,23 +57,3 @@ def read_sums(totals: pb.Totals) -> Sums:
 def quotient(numerator: float, denominator: float) -> float | None:
     value = numerator / denominator if denominator > 0 else math.inf
     return value if value < 1e100 else None
-
-
-T = TypeVar("T")
-
-
-class Window(Generic[T]):
-    """Earlier values of something cumulative, to subtract from its value now."""
-
-    def __init__(self, first: T) -> None:
-        self._values: deque[tuple[float, T]] = deque([(-math.inf, first)])
-
-    def add(self, time: float, value: T) -> None:
-        if time - self._values[-1][0] >= 0.5 and value != self._values[-1][1]:
-            self._values.append((time, value))
-
-    def at(self, time: float) -> T:
-        """The value as it was at `time`. Earlier ones are forgotten."""
-        while len(self._values) > 1 and self._values[1][0] <= time:
-            self._values.popleft()
-        return self._values[0][1]

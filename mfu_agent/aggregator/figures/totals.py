@@ -3,60 +3,91 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from operator import attrgetter
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import add, attrgetter, sub
+from typing import Any
 
-from mfu_agent.aggregator.figures.sums import Sums
+from mfu_agent.aggregator.figures.sums import BASES, Sums
 from mfu_agent.aggregator.state.rank import Rank
+from mfu_agent.aggregator.state.rank_groups import RankGroups
 from mfu_agent.wire import pb
 
-# Amounts by name and label, which add up over attempts: ("phase", "eval"), ("tokens", "").
-Tally: TypeAlias = dict[tuple[str, str], float]
-_MAX_PHASES = 64
+_MAX_RUN_PHASES = 64  # Over all of a run's attempts. Further phases are counted as "other".
 
 
-def count_work(totals: Sequence[Sums] | Sequence[pb.Totals], world: int, whole: bool) -> Tally:
-    """Steps, tokens and model FLOPs. With `whole`, each rank reports the whole run's."""
-    tally: Tally = {}
-    for name in ("steps", "dropped_steps", "tokens", "model_flops"):
-        values = map(attrgetter(name), totals)
-        if whole or name.endswith("steps"):
-            tally[name, ""] = max(values, default=0)
-        else:
-            tally[name, ""] = math.fsum(values) / world
-    return tally
+@dataclass
+class RunTotals:
+    """The amounts that add up over a run's attempts."""
+
+    steps: float = 0.0
+    dropped_steps: float = 0.0
+    tokens: float = 0.0
+    model_flops: float = 0.0
+    step_seconds: float = 0.0
+    wall_seconds: float = 0.0
+    step_counts: dict[int, float] = field(default_factory=dict)  # By histogram bucket.
+    phase_seconds: dict[str, float] = field(default_factory=dict)
+    # By "used" or "available", and by basis.
+    flops: dict[tuple[str, str], float] = field(default_factory=dict)
+
+    def combine(self, other: RunTotals, operation: Callable[[float, float], float]) -> RunTotals:
+        """Applies `operation` to each pair of amounts."""
+        combined: dict[str, Any] = {}
+        for name, own in vars(self).items():
+            if isinstance(own, dict):
+                merged = combined[name] = dict(own)
+                for key, value in getattr(other, name).items():
+                    key = key if key in merged or len(merged) < _MAX_RUN_PHASES else "other"
+                    merged[key] = operation(merged.get(key, 0.0), value)
+            else:
+                combined[name] = operation(own, getattr(other, name))
+        return RunTotals(**combined)
 
 
-def count_time(lead: Rank, since: pb.Totals) -> Tally:
-    """Step lengths and phases, which one rank gives for all."""
-    now = lead.totals
-    tally: Tally = {
-        ("step_seconds", ""): now.step_seconds - since.step_seconds,
-        ("wall_seconds", ""): now.wall_seconds - since.wall_seconds,
-    }
-    before = dict(enumerate(since.step_counts))
-    for index, count in enumerate(now.step_counts):
-        tally["step_count", str(index)] = count - before.get(index, 0)
-    for name, seconds in now.phase_seconds.items():
-        tally["phase", name] = seconds - since.phase_seconds.get(name, 0.0)
-    return tally
+def add_up(parts: Iterable[RunTotals]) -> RunTotals:
+    return reduce(lambda total, part: total.combine(part, add), parts)
 
 
-def add_up(tallies: Iterable[Tally]) -> Tally:
-    total: Tally = {}
-    phases = 0
-    for tally in tallies:
-        for key, value in tally.items():
-            if key[0] == "phase" and key not in total:
-                phases += 1
-                key = key if phases <= _MAX_PHASES else ("phase", "other")
-            total[key] = total.get(key, 0) + value
-    return total
+class AttemptTotals:
+    def __init__(self) -> None:
+        self.totals = RunTotals()  # For the API: since the ranks started.
+        self.counters = RunTotals()  # For Prometheus: less what earlier aggregators acknowledged.
+
+    def update(
+        self, groups: RankGroups, lead: Rank, sums: Sums, *, resumed: bool, hold: bool
+    ) -> None:
+        """`resumed`: an earlier aggregator knew some ranks. `hold`: the counters must not rise."""
+        ranks = groups.stepped or [lead]
+        counted = self.totals = _count([rank.sums for rank in ranks], lead, lead.totals)
+        if resumed:
+            before = counted if hold else _count([r.offset for r in ranks], lead, lead.offset)
+            counted = counted.combine(before, sub)
+        # Prometheus would take a counter that fell for one that was reset.
+        self.counters = self.counters.combine(counted, max)
+        flops = self.counters.flops
+        for basis in BASES if groups.stages_balanced else ("bf16",):
+            used, available = sums.pair(basis)
+            if available:
+                flops["used", basis], flops["available", basis] = used, available
 
 
-def raise_to(counters: Tally, values: Tally) -> None:
-    """A counter that fell would be taken for one that was reset."""
-    for key, value in values.items():
-        if key in counters or key[0] != "phase" or len(counters) < 2 * _MAX_PHASES:
-            counters[key] = max(counters.get(key, 0), value)
+def _count(ranks: Sequence[Sums | pb.Totals], lead: Rank, lead_totals: pb.Totals) -> RunTotals:
+    """Work is counted over all ranks. Step lengths and phases come from the lead rank alone."""
+
+    def work(name: str) -> float:
+        values = map(attrgetter(name), ranks)
+        whole = lead.reports_whole_batch
+        return float(max(values)) if whole else math.fsum(values) / lead.identity.world_size
+
+    return RunTotals(
+        steps=max(rank.steps for rank in ranks),
+        dropped_steps=max(rank.dropped_steps for rank in ranks),
+        tokens=work("tokens"),
+        model_flops=work("model_flops"),
+        step_seconds=lead_totals.step_seconds,
+        wall_seconds=lead_totals.wall_seconds,
+        step_counts=dict(enumerate(lead_totals.step_counts)),
+        phase_seconds=dict(lead_totals.phase_seconds),
+    )

@@ -1,6 +1,5 @@
-"""Works out why a run is slow, stuck or mismeasured. One file looks for each cause."""
+"""Works out why a run is slow, stuck or mismeasured."""
 
-from mfu_agent.aggregator.findings.diagnosis import Examiner
-from mfu_agent.aggregator.findings.finding import KINDS, Finding, Scene
+from mfu_agent.aggregator.findings.finding import Finding
 
-__all__ = ["KINDS", "Examiner", "Finding", "Scene"]
+__all__ = ["Finding"]

@@ -14,21 +14,27 @@ IMPOSSIBLE_TOTAL = "a total is negative, not finite, or smaller than before"
 _LARGEST = 1e40
 _LONGEST_LIST = 64
 _LABEL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
-_LAYOUT_KEYS = {"tp", "pp", "cp", "ep", "dp"}
+_LAYOUT_KEYS = ("tp", "pp", "cp", "ep", "dp")
 _identity_names = attrgetter(
     "run", "attempt", "incarnation", "hostname", "job_id", "namespace", "user", "agent_version"
 )
 _profile_names = attrgetter(
-    *("model", "attention", "precision_source", "requested_precision", "recipe"),
-    *("gpu_uuid", "gpu_name", "owner"),
-)
-_gpu_numbers = attrgetter(
-    *("sm_clock_hertz", "step_clock_hertz", "power_watts", "power_limit_watts"),
-    *("default_power_limit_watts", "temperature_celsius"),
+    "model",
+    "attention",
+    "precision_source",
+    "requested_precision",
+    "recipe",
+    "gpu_uuid",
+    "gpu_name",
+    "owner",
 )
 _activity_numbers = attrgetter(
-    *("step_age_seconds", "quiet_seconds", "longest_quiet_seconds", "signal_age_seconds"),
-    *("timer_seconds_per_work", "milestone_tokens"),
+    "step_age_seconds",
+    "quiet_seconds",
+    "longest_quiet_seconds",
+    "signal_age_seconds",
+    "timer_seconds_per_work",
+    "milestone_tokens",
 )
 
 
@@ -39,7 +45,7 @@ class RefusedError(Exception):
 
 
 def check_numbers(numbers: Sequence[float], problem: str) -> None:
-    # A NaN can hide from min, but not from sum.
+    # min() can miss a NaN, but sum() can't.
     if numbers and not (sum(numbers) < _LARGEST and min(numbers) >= 0):
         raise RefusedError("invalid", problem)
 
@@ -65,8 +71,8 @@ def check_profile(profile: pb.Profile) -> None:
         raise RefusedError("limit", f"a run may have {limits.MAX_LABELS} labels")
     if not all(_LABEL_NAME.fullmatch(name) for name in profile.labels):
         raise RefusedError("invalid", "a label's name must be letters, digits and underscores")
-    for name in set(profile.layout) - _LAYOUT_KEYS:
-        del profile.layout[name]  # A newer agent's.
+    for name in set(profile.layout) - set(_LAYOUT_KEYS):
+        del profile.layout[name]  # A newer agent may know more kinds of parallelism.
     clocks = [profile.boost_hertz, profile.tensor_cap_hertz]
     check_numbers([*clocks, profile.quantized_weight_ratio], "a clock or share is impossible")
     if any(0 < clock < 1e6 for clock in clocks):
@@ -75,8 +81,8 @@ def check_profile(profile: pb.Profile) -> None:
 
 def check_state(report: pb.ReportRequest) -> None:
     activity, ending = report.activity, report.ending
-    numbers = (*_gpu_numbers(report.gpu), *_activity_numbers(activity), ending.age_seconds)
-    check_numbers(numbers, "a reading or an age is negative or not finite")
+    numbers = (*_activity_numbers(activity), ending.age_seconds)
+    check_numbers(numbers, "a timing or an age is negative or not finite")
     _check_names((activity.phase, ending.detail))
 
 
@@ -87,7 +93,7 @@ def check_throttles(now: list[float], before: list[float]) -> None:
 
 
 def check_lists(totals: pb.Totals, before: pb.Totals) -> None:
-    """The step counts, and the phases against their earlier values."""
+    """Checks the length of the step counts, and that no phase's time has shrunk."""
     phases = totals.phase_seconds
     if len(totals.step_counts) > _LONGEST_LIST:
         raise RefusedError("invalid", f"a list of totals is over {_LONGEST_LIST} long")

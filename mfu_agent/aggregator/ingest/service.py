@@ -54,21 +54,18 @@ class Ingest:
 
     async def _report(self, _requests: Any, context: Any) -> None:
         try:
-            await self._converse(context)
+            await self._take_reports(context)
         except RefusedError as error:
             self._cluster.refusals[error.reason] += 1
             now = self._cluster.clock()
             if now - self._logged_at.get(error.reason, -_LOG_GAP_SECONDS) >= _LOG_GAP_SECONDS:
                 self._logged_at[error.reason] = now
-                level = (
-                    logging.DEBUG
-                    if error.reason in ("other_job", "superseded")
-                    else logging.WARNING
-                )
+                expected = error.reason in ("other_job", "superseded")
+                level = logging.DEBUG if expected else logging.WARNING
                 log.log(level, "refused an agent at %s: %s", context.peer(), error)
             await context.abort(REFUSAL_STATUS[error.reason], str(error))
 
-    async def _converse(self, context: Any) -> None:
+    async def _take_reports(self, context: Any) -> None:
         cluster = self._cluster
         if not has_token(dict(context.invocation_metadata()).get("authorization", ""), self._token):
             raise RefusedError(
@@ -81,22 +78,26 @@ class Ingest:
         if data is _EOF:
             return
         report = _parse(data)
+        known_ranks = cluster.rank_count
         rank, attempt = cluster.connect(report)
         try:
+            if cluster.rank_count != known_ranks and len(attempt.ranks) in (1, attempt.world_size):
+                cluster.refresh()  # A new attempt is shown without waiting for the next review.
             while True:
+                last_to_leave = len(attempt.departed) == len(attempt.ranks)
+                if rank.departure and (rank is attempt.lead or last_to_leave):
+                    cluster.refresh()  # The last answer, and the API, get the final figures.
                 response = pb.ReportResponse(
                     sequence=report.sequence, interval_seconds=attempt.interval_seconds
                 )
                 heard_at = rank.heard_at
-                # Messages that are joined are merged.
+                # Protobuf reads two concatenated messages as one merged message.
                 await context.write(response.SerializeToString() + attempt.figures_message)
                 data = await context.read()
                 if data is _EOF:
                     return
                 report = _parse(data)
                 cluster.receive(rank, attempt, report)
-                if rank.departure and rank is attempt.lead:
-                    cluster.refresh()  # So that the last answer has the final figures.
                 if rank.heard_at - heard_at < _LEAST_GAP_SECONDS:
                     await asyncio.sleep(_LEAST_GAP_SECONDS)
         except (grpc.aio.BaseError, RuntimeError):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from mfu_agent.wire.signals import SIGNALS
+
 
 class Metric(NamedTuple):
     name: str
@@ -19,13 +21,11 @@ class Metric(NamedTuple):
 
 _RUN = ("run",)
 GPU_LABELS = ("run", "rank", "hostname", "UUID")
-_INFO = (
-    *("run", "model", "layout", "gpu", "attention", "token_scope", "precision_source"),
-    *("requested_precision", "recipe", "user", "owner", "job_id", "job_namespace", "simulated"),
-)
 _FINDING = ("run", "kind", "severity", "reason", "hostname", "rank", "UUID")
 
 # fmt: off
+_INFO = ("run", "model", "layout", "gpu", "attention", "token_scope", "precision_source",
+         "requested_precision", "recipe", "user", "owner", "job_id", "job_namespace", "simulated")
 _ROWS = (
     ("mfu_ratio", _RUN, "MFU against the peak at the measured clock and observed precision."),
     ("mfu_datasheet_ratio", _RUN, "MFU against the peak at boost and the observed precision."),
@@ -58,12 +58,9 @@ _ROWS = (
     ("mfu_cluster_ratio", (), "mfu_ratio of all runs, less simulated and implausible ones."),
     ("mfu_cluster_used_flops_total", ("basis",), "mfu_used_flops_total of those runs."),
     ("mfu_cluster_available_flops_total", ("basis",), "mfu_available_flops_total of those runs."),
-    ("mfu_gpu_sm_clock_hertz", GPU_LABELS, "The newest SM clock sample."),
+    *((f"mfu_gpu_{s.name}", GPU_LABELS, s.help) for s in SIGNALS.values() if s.exported),
     ("mfu_gpu_boost_clock_hertz", GPU_LABELS, "The clock that the datasheet peak is rated at."),
     ("mfu_gpu_boost_ratio", GPU_LABELS, "The SM clock during recent steps, over boost."),
-    ("mfu_gpu_power_watts", GPU_LABELS, "Power drawn."),
-    ("mfu_gpu_power_limit_watts", GPU_LABELS, "The power limit in force."),
-    ("mfu_gpu_temperature_celsius", GPU_LABELS, "The GPU's temperature."),
     ("mfu_gpu_energy_joules_total", GPU_LABELS, "Energy drawn while the rank ran."),
     ("mfu_gpu_throttled", (*GPU_LABELS, "reason"), "1 while the GPU is found to be throttled."),
     ("mfu_gpu_throttle_seconds_total", (*GPU_LABELS, "reason"),
@@ -73,7 +70,8 @@ _ROWS = (
     ("mfu_aggregator_ranks", (), "Ranks held, ended ones too."),
     ("mfu_aggregator_reports_total", (), "Reports taken."),
     ("mfu_aggregator_refused_total", ("reason",), "Streams that were ended with an error."),
+    ("mfu_aggregator_errors_total", ("part",), "Internal errors, by the part that failed."),
 )
 # fmt: on
 
-METRICS = {row[0]: Metric(*row) for row in _ROWS}
+METRICS = {name: Metric(name, labels, text) for name, labels, text in _ROWS}

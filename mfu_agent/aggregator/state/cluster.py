@@ -9,9 +9,10 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from mfu_agent.aggregator.figures.sums import BASES, quotient
-from mfu_agent.aggregator.figures.totals import Tally
+from mfu_agent.aggregator.errors import ErrorGuard
+from mfu_agent.aggregator.figures.sums import quotient
 from mfu_agent.aggregator.ingest.checks import RefusedError, check_identity
+from mfu_agent.aggregator.run_states import RUNNING
 from mfu_agent.aggregator.settings import Settings
 from mfu_agent.aggregator.state.attempt import Attempt
 from mfu_agent.aggregator.state.rank import Rank
@@ -42,10 +43,10 @@ class Cluster:
         self.runs: dict[str, Run] = {}
         self.reports = 0
         self.refusals: Counter[str] = Counter()
-        self.counters: Tally = {}  # Used and available FLOPs of the runs that count.
+        self.guard = ErrorGuard()
+        self.flops: dict[tuple[str, str], float] = {}  # As in RunTotals, over the real runs.
         self._only_attempt = only_attempt
         self._members: dict[tuple[str, str], tuple[Rank, Attempt]] = {}  # By run and incarnation.
-        self._credited: dict[Attempt, Tally] = {}
 
     @property
     def rank_count(self) -> int:
@@ -73,9 +74,9 @@ class Cluster:
             attempt.add(rank, added, now)
             self._members[key] = (rank, attempt)
             self.reports += 1
-            if len(attempt.ranks) == 1:  # A large fleet must not start at a small one's pace.
-                alone = math.ceil(attempt.world_size / self.settings.reports_per_second)
-                attempt.interval_seconds = float(min(alone, _LONGEST_INTERVAL_SECONDS))
+            if len(attempt.ranks) == 1:  # A large run must not begin by reporting every second.
+                budget = self.settings.reports_per_second
+                attempt.interval_seconds = _report_interval(attempt.world_size, budget)
         rank.streams += 1
         rank.closed_at = None
         return rank, attempt
@@ -96,20 +97,16 @@ class Cluster:
             rank.closed_at = self.clock()
 
     def review(self) -> Iterator[None]:
-        """To be run through about once a second. It pauses after each run."""
+        """Reviews every run, and yields after each one. Iterate over it about once a second."""
         self._share_out_reports()
         for run in list(self.runs.values()):
             if self.runs.get(run.name) is run:
-                try:
+                with self.guard.around("review", run.name):
                     self._review_run(run, self.clock())
-                except Exception:
-                    # Whatever one run's reports led to, the others must go on.
-                    log.exception("run %s: dropped after an internal error", run.name)
-                    self._remove(run)
             yield
 
     def refresh(self) -> None:
-        """Takes in what came since the last review, for someone who asks, if that is quick."""
+        """Reviews the runs that have new reports at once, unless the cluster is large."""
         now = self.clock()
         if self.rank_count <= _REFRESHED_RANKS:
             for run in self.runs.values():
@@ -120,10 +117,10 @@ class Cluster:
         """The MFU of all live runs together, but for simulated and implausible ones."""
         used = available = 0.0
         for run in self.runs.values():
-            attempt, recent = run.current, run.current.recent
-            if attempt.state == "running" and attempt.figures.mfu is not None and _counts(attempt):
+            attempt, recent = run.current, run.current.periods.recent
+            if attempt.state == RUNNING and attempt.figures.mfu is not None and _is_real(attempt):
                 # A step that is longer than the window must not weigh more for it.
-                span = recent.step_seconds / max(len(attempt.census.stepped), 1)
+                span = recent.step_seconds / max(len(attempt.rank_groups.stepped), 1)
                 weight = min(1.0, self.settings.window_seconds / max(span, 1e-9))
                 used += recent.used_clock_flops * weight
                 available += recent.available_clock_flops * weight
@@ -141,7 +138,7 @@ class Cluster:
             holder = next((run for run in self.runs.values() if run.retired), None)
             ended = [run for run in self.runs.values() if run.current.ended_at and not run.pending]
             if holder and self.rank_count >= limits.max_ranks:
-                self._fold(holder, holder.retired[0])
+                self._forget(holder, holder.retired[0])
             elif ended:
                 self._remove(min(ended, key=lambda run: run.current.ended_at or 0))
             else:
@@ -151,10 +148,14 @@ class Cluster:
         identity = rank.identity
         run = self.runs.get(identity.run)
         if run is not None:
-            for attempt in (*run.pending[::-1], *(twin.current for twin in run.twins), run.current):
+            for attempt in (
+                *run.pending[::-1],
+                *(clash.current for clash in run.name_clashes),
+                run.current,
+            ):
                 if not attempt.dropped and attempt.admits(identity, now):
                     return attempt
-        attempt = Attempt(rank, self.settings, now)
+        attempt = Attempt(rank, self.settings, self.guard, now)
         if run is None:
             self.runs[identity.run] = Run(identity.run, attempt)
             log.info("run %s: began, with %d ranks", identity.run, identity.world_size)
@@ -170,25 +171,29 @@ class Cluster:
         run.begin(attempt, now)
         self._credit(run.retired[-1])
         if len(run.retired) > MAX_RETIRED:
-            self._fold(run, run.retired[0])
+            self._forget(run, run.retired[0])
 
     def _review_run(self, run: Run, now: float) -> None:
-        run.twins = [twin for twin in run.twins if self.runs.get(twin.name) is twin]
+        run.name_clashes = [
+            clash for clash in run.name_clashes if self.runs.get(clash.name) is clash
+        ]
         for attempt in list(run.pending):
-            self._settle(run, attempt, now)
-        for member in (run, *run.twins) if run.twins else ():
-            others = (r for r in (run, *run.twins) if r is not member)
-            member.current.twins = [r.name for r in others if not r.current.ended_at]
+            self._place_pending(run, attempt, now)
+        for member in (run, *run.name_clashes) if run.name_clashes else ():
+            others = (r for r in (run, *run.name_clashes) if r is not member)
+            member.current.name_clashes = [r.name for r in others if not r.current.ended_at]
         for attempt in list(run.retired):
             retired_at = attempt.retired_at or now
             if attempt.changed:
-                attempt.count(now, final=True)
-            # One that steps on was only cut off. It comes back as a run of its own.
+                attempt.review(run.name, now, final=True)
+            # An attempt that still steps was only cut off. It reconnects as a run of its own.
             lives = attempt.stepped_at > retired_at + _LATE_STEP_SECONDS
             if lives or now - retired_at > self.settings.retention_seconds:
-                self._fold(run, attempt)
+                self._forget(run, attempt)
         attempt = run.current
-        if attempt.ended_at and attempt.reviewed_at >= attempt.ended_at and not attempt.changed:
+        if attempt.failing_since and now - attempt.failing_since > self.settings.retention_seconds:
+            self._remove(run)  # It could never end otherwise. Its live agents connect again.
+        elif attempt.ended_at and attempt.reviewed_at >= attempt.ended_at and not attempt.changed:
             last_heard = max(attempt.ended_at, attempt.stepped_at)
             if now - last_heard > self.settings.retention_seconds and not run.pending:
                 self._remove(run)
@@ -205,7 +210,7 @@ class Cluster:
         by_ranks = attempt.interval_seconds / _REVIEWS_PER_INTERVAL
         return min(max(by_ranks, len(self.runs) / _RUNS_REVIEWED_PER_SECOND), 4.0)
 
-    def _settle(self, run: Run, attempt: Attempt, now: float) -> None:
+    def _place_pending(self, run: Run, attempt: Attempt, now: float) -> None:
         """Decides whether a newer attempt follows the current one or runs beside it."""
         if not run.current.is_alive(now):
             run.pending.remove(attempt)
@@ -213,26 +218,24 @@ class Cluster:
         elif run.current.stepped_at > attempt.began_at + 1 or (
             now - attempt.began_at > _PENDING_SECONDS + 2 * run.current.interval_seconds
         ):
-            spare = next((twin for twin in run.twins if twin.current.ended_at), None)
+            spare = next((clash for clash in run.name_clashes if clash.current.ended_at), None)
             if spare is not None:
                 self._begin(spare, attempt, now)
             elif len(self.runs) < self.settings.max_runs:
                 names = (f"{run.name}#{number}" for number in itertools.count(2))
-                twin = Run(next(name for name in names if name not in self.runs), attempt)
-                self.runs[twin.name] = twin
-                run.twins.append(twin)
+                clash = Run(next(name for name in names if name not in self.runs), attempt)
+                self.runs[clash.name] = clash
+                run.name_clashes.append(clash)
             else:
                 return
             run.pending.remove(attempt)
 
     def _credit(self, attempt: Attempt) -> None:
-        before, counts = self._credited.setdefault(attempt, {}), _counts(attempt)
-        for key in itertools.product(("used", "available"), BASES):
-            if key in attempt.counters:
-                if counts:
-                    added = attempt.counters[key] - before.get(key, 0.0)
-                    self.counters[key] = self.counters.get(key, 0.0) + added
-                before[key] = attempt.counters[key]
+        """Adds the growth of the attempt's FLOPs to the cluster's counters."""
+        before, flops = attempt.credited_flops, attempt.accounts.counters.flops
+        for key in flops if _is_real(attempt) else ():
+            self.flops[key] = self.flops.get(key, 0.0) + (flops[key] - before.get(key, 0.0))
+        before.update(flops)
 
     def _share_out_reports(self) -> None:
         """Small runs report each second. The larger ones share what is left equally."""
@@ -241,29 +244,31 @@ class Cluster:
         for index, attempt in enumerate(sorted(live, key=lambda a: a.expected_ranks(now))):
             ranks = min(attempt.expected_ranks(now), self.settings.max_ranks)
             share = max(budget / (len(live) - index), 1e-3)
-            attempt.interval_seconds = float(
-                min(math.ceil(ranks / share), _LONGEST_INTERVAL_SECONDS)
-            )
+            attempt.interval_seconds = _report_interval(ranks, share)
             budget -= ranks / attempt.interval_seconds
 
-    def _fold(self, run: Run, attempt: Attempt) -> None:
-        run.fold(attempt)
+    def _forget(self, run: Run, attempt: Attempt) -> None:
+        run.forget(attempt)
         self._drop(attempt)
 
     def _remove(self, run: Run) -> None:
         del self.runs[run.name]
         for attempt in (run.current, *run.pending, *run.retired):
             self._drop(attempt)
-        for twin in run.twins:
-            twin.current.twins.clear()
+        for clash in run.name_clashes:
+            clash.current.name_clashes.clear()
 
     def _drop(self, attempt: Attempt) -> None:
         attempt.dropped = True
-        self._credited.pop(attempt, None)
         for rank in attempt.ranks.values():
             del self._members[rank.identity.run, rank.identity.incarnation]
 
 
-def _counts(attempt: Attempt) -> bool:
+def _report_interval(ranks: int, reports_per_second: float) -> float:
+    return float(min(math.ceil(ranks / reports_per_second), _LONGEST_INTERVAL_SECONDS))
+
+
+def _is_real(attempt: Attempt) -> bool:
+    """Whether the attempt's FLOPs count for the cluster: it is plausible and not simulated."""
     believed = attempt.figures.mfu_bf16 is not None and not attempt.figures.implausible
     return believed and not attempt.lead.identity.simulated

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from mfu_agent.aggregator.run_states import FAILED, FINISHED, TERMINATED
 from mfu_agent.aggregator.state.rank import VANISHED, Departure, Rank
 from mfu_agent.wire import pb
 
@@ -13,26 +15,43 @@ _EXITED, _EXCEPTION = pb.ENDING_KIND_EXITED, pb.ENDING_KIND_EXCEPTION
 _SIGNALLED, _KILLED = pb.ENDING_KIND_SIGNALLED, pb.ENDING_KIND_KILLED
 _SETTLE_SECONDS = 3.0  # For the news of all ranks to arrive.
 _COLLATERAL_SECONDS = 5.0  # A signal reaches the ranks of a job within this time.
-# A death is noticed after the peers have seen its sockets close, and a launcher's signal comes
-# after the failure that it answers.
+# Corrects the order of departures. An agent notices a death after the peers have seen the sockets
+# close, and a launcher sends its signal only after a rank has failed.
 _BIAS_SECONDS = {_KILLED: -0.5, VANISHED: -0.5, _SIGNALLED: 2.0}
 
 
+class RankDeparture(NamedTuple):
+    rank: Rank
+    departure: Departure
+
+
 @dataclass(frozen=True)
-class Verdict:
+class Outcome:
     state: str
-    first: tuple[Rank, Departure] | None = None  # Who left first, if the attempt failed.
+    first_to_leave: RankDeparture | None = None  # Only for an attempt that failed.
 
 
-def judge(
+def judge_attempt(
+    ranks: Collection[Rank], silent: list[Rank], stepped_at: float, patience: float, now: float
+) -> Outcome | None:
+    """None while the attempt goes on. `stepped_at` is about when its last steps ended.
+
+    An attempt whose ranks have all been silent for `patience` seconds has failed.
+    """
+    outcome = _judge_departures(ranks, set(silent), stepped_at, now)
+    if outcome is None and len(silent) == len(ranks):
+        return Outcome(FAILED) if now - max(rank.heard_at for rank in ranks) > patience else None
+    return outcome
+
+
+def _judge_departures(
     ranks: Collection[Rank], silent: Collection[Rank], stepped_at: float, now: float
-) -> Verdict | None:
-    """None while the attempt goes on. `stepped_at` is about when its last steps ended."""
-    left = [(rank, rank.departure) for rank in ranks if rank.departure]
+) -> Outcome | None:
+    left = [RankDeparture(rank, rank.departure) for rank in ranks if rank.departure]
     for rank in silent:
         if rank.activity.HasField("signal_age_seconds"):
             when = rank.heard_at - rank.activity.signal_age_seconds
-            left.append((rank, Departure(_SIGNALLED, "", when)))
+            left.append(RankDeparture(rank, Departure(_SIGNALLED, "", when)))
     if not left:
         return None
     named = {rank.number for rank, _ in left}
@@ -43,25 +62,26 @@ def judge(
             return None
         # A rank that never stepped only called `init`.
         if len({r.sums.steps + r.sums.dropped_steps for r, _ in left} - {0}) <= 1:
-            return Verdict("finished")
-        stepped = [pair for pair in left if pair[0].sums.steps]
-        return Verdict("failed", min(stepped or left, key=lambda p: (p[0].sums.steps, p[1].time)))
+            return Outcome(FINISHED)
+        stepped = [each for each in left if each.rank.sums.steps] or left
+        return Outcome(FAILED, min(stepped, key=lambda e: (e.rank.sums.steps, e.departure.time)))
 
     # An agent that was lost while the steps went on says nothing of its trainer.
-    times = ((rank, rank.closed_at or rank.heard_at) for rank in unheard)
-    left += [(rank, Departure(VANISHED, "", time)) for rank, time in times if time >= stepped_at]
+    for rank in unheard:
+        if (lost_at := rank.closed_at or rank.heard_at) >= stepped_at:
+            left.append(RankDeparture(rank, Departure(VANISHED, "", lost_at)))
     signal = min((d.time for _, d in left if d.kind == _SIGNALLED), default=math.inf)
     own_fault = [d for _, d in left if not _follows_signal(d, signal)]
     if all(_is_signalled_alone(d) for _, d in left):
         own_fault = []  # Each trainer was signalled by its pid, not through its group.
     if not own_fault:
-        return Verdict("terminated") if all_gone else None
+        return Outcome(TERMINATED) if all_gone else None
     crashed = any(d.kind != _EXITED and now - d.time > _SETTLE_SECONDS for d in own_fault)
-    # A closed stream may yet prove to be the first to have left.
+    # A rank whose stream has just closed may yet prove to have left first.
     in_doubt = any(r.closed_at and not r.departure and r not in silent for r in ranks)
     if not all_gone and (in_doubt or not crashed):
         return None
-    return Verdict("failed", min(left, key=lambda pair: _likely_time(pair[1])))
+    return Outcome(FAILED, min(left, key=lambda each: _likely_time(each.departure)))
 
 
 def _is_signalled_alone(departure: Departure) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mfu_agent.aggregator.figures.sums import Sums, read_sums
 from mfu_agent.aggregator.ingest.checks import (
@@ -13,7 +14,7 @@ from mfu_agent.aggregator.ingest.checks import (
     check_state,
     check_throttles,
 )
-from mfu_agent.wire import pb
+from mfu_agent.wire import pb, signals
 from mfu_agent.wire.vocabulary import HW_THERMAL, SW_THERMAL
 
 _THERMAL_BITS = slice(SW_THERMAL.bit_length() - 1, HW_THERMAL.bit_length())
@@ -26,13 +27,18 @@ class Departure:
     time: float
 
 
-VANISHED = -1  # The agent went too, and so said nothing.
+VANISHED = -1  # The agent died with its trainer, so no ending was reported.
+
+
+class PeerKey(NamedTuple):
+    pipeline_stage: int
+    gpu_name: str
 
 
 class Rank:
     """Times are on the aggregator's monotonic clock.
 
-    What every review reads of every rank is copied out of the messages, which are slow to read.
+    Protobuf messages are slow to read, so the fields that every review needs are copied out.
     """
 
     def __init__(self, first: pb.ReportRequest, now: float) -> None:
@@ -49,7 +55,7 @@ class Rank:
         check_throttles(self.throttle_offsets, [])
         self.activity = pb.Activity()
         self._take_gpu(pb.GpuReading())
-        self.last_added = Sums()  # By the newest report that brought steps.
+        self.last_added = Sums()  # What the newest report with steps added.
         self.sequence = -1
         self.streams = 0
         self.heard_at = now
@@ -85,7 +91,7 @@ class Rank:
         return added
 
     def is_silent(self, now: float, interval_seconds: float) -> bool:
-        """Its agent can't be reached, and never said that the trainer ended."""
+        """Whether the agent can't be reached, and never said that the trainer ended."""
         if self.departure is not None:
             return False
         closed = self.closed_at is not None and now - self.closed_at > 5 + interval_seconds
@@ -102,23 +108,25 @@ class Rank:
         now, then = self.throttle_seconds, self._throttles_when_cool
         return sum(now[_THERMAL_BITS]) - sum(then[_THERMAL_BITS])
 
+    def signal(self, name: str) -> float:
+        """The newest value of a GPU signal, or 0 if there is none."""
+        return self.signals.get(name, 0.0)
+
     def describe(self) -> str:
         parts = (f"rank {self.number}", self.hostname, self.profile.gpu_uuid)
         return ", ".join(part for part in parts if part)
 
     def _take_profile(self, profile: pb.Profile) -> None:
         self.profile = profile
-        self.peer_key = (profile.pipeline_stage, profile.gpu_name)
+        self.peer_key = PeerKey(profile.pipeline_stage, profile.gpu_name)
         self.boost_hz, self._cap_hz = profile.boost_hertz, profile.tensor_cap_hertz
-        self.stage_weighted, self.unavailable_reason = (
-            profile.stage_weighted,
-            profile.unavailable_reason,
-        )
-        self.labels = ""  # Its label text in /metrics, kept between scrapes.
+        self.stage_weighted = profile.stage_weighted
+        self.unavailable_reason = profile.unavailable_reason
+        self.label_text = ""  # The rank's labels in /metrics, kept between scrapes.
 
     def _take_gpu(self, gpu: pb.GpuReading) -> None:
-        self.gpu, clock = gpu, gpu.step_clock_hertz
-        self.reasons, self.power_watts, self.gpu_lost = gpu.step_reasons, gpu.power_watts, gpu.lost
+        self.signals, self.reasons, self.gpu_lost = signals.unpack(gpu), gpu.step_reasons, gpu.lost
+        self.step_clock_hz = clock = self.signal("step_clock_hertz")
         # The clock of its recent steps, as far as tensor cores gain from it. 0 if unknown.
         self.tensor_clock_hz = self._cap_hz if 0 < self._cap_hz < clock else clock
         self.boost_ratio = clock / self.boost_hz if clock and self.boost_hz else None

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
 
-from mfu_agent.aggregator.state.rank import Rank
+from mfu_agent.aggregator.state.rank import PeerKey, Rank
 from mfu_agent.wire import pb
 from mfu_agent.wire.vocabulary import MAX_NAME_LENGTH
 
 
 @dataclass
-class Census:
+class RankGroups:
     world_size: int
     running: list[Rank] = field(default_factory=list)
     starting: list[Rank] = field(default_factory=list)  # Heard from, with no step yet.
@@ -33,10 +33,10 @@ class Census:
 
     @cached_property
     def _stages(self) -> list[pb.Profile]:
-        return list({rank.peer_key[0]: rank.profile for rank in self.stepped}.values())
+        return list({rank.peer_key.pipeline_stage: rank.profile for rank in self.stepped}.values())
 
     def recipe(self) -> str:
-        """Of all pipeline stages together, since one may run no FP8."""
+        """The FP8 recipes of all pipeline stages together, since one stage may run no FP8."""
         names = {name for profile in self._stages for name in profile.recipe.split("+") if name}
         return "+".join(sorted(names))[:MAX_NAME_LENGTH]
 
@@ -50,27 +50,27 @@ class Census:
         return {**counts, "missing": self.world_size - sum(counts.values())}
 
 
-def take_census(ranks: Iterable[Rank], world_size: int, interval: float, now: float) -> Census:
-    census = Census(world_size)
-    peers: defaultdict[tuple[int, str], list[Rank]] = defaultdict(list)
+def group_ranks(ranks: Iterable[Rank], world_size: int, interval: float, now: float) -> RankGroups:
+    groups = RankGroups(world_size)
+    peers: defaultdict[PeerKey, list[Rank]] = defaultdict(list)
     for rank in ranks:
         if rank.sums.steps:
-            census.stepped.append(rank)
+            groups.stepped.append(rank)
         if rank.departure:
-            census.ended.append(rank)
+            groups.ended.append(rank)
         elif rank.is_silent(now, interval):
-            census.silent.append(rank)
+            groups.silent.append(rank)
         elif rank.sums.steps:
-            census.running.append(rank)
+            groups.running.append(rank)
             peers[rank.peer_key].append(rank)
         else:
-            census.starting.append(rank)
-    census.peers = list(peers.values())
-    heard = [rank.heard_at for rank in (*census.running, *census.starting)]
-    census.oldest_heard_at = min(heard, default=None)
-    weighted = [rank.profile for rank in census.stepped if rank.stage_weighted]
+            groups.starting.append(rank)
+    groups.peers = list(peers.values())
+    heard = [rank.heard_at for rank in (*groups.running, *groups.starting)]
+    groups.oldest_heard_at = min(heard, default=None)
+    weighted = [rank.profile for rank in groups.stepped if rank.stage_weighted]
     if weighted:
         stages = Counter(p.pipeline_stage for p in weighted if p.precision_source != "unknown")
         even = len(set(stages.values())) == 1
-        census.stages_balanced = even and len(stages) == weighted[0].layout.get("pp", 1)
-    return census
+        groups.stages_balanced = even and len(stages) == weighted[0].layout.get("pp", 1)
+    return groups

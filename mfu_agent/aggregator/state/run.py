@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 
 from mfu_agent.aggregator.figures.history import History
-from mfu_agent.aggregator.figures.totals import Tally, add_up
+from mfu_agent.aggregator.figures.totals import RunTotals, add_up
 from mfu_agent.aggregator.findings import Finding
+from mfu_agent.aggregator.findings.kinds import KINDS, worst_first
+from mfu_agent.aggregator.run_states import RUNNING
 from mfu_agent.aggregator.state.attempt import Attempt
 
 log = logging.getLogger(__name__)
@@ -22,11 +24,11 @@ class Run:
         self.attempts = 1
         self.pending: list[Attempt] = []  # Newer, while it is not clear that `current` is over.
         self.retired: list[Attempt] = []  # Older, while their last reports may still come.
-        self.twins: list[Run] = []
+        self.name_clashes: list[Run] = []  # Other jobs with this name, shown as "NAME#2" and on.
         self.history = History()
-        self._logged_state = "running"
-        self._old_totals: Tally = {}
-        self._old_counters: Tally = {}
+        self._logged_state = RUNNING
+        self._old_totals = RunTotals()
+        self._old_counters = RunTotals()
 
     def begin(self, attempt: Attempt, now: float) -> None:
         self.current.review(self.name, now, final=True)
@@ -39,31 +41,33 @@ class Run:
             "run %s: attempt %d began, with %d ranks", self.name, self.attempts, attempt.world_size
         )
 
-    def fold(self, attempt: Attempt) -> None:
-        """Keeps only the sums of a retired attempt."""
+    def forget(self, attempt: Attempt) -> None:
+        """Forgets a retired attempt, but for its totals."""
         self.retired.remove(attempt)
-        self._old_totals = add_up([self._old_totals, attempt.totals])
-        self._old_counters = add_up([self._old_counters, attempt.counters])
+        self._old_totals = add_up([self._old_totals, attempt.accounts.totals])
+        self._old_counters = add_up([self._old_counters, attempt.accounts.counters])
 
     def log_state(self) -> None:
         if self.current.state != self._logged_state:
             self._logged_state = self.current.state
             log.info("run %s: %s", self.name, self.current.state)
 
-    def totals(self) -> Tally:
-        return add_up([self._old_totals, *(a.totals for a in (*self.retired, self.current))])
+    def totals(self) -> RunTotals:
+        held = (attempt.accounts.totals for attempt in (*self.retired, self.current))
+        return add_up([self._old_totals, *held])
 
-    def counters(self) -> Tally:
-        return add_up([self._old_counters, *(a.counters for a in (*self.retired, self.current))])
+    def counters(self) -> RunTotals:
+        held = (attempt.accounts.counters for attempt in (*self.retired, self.current))
+        return add_up([self._old_counters, *held])
 
     def findings(self, now: float) -> list[Finding]:
-        """The open ones, worst first."""
-        found = list(self.current.examiner.open.values())
+        """The open findings, worst first."""
+        found = list(self.current.diagnosis.open.values())
         last = self.retired[-1] if self.retired else None
         if last and not self.current.ended_at and now - (last.retired_at or 0) < _CARRY_SECONDS:
-            kinds = {"rank_lost", "gpu_lost"} - {finding.kind for finding in found}
-            found += [finding for finding in last.examiner.open.values() if finding.kind in kinds]
-        return sorted(found, key=Finding.order)
+            kinds = {k.name for k in KINDS.values() if k.outlives_attempt} - {f.kind for f in found}
+            found += [finding for finding in last.diagnosis.open.values() if finding.kind in kinds]
+        return sorted(found, key=worst_first)
 
     def info(self) -> dict[str, str]:
         identity, profile = self.current.lead.identity, self.current.lead.profile
@@ -81,7 +85,7 @@ class Run:
             "token_scope": "global" if profile.global_scope else "replica",
             "precision_source": profile.precision_source,
             "requested_precision": profile.requested_precision,
-            "recipe": self.current.census.recipe(),
+            "recipe": self.current.rank_groups.recipe(),
             "user": identity.user,
             "owner": profile.owner or identity.user,
             "job_id": identity.job_id,

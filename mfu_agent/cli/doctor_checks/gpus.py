@@ -10,16 +10,22 @@ from mfu_agent.agent.gpu.backend import GpuError, GpuLostError
 from mfu_agent.agent.gpu.nvml import NvmlGpu, list_gpus, read_driver_version
 from mfu_agent.cli.doctor_checks.check import Check, fail, ok, warn
 from mfu_agent.devices import Catalogue, Device
-from mfu_agent.wire.vocabulary import CLOCKS_SETTING, GPU_IDLE, HARDWARE_REASONS, reason_names
+from mfu_agent.wire.signals import keep_possible
+from mfu_agent.wire.vocabulary import (
+    AT_BOOST_RATIO,
+    CLOCKS_SETTING,
+    GPU_IDLE,
+    HARDWARE_REASONS,
+    reason_names,
+)
 
-_AT_BOOST = 0.98
 _LOST_REMEDY = "Look for Xid errors in `dmesg`, drain this host, and reboot it."
 
 
 def check_gpus(
     environ: Mapping[str, str], catalogue: Catalogue, peak_given: bool, timeout_seconds: float
 ) -> Iterator[Check]:
-    """Any NVML call can block for ever, so they are all made on a thread that can be left."""
+    """Any NVML call can block for ever, so they are all made on a thread that can be abandoned."""
     found: queue.Queue[Check | Exception | None] = queue.Queue()
 
     def work() -> None:
@@ -114,19 +120,20 @@ def _check_readings(index: int, gpu: NvmlGpu, device: Device | None) -> Iterator
             f"{label}: {error}, so mfu_ratio is absent.",
             "Use mfu_datasheet_ratio. Virtual GPUs and WSL often hide the clock.",
         )
-    board, max_hz = gpu.read_board(), gpu.read_max_clock()
-    limit, usual = board.power_limit_watts, board.default_power_limit_watts
+    signals, max_hz = keep_possible(gpu.read_signals()), gpu.read_max_clock()
+    limit, usual = signals.get("power_limit_watts"), signals.get("default_power_limit_watts")
+    watts, celsius = signals.get("power_watts"), signals.get("temperature_celsius")
     readings = [
         clock_hz and f"clock {clock_hz / 1e6:.0f} MHz{' (idle)' * (reasons & GPU_IDLE)}",
         max_hz and f"at most {max_hz / 1e6:.0f} MHz",
-        board.power_watts and f"drawing {board.power_watts:.0f} W",
+        watts and f"drawing {watts:.0f} W",
         f"power limit {limit:.0f} W" if limit else "power limit unknown",
-        board.temperature_celsius and f"{board.temperature_celsius:.0f} C",
+        celsius and f"{celsius:.0f} C",
     ]
     yield ok(f"{label}: {', '.join(part for part in readings if isinstance(part, str))}")
 
     rated_hz = device.boost_hz if device else max_hz
-    at_boost = bool(clock_hz and rated_hz and clock_hz >= rated_hz * _AT_BOOST)
+    at_boost = bool(clock_hz and rated_hz and clock_hz >= rated_hz * AT_BOOST_RATIO)
     if slowdowns := ", ".join(reason_names(reasons & HARDWARE_REASONS)):
         remedy = f"Check its cooling and power supply: `nvidia-smi -i {index} -q -d PERFORMANCE`."
         if at_boost:
@@ -143,7 +150,7 @@ def _check_readings(index: int, gpu: NvmlGpu, device: Device | None) -> Iterator
             f"{label} is limited to {limit:.0f} W, under its default of {usual:.0f} W.",
             f"Unless that is meant, raise it: `nvidia-smi -i {index} -pl {usual:.0f}`.",
         )
-    if device and max_hz and max_hz < device.boost_hz * _AT_BOOST:
+    if device and max_hz and max_hz < device.boost_hz * AT_BOOST_RATIO:
         yield warn(
             f"{label} can't reach the {device.boost_hz / 1e6:.0f} MHz that its peak is rated at.",
             "If it is a slower variant, give its boost_mhz in a file for MFU_AGENT_DEVICES.",

@@ -69,12 +69,21 @@ def gpu_lines(run: Mapping[str, Any], width: int) -> list[Text]:
 
 
 def _read(run: Mapping[str, Any]) -> list[_Gpu]:
-    stragglers = {r for f in run["findings"] if f["kind"] == "straggler" for r in f["ranks"]}
-    keys = ("rank", "hostname", "state", "clock_mhz", "boost_mhz", "temperature_celsius")
-    rows = zip(*(run["gpus"][key] for key in keys), run["gpus"]["throttled"], strict=True)
+    keys = (
+        "rank",
+        "hostname",
+        "state",
+        "clock_mhz",
+        "boost_mhz",
+        "temperature_celsius",
+        "throttled",
+    )
+    # Aggregators of the first release have no "flagged" column.
+    flagged = run["gpus"].get("flagged") or [""] * len(run["gpus"]["rank"])
+    rows = zip(*(run["gpus"][key] for key in keys), flagged, strict=True)
     gpus = []
-    for rank, hostname, state, clock, boost, celsius, throttled in rows:
-        flag = throttled or "straggler" * (rank in stragglers)
+    for rank, hostname, state, clock, boost, celsius, throttled, finding_kind in rows:
+        flag = throttled or finding_kind
         if state in ("lost", "silent"):
             clock, celsius, flag = None, None, state
         ratio = clock / boost if clock and boost else None
@@ -98,7 +107,7 @@ def _list(hosts: Mapping[str, Sequence[_Gpu]], width: int) -> list[Text]:
 
 
 def _mark(gpu: _Gpu) -> Text:
-    """Its height is the clock, from half of boost to boost, so that it reads without colour."""
+    """The mark's height shows the clock, from half of boost to boost, even without colour."""
     if gpu.flag:
         return Text("!", "bold reverse red")
     if gpu.ratio is None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rich.text import Text
 
+from mfu_agent.aggregator.run_states import FINISHED, LIVE_STATES, RUNNING, TERMINATED
 from mfu_agent.cli.terminal.cells import (
     LEVELS,
     amount,
@@ -29,7 +30,7 @@ NO_RUNS = (
 )
 _LABEL_WIDTH = 10
 _SEVERITY_STYLES = {"critical": "bold red", "warning": "yellow", "info": "blue"}
-_STATE_STYLES = {"running": "green", "finished": "blue", "terminated": "yellow"}
+_STATE_STYLES = {RUNNING: "green", FINISHED: "blue", TERMINATED: "yellow"}
 _LOSS_STYLES = {
     "useful": "blue",
     "recomputation": "cyan",
@@ -45,7 +46,7 @@ def worst_first(runs: Sequence[Run]) -> list[Run]:
 
     def order(run: Run) -> tuple[bool, bool, bool]:
         found = {finding["severity"] for finding in run["findings"]}
-        ended = run["state"] not in ("running", "stalled")
+        ended = run["state"] not in LIVE_STATES
         return ended, "critical" not in found, "warning" not in found
 
     return sorted(runs, key=order)

@@ -210,7 +210,14 @@ class Totals(_message.Message):
     def __init__(self, steps: _Optional[int] = ..., dropped_steps: _Optional[int] = ..., tokens: _Optional[float] = ..., model_flops: _Optional[float] = ..., step_seconds: _Optional[float] = ..., timed_tokens: _Optional[float] = ..., wall_seconds: _Optional[float] = ..., used_clock_flops: _Optional[float] = ..., available_clock_flops: _Optional[float] = ..., used_datasheet_flops: _Optional[float] = ..., available_datasheet_flops: _Optional[float] = ..., used_bf16_flops: _Optional[float] = ..., available_bf16_flops: _Optional[float] = ..., recomputed_flops: _Optional[float] = ..., ceiling_flops: _Optional[float] = ..., slow_clock_flops: _Optional[float] = ..., fp32_flops: _Optional[float] = ..., tf32_flops: _Optional[float] = ..., fp16_flops: _Optional[float] = ..., bf16_flops: _Optional[float] = ..., fp8_flops: _Optional[float] = ..., fp4_flops: _Optional[float] = ..., energy_joules: _Optional[float] = ..., step_counts: _Optional[_Iterable[int]] = ..., throttle_seconds: _Optional[_Iterable[float]] = ..., phase_seconds: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class GpuReading(_message.Message):
-    __slots__ = ("sm_clock_hertz", "step_clock_hertz", "step_reasons", "power_watts", "power_limit_watts", "default_power_limit_watts", "temperature_celsius", "lost")
+    __slots__ = ("sm_clock_hertz", "step_clock_hertz", "step_reasons", "power_watts", "power_limit_watts", "default_power_limit_watts", "temperature_celsius", "lost", "signals")
+    class SignalsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     SM_CLOCK_HERTZ_FIELD_NUMBER: _ClassVar[int]
     STEP_CLOCK_HERTZ_FIELD_NUMBER: _ClassVar[int]
     STEP_REASONS_FIELD_NUMBER: _ClassVar[int]
@@ -219,6 +226,7 @@ class GpuReading(_message.Message):
     DEFAULT_POWER_LIMIT_WATTS_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_CELSIUS_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
+    SIGNALS_FIELD_NUMBER: _ClassVar[int]
     sm_clock_hertz: float
     step_clock_hertz: float
     step_reasons: int
@@ -227,7 +235,8 @@ class GpuReading(_message.Message):
     default_power_limit_watts: float
     temperature_celsius: float
     lost: bool
-    def __init__(self, sm_clock_hertz: _Optional[float] = ..., step_clock_hertz: _Optional[float] = ..., step_reasons: _Optional[int] = ..., power_watts: _Optional[float] = ..., power_limit_watts: _Optional[float] = ..., default_power_limit_watts: _Optional[float] = ..., temperature_celsius: _Optional[float] = ..., lost: bool = ...) -> None: ...
+    signals: _containers.ScalarMap[str, float]
+    def __init__(self, sm_clock_hertz: _Optional[float] = ..., step_clock_hertz: _Optional[float] = ..., step_reasons: _Optional[int] = ..., power_watts: _Optional[float] = ..., power_limit_watts: _Optional[float] = ..., default_power_limit_watts: _Optional[float] = ..., temperature_celsius: _Optional[float] = ..., lost: bool = ..., signals: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Activity(_message.Message):
     __slots__ = ("step_age_seconds", "quiet_seconds", "longest_quiet_seconds", "phase", "names_phases", "stopped", "signal_age_seconds", "timer_seconds_per_work", "timer_samples", "milestone_step", "milestone_tokens")

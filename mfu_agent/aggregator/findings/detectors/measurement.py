@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
-from mfu_agent.aggregator.findings.finding import Finding, Scene, about, name_ranks
+from mfu_agent.aggregator.findings.detector import AttemptSnapshot, Detector, Evidence, Latch
+from mfu_agent.aggregator.findings.finding import (
+    Finding,
+    finding_for_ranks,
+    name_ranks,
+)
+from mfu_agent.aggregator.settings import Settings
 from mfu_agent.aggregator.state.rank import Rank
 
 _UNSEEN_STAGES = (
@@ -13,39 +20,46 @@ _UNSEEN_STAGES = (
 )
 
 
-def find_unavailable(scene: Scene, settled: bool) -> list[Finding]:
-    census, findings = scene.census, []
-    ranks = [rank for rank in census.stepped if rank.unavailable_reason]
-    if ranks:
-        message = ranks[0].unavailable_reason
-        if len(ranks) < len(census.stepped):
-            message = f"On {name_ranks(rank.number for rank in ranks)}: {message}"
-        findings.append(
-            Finding("mfu_unavailable", "warning", message, tuple(r.number for r in ranks))
-        )
-    elif settled and not census.stages_balanced:
-        findings.append(Finding("mfu_unavailable", "warning", _UNSEEN_STAGES, reason="stages"))
-    if scene.sums.dropped_steps:
-        ranks = [r for r in (*census.stepped, *census.starting) if r.sums.dropped_steps]
-        count = max((rank.sums.dropped_steps for rank in ranks), default=scene.sums.dropped_steps)
-        message = (
-            f"Up to {count:.0f} steps a rank were dropped for bad input. The job's log says why."
-        )
-        findings.append(Finding("steps_dropped", "info", message, tuple(r.number for r in ranks)))
-    if scene.twins:
-        message = (
-            f"Another live job was given this name, and is shown as {', '.join(scene.twins[:4])}: "
-            "give each its own MFU_AGENT_RUN."
-        )
-        findings.append(Finding("duplicate_run", "warning", message))
-    return findings
+class SetupDetector(Detector):
+    def detect(self, attempt: AttemptSnapshot, evidence: Evidence) -> Iterator[Finding]:
+        groups = attempt.ranks
+        if ranks := [rank for rank in groups.stepped if rank.unavailable_reason]:
+            message, numbers = ranks[0].unavailable_reason, tuple(rank.number for rank in ranks)
+            if len(ranks) < len(groups.stepped):
+                message = f"On {name_ranks(numbers)}: {message}"
+            yield Finding("mfu_unavailable", "warning", message, numbers)
+        elif attempt.settled and not groups.stages_balanced:
+            yield Finding("mfu_unavailable", "warning", _UNSEEN_STAGES, reason="stages")
+        if dropped := attempt.sums.dropped_steps:
+            ranks = [r for r in (*groups.stepped, *groups.starting) if r.sums.dropped_steps]
+            most = max((rank.sums.dropped_steps for rank in ranks), default=dropped)
+            message = (
+                f"Up to {most:.0f} steps a rank were dropped for bad input. The job's log says why."
+            )
+            yield Finding("steps_dropped", "info", message, tuple(rank.number for rank in ranks))
+        if attempt.name_clashes:
+            message = (
+                "Another live job was given this name, and is shown as "
+                f"{', '.join(attempt.name_clashes[:4])}: give each its own MFU_AGENT_RUN."
+            )
+            yield Finding("duplicate_run", "warning", message)
 
 
-def find_implausible(scene: Scene) -> Finding | None:
-    figures, profile = scene.figures, scene.lead.profile
+class DoubtDetector(Detector):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._latch: Latch[str, Finding] = Latch(0.0, settings.clear_seconds)
+
+    def detect(self, attempt: AttemptSnapshot, evidence: Evidence) -> Iterator[Finding]:
+        doubts = (_find_implausible(attempt), _find_token_mismatch(attempt))
+        yield from self._latch.update({f.kind: f for f in doubts if f}, attempt.now).values()
+
+
+def _find_implausible(attempt: AttemptSnapshot) -> Finding | None:
+    figures, profile = attempt.figures, attempt.lead.profile
     if not figures.implausible:
         return None
-    ratio, world = figures.of_peak or 0.0, scene.census.world_size
+    ratio, world = figures.of_peak or 0.0, attempt.ranks.world_size
     replicas = world // max(profile.model_parallel_size, 1)
     suspects = []
     if not profile.global_scope and replicas >= ratio:
@@ -62,19 +76,19 @@ def find_implausible(scene: Scene) -> Finding | None:
     return Finding("implausible_mfu", "warning", message)
 
 
-def find_token_mismatch(scene: Scene) -> Finding | None:
+def _find_token_mismatch(attempt: AttemptSnapshot) -> Finding | None:
     """Ranks of one replica, or all ranks under global scope, must report the same tokens."""
-    census, profile = scene.census, scene.lead.profile
-    size, step = profile.model_parallel_size, scene.lead.activity.milestone_step
+    groups, profile = attempt.ranks, attempt.lead.profile
+    size, step = profile.model_parallel_size, attempt.lead.activity.milestone_step
     if not step or (size <= 1 and not profile.global_scope):
         return None
-    ranks = [rank for rank in census.stepped if rank.activity.milestone_step == step]
+    ranks = [rank for rank in groups.stepped if rank.activity.milestone_step == step]
     if profile.global_scope or profile.HasField("replica"):
         replicas: defaultdict[int, list[Rank]] = defaultdict(list)
         for rank in ranks:
             replicas[0 if profile.global_scope else rank.profile.replica].append(rank)
         odd = [rank for group in replicas.values() for rank in _minority(group)]
-    elif len(ranks) == census.world_size:
+    elif len(ranks) == groups.world_size:
         # The layout is not known, but each count must occur in whole replicas.
         counts = Counter(rank.activity.milestone_tokens for rank in ranks)
         odd = [rank for rank in ranks if counts[rank.activity.milestone_tokens] % size]
@@ -87,7 +101,7 @@ def find_token_mismatch(scene: Scene) -> Finding | None:
         f"By step {step}, {name_ranks(rank.number for rank in odd)} had reported other tokens "
         f"than ranks that share the batch. All must report {whose}, or MFU is off."
     )
-    return about("token_mismatch", "warning", message, odd)
+    return finding_for_ranks("token_mismatch", "warning", message, odd)
 
 
 def _minority(group: list[Rank]) -> list[Rank]:

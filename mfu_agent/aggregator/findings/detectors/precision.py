@@ -2,18 +2,39 @@
 
 from __future__ import annotations
 
-from mfu_agent.aggregator.findings.finding import Finding, Scene
+from collections.abc import Iterator
+
+from mfu_agent.aggregator.findings.detector import AttemptSnapshot, Detector, Evidence, Latch
+from mfu_agent.aggregator.findings.finding import (
+    Finding,
+)
+from mfu_agent.aggregator.settings import Settings
 from mfu_agent.devices import PRECISIONS
 
+_OPEN_SECONDS = 5.0
 
-def find_fallback(scene: Scene) -> Finding | None:
-    requested = scene.lead.profile.requested_precision
-    ever = {"fp4": scene.sums.fp4_flops > 0, "fp8": scene.sums.fp8_flops > 0}
+
+class FallbackDetector(Detector):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._latch: Latch[str, Finding] = Latch(_OPEN_SECONDS, settings.clear_seconds)
+
+    def detect(self, attempt: AttemptSnapshot, evidence: Evidence) -> Iterator[Finding]:
+        if not (attempt.outcome or evidence.stalled):
+            found = _find_fallback(attempt)
+            yield from self._latch.update(
+                {found.kind: found} if found else {}, attempt.now
+            ).values()
+
+
+def _find_fallback(attempt: AttemptSnapshot) -> Finding | None:
+    requested = attempt.lead.profile.requested_precision
+    ever = {"fp4": attempt.sums.fp4_flops > 0, "fp8": attempt.sums.fp8_flops > 0}
     wanted = next((name for name in ever if ever[name] or name == requested), None)
-    ranks = scene.census.running
-    if wanted is None or not ranks or not scene.census.stages_balanced:
+    ranks = attempt.ranks.running
+    if wanted is None or not ranks or not attempt.ranks.stages_balanced:
         return None
-    # One pipeline stage may rightly run none of it.
+    # One pipeline stage may rightly have no layer in that precision, so any rank will do.
     if any(getattr(rank.last_added, f"{wanted}_flops") for rank in ranks):
         return None
     if any(rank.profile.precision_source in ("unknown", "assumed") for rank in ranks):
@@ -22,14 +43,11 @@ def find_fallback(scene: Scene) -> Finding | None:
     running = max(flops, key=lambda name: flops[name])
     if not flops[running]:
         return None
-    how = (
-        "ran earlier, and no longer does"
-        if ever[wanted]
-        else "was requested, but no layer runs in it"
-    )
+    reason, how = "never_ran", "was requested, but no layer runs in it"
+    if ever[wanted]:
+        reason, how = "stopped", "ran earlier, and no longer does"
     message = (
         f"{wanted.upper()} {how}: the run computes in {running.upper()}. Check the recipe, the "
         "autocast block and --transformer-impl."
     )
-    reason = "stopped" if ever[wanted] else "never_ran"
     return Finding("precision_fallback", "warning", message, reason=reason)

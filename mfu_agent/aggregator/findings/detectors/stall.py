@@ -2,44 +2,55 @@
 
 from __future__ import annotations
 
-from mfu_agent.aggregator.findings.finding import Finding, Scene, about, duration, name_with_hosts
+from collections.abc import Iterator
+
+from mfu_agent.aggregator.findings.detector import AttemptSnapshot, Detector, Evidence
+from mfu_agent.aggregator.findings.finding import (
+    Finding,
+    duration,
+    finding_for_ranks,
+    name_with_hosts,
+)
 from mfu_agent.aggregator.settings import Settings
 from mfu_agent.aggregator.state.rank import Rank
 
 
-class StallDetector:
+class StallDetector(Detector):
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        super().__init__(settings)
         self._longest_phase: dict[str, float] = {}
-        self._phase = ("", 0.0)
+        self._phase, self._phase_seconds = "", 0.0
 
-    def find(self, scene: Scene, usual_step_seconds: float) -> list[Finding]:
-        census, settings = scene.census, self._settings
-        self._learn_phase(scene.lead)
-        heard = census.running or ([] if census.stepped else census.starting)
+    def detect(self, attempt: AttemptSnapshot, evidence: Evidence) -> Iterator[Finding]:
+        if attempt.outcome:
+            return
+        groups, settings = attempt.ranks, self.settings
+        usual_step_seconds = evidence.speed.usual_step_seconds()
+        self._learn_phase(attempt.lead)
+        heard = groups.running or ([] if groups.stepped else groups.starting)
         shortest = max(settings.stall_seconds, settings.stall_steps * usual_step_seconds)
-        # Ranks time their own quiet, so a late report can't look like a stall.
+        # Each rank measures how long it has been quiet, so a late report can't look like a stall.
         if not heard or (
             heard[0].activity.quiet_seconds <= shortest and not heard[0].activity.stopped
         ):
-            return []
-        stopped = [rank for rank in (*census.running, *census.starting) if rank.activity.stopped]
-        # A suspended process is saving no checkpoint.
-        allowed = shortest if stopped else max(shortest, self._allowance(heard))
+            return
+        stopped = [rank for rank in (*groups.running, *groups.starting) if rank.activity.stopped]
+        # A suspended process can't be saving a checkpoint, so it gets no extra time.
+        allowed = shortest if stopped else max(shortest, self._allowed_quiet_seconds(heard))
         if min(rank.activity.quiet_seconds for rank in heard) <= allowed:
-            return []
+            return
 
         newest = max(rank.sums.steps for rank in heard)
         behind = [r for r in heard if r.sums.steps < newest and not r.activity.stopped]
-        groups = {
+        by_reason = {
             "stopped": stopped,
-            "silent": census.silent,
-            "gone": census.ended,
+            "silent": groups.silent,
+            "gone": groups.ended,
             "behind": behind,
             "in a phase": [rank for rank in heard if rank.activity.phase],
         }
-        if len(groups["in a phase"]) == len(heard):
-            del groups["in a phase"]
+        if len(by_reason["in a phase"]) == len(heard):
+            del by_reason["in a phase"]
         waited = duration(min(rank.activity.step_age_seconds for rank in heard))
         if newest:
             usual = duration(usual_step_seconds)
@@ -48,15 +59,15 @@ class StallDetector:
             message = f"No first step after {waited}"
         if phase := next((rank.activity.phase for rank in heard if rank.activity.phase), ""):
             message += f", in phase {phase!r}"
-        named = [f"{name_with_hosts(ranks)} {how}" for how, ranks in groups.items() if ranks]
+        named = [f"{name_with_hosts(ranks)} {how}" for how, ranks in by_reason.items() if ranks]
         message += ": " + ("; ".join(named) or "all ranks wait at the same step")
-        reason, ranks = next(((how, ranks) for how, ranks in groups.items() if ranks), ("", []))
-        others = [r for group in groups.values() if group is not ranks for r in group]
-        suspects = sorted({*ranks, *others}, key=lambda rank: rank.number)
-        return [about("stalled", "critical", message, suspects, reason.replace(" ", "_"))]
+        reason = next((how.replace(" ", "_") for how, ranks in by_reason.items() if ranks), "")
+        suspects = sorted(set().union(*by_reason.values()), key=lambda rank: rank.number)
+        evidence.stalled = True
+        yield finding_for_ranks("stalled", "critical", message, suspects, reason)
 
-    def _allowance(self, heard: list[Rank]) -> float:
-        settings, activities = self._settings, [rank.activity for rank in heard]
+    def _allowed_quiet_seconds(self, heard: list[Rank]) -> float:
+        settings, activities = self.settings, [rank.activity for rank in heard]
         allowed = 2 * max(activity.longest_quiet_seconds for activity in activities)
         # Start-up lasts until the second step, since the first ones compile.
         if max(rank.sums.steps for rank in heard) < 2:
@@ -69,7 +80,7 @@ class StallDetector:
         return allowed
 
     def _learn_phase(self, lead: Rank) -> None:
-        name, seconds = self._phase
-        self._phase = (lead.activity.phase, lead.activity.quiet_seconds)
-        if name and name != self._phase[0] and name in lead.totals.phase_seconds:
+        name, seconds = self._phase, self._phase_seconds
+        self._phase, self._phase_seconds = lead.activity.phase, lead.activity.quiet_seconds
+        if name and name != self._phase and name in lead.totals.phase_seconds:
             self._longest_phase[name] = max(self._longest_phase.get(name, 0.0), seconds)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Iterator
 from statistics import median_low
 
-from mfu_agent.aggregator.findings.detectors.throttle import Slow
-from mfu_agent.aggregator.findings.finding import Latch, Scene
+from mfu_agent.aggregator.findings.detector import AttemptSnapshot, Evidence
+from mfu_agent.aggregator.findings.finding import (
+    Finding,
+)
+from mfu_agent.aggregator.findings.slow_hosts import SlowRank, SlowRankDetector
 from mfu_agent.aggregator.settings import Settings
 
 _WARM_SAMPLES = 3
@@ -14,15 +17,16 @@ _CONFIRMING_SAMPLES = 2
 _HYSTERESIS = 0.75
 
 
-class StragglerDetector:
+class StragglerDetector(SlowRankDetector):
     def __init__(self, settings: Settings) -> None:
-        self.latch: Latch[int, Slow] = Latch(0.0, settings.clear_seconds)
-        self._gap = settings.straggler_gap
-        self._suspects: dict[int, int] = {}  # The sample at which each first looked slow.
+        super().__init__(settings)
+        self._suspects: dict[int, int] = {}  # By rank, the sample at which it first looked slow.
 
-    def find(self, scene: Scene, throttled: Container[int]) -> dict[int, Slow]:
+    def detect(self, attempt: AttemptSnapshot, evidence: Evidence) -> Iterator[Finding]:
+        if attempt.outcome or evidence.stalled:
+            return
         seen, suspects = {}, {}
-        for peers in scene.census.peers if scene.lead.activity.timer_samples else ():
+        for peers in attempt.ranks.peers if attempt.lead.activity.timer_samples else ():
             timed = [
                 (rank, rank.activity.timer_seconds_per_work)
                 for rank in peers
@@ -33,10 +37,11 @@ class StragglerDetector:
                 continue
             usual_clock = median_low([rank.tensor_clock_hz for rank, _ in timed])
             for rank, time in timed:
-                gap = self._gap * (_HYSTERESIS if rank.number in self.latch.held else 1.0)
-                if time <= usual * (1 + gap) or rank.number in throttled:
+                gap = self.settings.straggler_gap
+                gap *= _HYSTERESIS if rank.number in self.latch.held else 1.0
+                if time <= usual * (1 + gap) or rank.number in evidence.low_clock_ranks:
                     continue
-                # What a lower clock explains is no straggling: waiting peers clock higher.
+                # Peers that wait clock higher, so time that a lower clock explains does not count.
                 clock_share = rank.tensor_clock_hz / usual_clock if usual_clock else 1.0
                 if time * min(clock_share or 1.0, 1.0) <= usual * (1 + gap / 2):
                     continue
@@ -44,6 +49,8 @@ class StragglerDetector:
                 suspects[rank.number] = since = self._suspects.get(rank.number, samples)
                 if samples - since >= _CONFIRMING_SAMPLES:
                     text = f"takes {time / usual:.2f} times as long as its peers for the same work"
-                    seen[rank.number] = Slow(rank, "slow_compute", text)
+                    seen[rank.number] = SlowRank(rank, "slow_compute", text)
         self._suspects = suspects
-        return self.latch.update(seen, scene.now)
+        yield from self.report("straggler", seen, evidence.speed, attempt.now)
+        if self.cost is not None:
+            evidence.waiting_share = max(self.cost, evidence.throttle_cost or 0.0)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median_high
 
-from mfu_agent.aggregator.findings.finding import Latch, Scene
+from mfu_agent.aggregator.findings.detector import AttemptSnapshot, Evidence
+from mfu_agent.aggregator.findings.finding import (
+    Finding,
+)
+from mfu_agent.aggregator.findings.slow_hosts import SlowRank, SlowRankDetector
 from mfu_agent.aggregator.settings import Settings
-from mfu_agent.aggregator.state.rank import Rank
+from mfu_agent.aggregator.state.rank import PeerKey, Rank
 from mfu_agent.wire.vocabulary import (
+    AT_BOOST_RATIO,
     CLOCKS_SETTING,
     GPU_IDLE,
     HARDWARE_REASONS,
@@ -18,107 +23,108 @@ from mfu_agent.wire.vocabulary import (
     reason_names,
 )
 
-_AT_BOOST = 0.98
 _SETTING_GAP = 0.03  # A setting that costs less is lost in the spread between healthy GPUs.
 _BUSY_POWER = 0.92
 _MEMORY_SECONDS = 60.0
 _HYSTERESIS = 0.02
 # The hardware's slowdown bit comes with the thermal and brake bits, which say more.
-_TELLING_FIRST = ("hw_thermal", "hw_power_brake", "sw_thermal", "hw_slowdown")
+_MOST_SPECIFIC_FIRST = ("hw_thermal", "hw_power_brake", "sw_thermal", "hw_slowdown")
+TITLES = {
+    "hw_thermal": "GPU overheating",
+    "sw_thermal": "GPU overheating",
+    "hw_power_brake": "GPU braked by its power supply",
+    "power_cap": "GPU held back by its power limit",
+    "clocks_setting": "GPU held to a set clock",
+}
 
 
 @dataclass(frozen=True)
-class Slow:
-    """Why one rank is slow."""
-
-    rank: Rank
-    reason: str
-    text: str
-    hardware: bool = False
-
-
-@dataclass(frozen=True)
-class _Group:
-    """Like GPUs of one pipeline stage."""
+class _PeerGroup:
+    """The awake GPUs of one model in one pipeline stage. Clocks and limits are medians."""
 
     size: int
     clock_hz: float
-    shown_hz: float  # The same as NVML gives it, with no cap.
-    busy_clock_hz: float | None  # What they ran at when they last worked as hard as each other.
+    shown_hz: float  # The clock as NVML gives it, without the tensor cores' cap.
+    busy_clock_hz: float | None  # The clock when the GPUs were last under an even load.
     power_limit_watts: float
     mostly_set: bool
     mostly_limited: bool
 
 
-class ThrottleDetector:
+class ThrottleDetector(SlowRankDetector):
     def __init__(self, settings: Settings) -> None:
-        self.latch: Latch[int, Slow] = Latch(settings.throttle_seconds, settings.clear_seconds)
-        self.clock_wait = 0.0  # The share of a step that the slowest clock would make others wait.
-        self._settings = settings
-        self._busy_clocks: dict[tuple[int, str], tuple[float, float]] = {}  # clock, when
+        super().__init__(settings, settings.throttle_seconds)
+        self._busy_clocks: dict[PeerKey, tuple[float, float]] = {}  # clock, when
 
-    def find(self, scene: Scene) -> dict[int, Slow]:
-        seen, wait = {}, 0.0
-        for peers in scene.census.peers:
-            members = [
-                (rank, clock, reasons)
-                for rank in peers
-                if (clock := rank.tensor_clock_hz) and not (reasons := rank.reasons) & GPU_IDLE
-            ]
-            if not members:
+    def detect(self, attempt: AttemptSnapshot, evidence: Evidence) -> Iterator[Finding]:
+        if attempt.outcome or evidence.stalled:
+            return
+        seen = {}
+        wait = 0.0  # The share of a step that the slowest clock would make the others wait.
+        for peers in attempt.ranks.peers:
+            awake = [rank for rank in peers if rank.tensor_clock_hz and not rank.reasons & GPU_IDLE]
+            if not awake:
                 continue
-            group = self._describe(members, scene.now)
-            clocks = [clock for _, clock, _ in members]
+            group = self._summarise(awake, attempt.now)
+            clocks = [rank.tensor_clock_hz for rank in awake]
             wait = max(wait, 1 - min(clocks) / fmean(clocks))
-            boost = members[0][0].boost_hz
             clear_above = max(
-                group.clock_hz * (1 - min(_SETTING_GAP, self._settings.throttle_peer_gap / 2)),
-                boost * (self._settings.throttle_floor + _HYSTERESIS),
+                group.clock_hz * (1 - min(_SETTING_GAP, self.settings.throttle_peer_gap / 2)),
+                awake[0].boost_hz * (self.settings.throttle_floor + _HYSTERESIS),
             )
-            for rank, clock, reasons in members:
-                if clock < clear_above or reasons & HARDWARE_REASONS:
-                    slow = self._judge(rank, clock, reasons, group)
-                    if slow is not None:
-                        seen[rank.number] = slow
-        self.clock_wait = wait
-        return self.latch.update(seen, scene.now)
+            for rank in awake:
+                suspect = rank.tensor_clock_hz < clear_above or rank.reasons & HARDWARE_REASONS
+                if suspect and (slow := self._judge(rank, group)):
+                    seen[rank.number] = slow
+        if len(self._busy_clocks) > len(attempt.ranks.stepped):  # Ranks have changed groups.
+            keys = {rank.peer_key for rank in attempt.ranks.stepped}
+            self._busy_clocks = {k: v for k, v in self._busy_clocks.items() if k in keys}
+        yield from self.report("throttled", seen, evidence.speed, attempt.now)
+        evidence.throttled = {number: slow.reason for number, slow in self.latch.held.items()}
+        evidence.low_clock_ranks, evidence.throttle_cost = self.latch.first_seen, self.cost
+        # When all GPUs slow down together none of them waits, however high the cost is.
+        evidence.waiting_share = wait if self.cost is None else min(self.cost, 1.5 * wait)
 
-    def _describe(self, members: Sequence[tuple[Rank, float, int]], now: float) -> _Group:
-        size = len(members)
-        clock = median_high([clock for _, clock, _ in members])
-        sample = [rank.gpu for rank, _, _ in members[:: size // 255 + 1]]
-        limited = [g for g in sample if 0 < g.power_limit_watts < g.default_power_limit_watts]
+    def _summarise(self, awake: Sequence[Rank], now: float) -> _PeerGroup:
+        size = len(awake)
+        clock = median_high([rank.tensor_clock_hz for rank in awake])
+        sample = awake[:: size // 255 + 1]
+        limited = [
+            rank
+            for rank in sample
+            if 0 < rank.signal("power_limit_watts") < rank.signal("default_power_limit_watts")
+        ]
 
-        # GPUs that wait for a slow rank draw less power and clock higher. Theirs is no clock
-        # to hold a busy GPU to, so it is remembered only from times of even load.
-        capped = [(r.power_watts, c) for r, c, reasons in members if reasons & POWER_CAP]
+        # GPUs that wait for a slow rank draw less power and clock higher. A busy GPU can't be
+        # compared with that clock, so the reference is updated only while the load is even.
+        capped = [(r.signal("power_watts"), r) for r in awake if r.reasons & POWER_CAP]
         full_power = _BUSY_POWER * max((watts for watts, _ in capped), default=0.0)
-        busy = [c for watts, c in capped if watts >= full_power]
-        key = members[0][0].peer_key
+        busy = [rank.tensor_clock_hz for watts, rank in capped if watts >= full_power]
+        key = awake[0].peer_key
         remembered, then = self._busy_clocks.get(key, (None, now))
         if not capped or len(busy) > size / 2:
             even = median_high(busy) if busy else clock
             if remembered is not None:
-                # Readings lag, so a rise is believed only slowly.
+                # Readings lag, so the reference follows them only slowly.
                 even = remembered + (even - remembered) * min((now - then) / _MEMORY_SECONDS, 1)
             remembered = even
         if remembered is not None:
             self._busy_clocks[key] = (remembered, now)
-        return _Group(
+        return _PeerGroup(
             size=size,
             clock_hz=clock,
-            shown_hz=median_high([gpu.step_clock_hertz for gpu in sample]),
+            shown_hz=median_high([rank.step_clock_hz for rank in sample]),
             busy_clock_hz=remembered and min(remembered, clock),
-            power_limit_watts=median_high([gpu.power_limit_watts for gpu in sample]),
-            mostly_set=sum(1 for _, _, r in members if r & CLOCKS_SETTING) > size / 2,
+            power_limit_watts=median_high([rank.signal("power_limit_watts") for rank in sample]),
+            mostly_set=sum(1 for rank in awake if rank.reasons & CLOCKS_SETTING) > size / 2,
             mostly_limited=len(limited) > len(sample) / 2,
         )
 
-    def _judge(self, rank: Rank, clock: float, reasons: int, group: _Group) -> Slow | None:
-        settings, gpu = self._settings, rank.gpu
-        boost = rank.boost_hz
+    def _judge(self, rank: Rank, group: _PeerGroup) -> SlowRank | None:
+        settings, limit_watts = self.settings, rank.signal("power_limit_watts")
+        clock, boost, reasons = rank.tensor_clock_hz, rank.boost_hz, rank.reasons
         # With no rated clock, the peers are the only measure.
-        if clock >= (boost or group.clock_hz) * _AT_BOOST:
+        if clock >= (boost or group.clock_hz) * AT_BOOST_RATIO:
             return None
         # A healthy GPU touches its thermal limit now and then, and a reading can outlast that.
         if rank.warm_seconds < settings.throttle_seconds:
@@ -128,30 +134,23 @@ class ThrottleDetector:
         reference = group.busy_clock_hz if reasons & POWER_CAP else group.clock_hz
         site_wide = group.size > 1 and (group.mostly_set or group.mostly_limited) and not behind
         names = reason_names(reasons)
-        usual = (
-            "clocks_setting"
-            if reasons & CLOCKS_SETTING
-            else "power_cap" * bool(reasons & POWER_CAP)
-        )
+        setting = next((name for name in ("clocks_setting", "power_cap") if name in names), "")
 
         if reasons & HARDWARE_REASONS:
-            reason = why = next(name for name in _TELLING_FIRST if name in names)
+            reason = why = next(name for name in _MOST_SPECIFIC_FIRST if name in names)
         elif behind and reasons & CLOCKS_SETTING and not group.mostly_set:
             reason, why = "clocks_setting", "clocks_setting, which its peers don't have"
-        elif behind and 0 < gpu.power_limit_watts < group.power_limit_watts * (1 - _SETTING_GAP):
-            reason = "power_cap"
-            why = (
-                f"a power limit of {gpu.power_limit_watts:.0f} W against its peers' "
-                f"{group.power_limit_watts:.0f}"
-            )
+        elif behind and 0 < limit_watts < group.power_limit_watts * (1 - _SETTING_GAP):
+            reason, peers_watts = "power_cap", group.power_limit_watts
+            why = f"a power limit of {limit_watts:.0f} W against its peers' {peers_watts:.0f}"
         elif reference and clock < reference * (1 - settings.throttle_peer_gap + ease):
-            reason, why = usual or "below_peers", usual or "with no reason from NVML"
+            reason, why = setting or "below_peers", setting or "with no reason from NVML"
         elif clock < boost * (settings.throttle_floor + ease) and not site_wide:
-            reason, why = usual or "low_clock", usual or "with no reason from NVML"
+            reason, why = setting or "low_clock", setting or "with no reason from NVML"
         else:
             return None
         against = (
             f"its peers' {group.shown_hz / 1e6:.0f}" if behind else f"a boost of {boost / 1e6:.0f}"
         )
-        text = f"{gpu.step_clock_hertz / 1e6:.0f} MHz against {against}, {why}"
-        return Slow(rank, reason, text, hardware=bool(reasons & HARDWARE_REASONS))
+        text = f"{rank.step_clock_hz / 1e6:.0f} MHz against {against}, {why}"
+        return SlowRank(rank, reason, text, hardware=bool(reasons & HARDWARE_REASONS))

@@ -64,24 +64,19 @@ export function showGpus(run) {
     `A map of ${count(gpus.length, "GPU")}. The slowest are listed below.`,
   );
   if (many) drawMap(hosts);
-  fill(byId("gpu-slowest"), many && slowestTable(gpus));
+  fill(byId("gpu-slowest"), many && slowestTable(gpus, run.signals));
 }
 
-function readColumns({ gpus: columns, findings }) {
-  const stragglers = new Set(
-    findings.filter((f) => f.kind === "straggler").flatMap((f) => f.ranks),
-  );
+function readColumns({ gpus: columns, signals }) {
   const names = Object.keys(columns);
   return columns.rank.map((_, index) => {
     const gpu = {};
     for (const name of names) gpu[name] = columns[name][index];
     const current = gpu.state !== "silent" && gpu.state !== "lost";
-    if (!current) gpu.clock_mhz = gpu.power_watts = gpu.temperature_celsius = null;
+    if (!current) gpu.clock_mhz = null;
+    gpu.signals = signals.map((signal) => unit(current ? gpu[signal.name] : null, signal.unit));
     gpu.ratio = gpu.clock_mhz && gpu.boost_mhz ? gpu.clock_mhz / gpu.boost_mhz : null;
-    gpu.flag =
-      gpu.state === "lost"
-        ? "lost"
-        : gpu.throttled || (stragglers.has(gpu.rank) ? "straggler" : "");
+    gpu.flag = gpu.state === "lost" ? "lost" : gpu.throttled || gpu.flagged;
     return gpu;
   });
 }
@@ -129,7 +124,7 @@ function describe(gpu) {
   return [
     `Rank ${gpu.rank} on ${gpu.hostname}`,
     gpu.clock_mhz ? `${gpu.clock_mhz} MHz${against}` : "No clock reading",
-    boardReadings(gpu),
+    signalsOf(gpu),
     statusOf(gpu),
     gpu.uuid && gpu.uuid + (gpu.provisional ? " (not confirmed by CUDA)" : ""),
   ].filter(Boolean);
@@ -137,8 +132,7 @@ function describe(gpu) {
 
 const statusOf = (gpu) => gpu.flag || (gpu.state === "ok" ? "" : gpu.state);
 
-const boardReadings = ({ temperature_celsius: celsius, power_watts: watts }) =>
-  [celsius && `${celsius} °C`, watts && `${watts} W`].filter(Boolean).join(" · ");
+const signalsOf = (gpu) => gpu.signals.filter((text) => text !== UNKNOWN).join(" · ");
 
 function hostTiles([hostname, gpus]) {
   const tile = (gpu) => {
@@ -153,7 +147,7 @@ function hostTiles([hostname, gpus]) {
       },
       el("small", {}, `rank ${gpu.rank}`, statusOf(gpu) && ` · ${statusOf(gpu)}`),
       el("b", {}, unit(gpu.clock_mhz, "MHz")),
-      el("small", {}, boardReadings(gpu) || UNKNOWN),
+      el("small", {}, signalsOf(gpu) || UNKNOWN),
     );
   };
   const attributes = { class: "host", style: `--gpus: ${Math.min(gpus.length, BLOCK)}` };
@@ -219,7 +213,7 @@ function drawMap(hosts) {
   };
 }
 
-function slowestTable(gpus) {
+function slowestTable(gpus, signals) {
   const slowest = gpus
     .filter((gpu) => gpu.flag || gpu.clock_mhz)
     .sort((a, b) => !a.flag - !b.flag || a.ratio - b.ratio || a.clock_mhz - b.clock_mhz)
@@ -229,8 +223,7 @@ function slowestTable(gpus) {
     Rank: "number",
     Clock: "number",
     "Of boost": "number",
-    Temperature: "number wide",
-    Power: "number wide",
+    ...Object.fromEntries(signals.map((signal) => [signal.title, "number wide"])),
     Flag: "",
     UUID: "rest wide",
   };
@@ -240,8 +233,7 @@ function slowestTable(gpus) {
       String(gpu.rank),
       unit(gpu.clock_mhz, "MHz"),
       percent(gpu.ratio, 0),
-      unit(gpu.temperature_celsius, "°C"),
-      unit(gpu.power_watts, "W"),
+      ...gpu.signals,
       statusOf(gpu),
       gpu.uuid,
     ],

@@ -1,0 +1,98 @@
+"""The table of finding kinds. The detectors, titles, ordering and docs all come from it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from mfu_agent.aggregator.findings.detector import Detector
+from mfu_agent.aggregator.findings.detectors import (
+    absences,
+    drops,
+    measurement,
+    precision,
+    stall,
+    straggler,
+    throttle,
+)
+from mfu_agent.aggregator.findings.finding import SEVERITIES, Finding
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    detector: type[Detector]  # Several kinds may share one.
+    title: str
+    severity: str  # As the docs give it. The detector sets each finding's own.
+    opens_when: str  # Markdown, for docs/findings.md.
+    titles_by_reason: Mapping[str, str] = field(default_factory=dict)
+    per_host: bool = False  # Each host has its own finding, whose severity never falls.
+    outlives_attempt: bool = False  # Still shown after the attempt has ended, so that it alerts.
+    explains_drop: bool = False  # A drop in MFU may name it as the cause.
+    explains_missing_mfu: bool = False  # Its message is the API's reason for a null MFU.
+    flags_gpus: bool = False  # The status page and `top` mark its ranks' GPUs.
+    labels_ranks: bool = True  # Its ranks and their GPUs are labels in /metrics.
+    logs_new_ranks: bool = False  # It is logged again when it names other ranks.
+    logged_by_agents: bool = False  # The agents of its ranks write it to the job's log.
+
+
+# Causes come before their effects: detectors run in this order, and findings are listed in it.
+# fmt: off
+_ROWS = (
+    Kind("gpu_lost", absences.LossDetector, "GPU lost", "critical", "NVML says so",
+         outlives_attempt=True, explains_drop=True),
+    Kind("rank_lost", absences.LossDetector, "Rank lost", "critical",
+         "the run [failed](#endings). It names the rank that left first.",
+         outlives_attempt=True, logs_new_ranks=True),
+    Kind("stalled", stall.StallDetector, "Training has stalled", "critical",
+         "there is no step for [too long](#stalls)"),
+    Kind("throttled", throttle.ThrottleDetector, "GPU running slow",
+         "critical with a hardware reason or a cost of 5%, else warning",
+         "a GPU's clock is [held down](#throttled-gpus) for 3 s",
+         titles_by_reason=throttle.TITLES, per_host=True, explains_drop=True),
+    Kind("straggler", straggler.StragglerDetector, "Slower than its peers",
+         "critical with a cost of 5%, else warning",
+         "a rank's [timed module](megatron.md) takes 20% longer than its stage's, three samples "
+         "running, and its clock does not explain that",
+         per_host=True, explains_drop=True, flags_gpus=True),
+    Kind("precision_fallback", precision.FallbackDetector, "Precision fell back", "warning",
+         "FP8 or FP4 was requested, or ran earlier, and no rank runs it", explains_drop=True),
+    Kind("mfu_drop", drops.DropDetector, "MFU has dropped", "warning",
+         "`mfu_bf16_ratio` is [10% under its baseline](#drops) for 60 s (`sudden`), or 8% under "
+         "its best level (`slow`)", labels_ranks=False),
+    Kind("goodput_drop", drops.DropDetector, "More time outside steps", "warning",
+         "goodput is 10% under its baseline for 60 s"),
+    Kind("implausible_mfu", measurement.DoubtDetector, "MFU is too high to be true", "warning",
+         "MFU is above 100% of the observed precision's peak"),
+    Kind("token_mismatch", measurement.DoubtDetector, "Ranks disagree on tokens", "warning",
+         "ranks that share a batch report different tokens"),
+    Kind("mfu_unavailable", measurement.SetupDetector, "MFU is missing", "warning",
+         "a ratio is [absent](mfu.md#when-a-figure-is-absent). It gives the reason.",
+         explains_missing_mfu=True, logged_by_agents=True),
+    Kind("duplicate_run", measurement.SetupDetector, "Two jobs share a name", "warning",
+         "two live jobs have one name"),
+    Kind("agent_unreachable", absences.SilenceDetector, "Ranks have gone quiet", "warning",
+         "an agent went quiet with no ending. Training may be going on.",
+         explains_missing_mfu=True),
+    Kind("ranks_missing", absences.SilenceDetector, "Not all ranks report", "info",
+         "some ranks report no steps"),
+    Kind("steps_dropped", measurement.SetupDetector, "Steps were dropped", "info",
+         "`report_step` was given bad values"),
+)
+# fmt: on
+KINDS = {kind.name: kind for kind in _ROWS}
+
+
+def detector_types() -> list[type[Detector]]:
+    return list(dict.fromkeys(kind.detector for kind in KINDS.values()))
+
+
+def worst_first(finding: Finding) -> tuple[int, int, str]:
+    """The key to sort findings by."""
+    return SEVERITIES.index(finding.severity), list(KINDS).index(finding.kind), finding.hostname
+
+
+def title(finding: Finding) -> str:
+    kind = KINDS[finding.kind]
+    # A finding about several hosts has only the reason of its worst GPU.
+    return kind.titles_by_reason.get(finding.reason, kind.title) if finding.hostname else kind.title

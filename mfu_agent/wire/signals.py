@@ -1,0 +1,57 @@
+"""The table of GPU signals. NVML's reading, /metrics, the API and the page all follow it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from mfu_agent.wire import pb
+
+
+class Signal(NamedTuple):
+    name: str  # Ends in its unit, or in _total for a counter. Its metric is mfu_gpu_NAME.
+    unit: str  # As the status page writes it after a value.
+    least: float
+    most: float
+    help: str
+    title: str = ""  # With a title, the signal is a column of the API and of the status page.
+    decimals: int = 0  # In that column.
+    exported: bool = True  # It has a metric.
+
+
+# fmt: off
+_ROWS = (
+    Signal("sm_clock_hertz", "Hz", 1e6, 9999e6, "The newest SM clock sample."),
+    Signal("step_clock_hertz", "Hz", 1e6, 9999e6, "The SM clock in recent steps.", exported=False),
+    Signal("temperature_celsius", "°C", 1, 200, "The GPU's temperature.", "Temperature"),
+    Signal("power_watts", "W", 1, 10_000, "Power drawn.", "Power"),
+    Signal("power_limit_watts", "W", 1, 10_000, "The power limit in force."),
+    Signal("default_power_limit_watts", "W", 1, 10_000, "The default power limit.", exported=False),
+    # The agent adds this counter's growth to its totals, which are exported in its place.
+    Signal("energy_joules", "J", 1e-3, 1e13, "Energy since the driver loaded.", exported=False),
+)
+# fmt: on
+SIGNALS = {signal.name: signal for signal in _ROWS}
+_OWN_FIELDS = [name for name in SIGNALS if name in pb.GpuReading.DESCRIPTOR.fields_by_name]
+
+
+def keep_possible(values: Mapping[str, float]) -> dict[str, float]:
+    """Leaves out unknown signals, and values outside their range."""
+    return {
+        name: value
+        for name, value in values.items()
+        if (signal := SIGNALS.get(name)) and signal.least <= value <= signal.most
+    }
+
+
+def pack(values: Mapping[str, float]) -> pb.GpuReading:
+    reading = pb.GpuReading(signals={n: v for n, v in values.items() if n not in _OWN_FIELDS})
+    for name in values.keys() & _OWN_FIELDS:
+        setattr(reading, name, values[name])
+    return reading
+
+
+def unpack(reading: pb.GpuReading) -> dict[str, float]:
+    # An absent field reads as 0, which is outside the range of each signal that has a field.
+    own = {name: getattr(reading, name) for name in _OWN_FIELDS}
+    return keep_possible({**reading.signals, **own} if reading.signals else own)
