@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import NamedTuple
 
 from mfu_agent.wire import pb
@@ -33,6 +34,7 @@ _ROWS = (
 # fmt: on
 SIGNALS = {signal.name: signal for signal in _ROWS}
 _OWN_FIELDS = [name for name in SIGNALS if name in pb.GpuReading.DESCRIPTOR.fields_by_name]
+_read_own_fields = attrgetter(*_OWN_FIELDS)
 
 
 def keep_possible(values: Mapping[str, float]) -> dict[str, float]:
@@ -53,5 +55,5 @@ def pack(values: Mapping[str, float]) -> pb.GpuReading:
 
 def unpack(reading: pb.GpuReading) -> dict[str, float]:
     # An absent field reads as 0, which is outside the range of each signal that has a field.
-    own = {name: getattr(reading, name) for name in _OWN_FIELDS}
-    return keep_possible({**reading.signals, **own} if reading.signals else own)
+    values = dict(zip(_OWN_FIELDS, _read_own_fields(reading), strict=True))
+    return keep_possible({**reading.signals, **values} if reading.signals else values)

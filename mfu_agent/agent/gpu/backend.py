@@ -7,7 +7,7 @@ from typing import Protocol
 
 
 class GpuError(Exception):
-    """Its message says what was seen, and what to do."""
+    """The message says what was seen, and what to do."""
 
 
 class GpuLostError(GpuError):

@@ -39,8 +39,8 @@ class Ingest:
         self._logged_at: dict[str, float] = {}
 
     def handlers(self) -> list[Any]:
-        # Health's two messages have the layout of these wrappers. Its own package would narrow
-        # the protobuf versions that we can be installed beside.
+        # Health's two messages have the layout of these wrappers. Depending on
+        # grpcio-health-checking would narrow the protobuf versions that users can install.
         codec: tuple[Any, Any] = (StringValue.FromString, Int32Value.SerializeToString)
         health: dict[str, Any] = {
             "Check": grpc.unary_unary_rpc_method_handler(self._check, *codec),

@@ -31,7 +31,7 @@ _REFRESHED_RANKS = 1024
 
 
 class Cluster:
-    """Holds no lock and does no I/O: one thread drives it."""
+    """A cluster has no lock and does no I/O, so only one thread may use it."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class Cluster:
                     run.current.review(run.name, now)
 
     def ratio(self) -> float | None:
-        """The MFU of all live runs together, but for simulated and implausible ones."""
+        """The MFU of all live runs together, without simulated and implausible ones."""
         used = available = 0.0
         for run in self.runs.values():
             attempt, recent = run.current, run.current.periods.recent
@@ -238,7 +238,7 @@ class Cluster:
         before.update(flops)
 
     def _share_out_reports(self) -> None:
-        """Small runs report each second. The larger ones share what is left equally."""
+        """Sets report intervals: small runs get 1 s, and larger runs share the budget left."""
         live = [a for r in self.runs.values() for a in (r.current, *r.pending) if not a.ended_at]
         now, budget = self.clock(), float(self.settings.reports_per_second)
         for index, attempt in enumerate(sorted(live, key=lambda a: a.expected_ranks(now))):

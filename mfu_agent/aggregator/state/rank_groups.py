@@ -20,7 +20,7 @@ class RankGroups:
     starting: list[Rank] = field(default_factory=list)  # Heard from, with no step yet.
     silent: list[Rank] = field(default_factory=list)
     ended: list[Rank] = field(default_factory=list)
-    stepped: list[Rank] = field(default_factory=list)  # In any state, by rank.
+    stepped: list[Rank] = field(default_factory=list)  # Ranks with a step, in rank order.
     # Running ranks that do the same work on the same GPU model.
     peers: list[list[Rank]] = field(default_factory=list)
     # False when used FLOPs follow pipeline stages, and some stages are not seen.

@@ -22,8 +22,8 @@ class Run:
         self.name = name
         self.current = attempt
         self.attempts = 1
-        self.pending: list[Attempt] = []  # Newer, while it is not clear that `current` is over.
-        self.retired: list[Attempt] = []  # Older, while their last reports may still come.
+        self.pending: list[Attempt] = []  # Newer attempts, until `current` is clearly over.
+        self.retired: list[Attempt] = []  # Older attempts, whose last reports may still come.
         self.name_clashes: list[Run] = []  # Other jobs with this name, shown as "NAME#2" and on.
         self.history = History()
         self._logged_state = RUNNING
@@ -42,7 +42,7 @@ class Run:
         )
 
     def forget(self, attempt: Attempt) -> None:
-        """Forgets a retired attempt, but for its totals."""
+        """Forgets a retired attempt, and keeps its totals."""
         self.retired.remove(attempt)
         self._old_totals = add_up([self._old_totals, attempt.accounts.totals])
         self._old_counters = add_up([self._old_counters, attempt.accounts.counters])

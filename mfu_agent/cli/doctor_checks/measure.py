@@ -29,12 +29,12 @@ _PATIENCE_SECONDS = 30.0
 
 
 class MeasureError(Exception):
-    """The steps did not come through."""
+    """The steps did not reach the aggregator."""
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """All but the fastest step is as the aggregator worked it out. None is unknown."""
+    """The aggregator's figures, and the fastest step as timed here. None means unknown."""
 
     precision: str
     size: int | None = None
@@ -49,7 +49,7 @@ class Measurement:
 
 
 def isolate_environment() -> None:
-    """To be called before torch is imported, and once the user's variables have been read."""
+    """Call this after reading the user's variables, and before importing torch."""
     for name in list(os.environ):
         if name.startswith((*_DROPPED, *_DROPPED_FOR_TORCH)) and name not in _KEPT:
             del os.environ[name]
@@ -63,7 +63,7 @@ def measure(
 ) -> list[Measurement]:
     """`on_progress` gets the precision at hand, and the share of all the work that is done."""
     if not matmuls.on_gpu:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The agent must not price this at a GPU's peak.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The agent must not use a GPU's peak here.
     token = os.environ["MFU_AGENT_TOKEN"] = secrets.token_hex(16)
     thread = ServerThread(Cluster(Settings()), Security(token))
     thread.listen(thread.server.listen_grpc, "127.0.0.1", [0])
@@ -124,7 +124,7 @@ def _measure(
         mfu_agent.report_step(load.size * load.repeats, dt, flops=load.flops)
         steps, spent, fastest = steps + 1, spent + dt, min(fastest, dt)
         tell(precision, spent / seconds)
-    watts = thread.call(describe)["gpus"]["power_watts"][0]  # While it is still under load.
+    watts = thread.call(describe)["gpus"]["power_watts"][0]  # Read while the GPU is busy.
     mfu_agent.shutdown()
     wait_for(
         "The steps did not all arrive",

@@ -18,7 +18,7 @@ _TIMEOUT_SECONDS = 10.0
 
 
 class ApiError(Exception):
-    """Its message says what was seen, and what to do."""
+    """The message says what was seen, and what to do."""
 
 
 class Client:

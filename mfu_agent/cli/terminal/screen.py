@@ -61,7 +61,7 @@ def open_screen(console: Console) -> Iterator[Screen]:
 
 @contextlib.contextmanager
 def _keyboard() -> Iterator[int | None]:
-    """Standard input, key by key and unechoed. None if it is not ours to read."""
+    """Reads standard input key by key, with no echo. None if this process may not read it."""
     try:
         fd = sys.stdin.fileno()
         saved = termios.tcgetattr(fd) if os.tcgetpgrp(fd) == os.getpgrp() else None

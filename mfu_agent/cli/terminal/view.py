@@ -72,7 +72,7 @@ def table_lines(runs: Sequence[Run], chosen: str | None, name_width: int | None)
 
 
 def run_lines(run: Run, width: int, most_findings: int | None = None) -> list[Text]:
-    """What matters most comes first, since a short terminal loses the end."""
+    """The most important lines come first, because a short terminal cuts off the rest."""
     room = max(width - _LABEL_WIDTH, 20)
     findings = [finding_line(finding) for finding in run["findings"][:most_findings]]
     if hidden := len(run["findings"]) - len(findings):
@@ -133,7 +133,7 @@ def _section(label: str, lines: Sequence[Text]) -> list[Text]:
 
 
 def _history(history: Mapping[str, Sequence[Any]], width: int) -> list[Text]:
-    """A line for MFU, for the datasheet's if that differs, and for tokens/s. Each starts at 0."""
+    """Charts of MFU, of datasheet MFU if that differs, and of tokens/s. Each axis starts at 0."""
     times, lines = history["time"], []
     labels = {**_RATIOS, "tokens_per_second": "Tokens/s"}
     drawn: list[list[Any]] = []
