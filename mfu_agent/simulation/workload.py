@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from mfu_agent.trainer.inspection.step_counting import Plan
+from mfu_agent.trainer.inspection.flops_rule import Plan
 from mfu_agent.trainer.recording.agent_link import describe_rank
 
 if TYPE_CHECKING:

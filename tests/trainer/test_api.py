@@ -245,7 +245,7 @@ def test_disable_turns_everything_off(processes):
 def test_an_internal_error_is_one_line_and_no_exception(processes, aggregator):
     trainer = Trainer(processes, {**aggregator.env, **MEASURABLE, "MFU_AGENT_DEBUG": None})
     trainer.do(
-        "steps(1); mfu_agent.trainer.inspection.step_counting.Plan.count = None; steps(3, 1.0)"
+        "steps(1); mfu_agent.trainer.inspection.flops_rule.Plan.count = None; steps(3, 1.0)"
     )
     [line] = trainer.finish()
     assert "Internal error while reporting a step" in line

@@ -8,7 +8,7 @@ from mfu_agent.trainer.frameworks import megatron
 from mfu_agent.trainer.frameworks.token_scope import decide_scope
 from mfu_agent.trainer.inspection.model_flops import Counting
 from mfu_agent.trainer.inspection.modules import Chunks, Offer
-from mfu_agent.trainer.inspection.step_counting import Plan
+from mfu_agent.trainer.inspection.flops_rule import Plan
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from mfu_agent.flops import ModelShape, StepCounter, StepFlops
-    from mfu_agent.trainer.inspection.step_counting import Plan
+    from mfu_agent.trainer.inspection.flops_rule import Plan
 
 _NO_MODEL = (
     "The model is not known: pass model and seq_len, or flops_per_token, to mfu_agent.init, or "

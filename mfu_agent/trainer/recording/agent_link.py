@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from mfu_agent.trainer.inspection.step_counting import Plan
+    from mfu_agent.trainer.inspection.flops_rule import Plan
 
 _FOR_THE_AGENT = ("run", "address", "owner", "labels", "peak_tflops", "attention", "said")
 _KEPT_TIMINGS = 8

@@ -8,7 +8,7 @@ from time import monotonic, sleep
 from mfu_agent.channel.memory import RECORD, RING_SLOTS, add_plain_steps
 from mfu_agent.trainer.guard import swallow, untraced, warn_once
 from mfu_agent.trainer.inspection.placement import find_placement
-from mfu_agent.trainer.inspection.step_counting import Plan
+from mfu_agent.trainer.inspection.flops_rule import Plan
 from mfu_agent.trainer.recording import values
 from mfu_agent.trainer.recording.agent_link import Session
 from mfu_agent.trainer.recording.values import MAX_FLOPS, MAX_SECONDS, MAX_TOKENS, BadValueError
