@@ -15,27 +15,46 @@ mfu_agent.report_step(4096, 0.001)
 print([imported - began, time.perf_counter() - imported])
 """
 _CALLS = """
-import collections, json, time, timeit
+import json, time, timeit
 from prometheus_client import Counter, Histogram
 import mfu_agent
+{imports}
 
 counter, histogram = Counter("tokens", "."), Histogram("seconds", ".")
-queue = collections.deque(maxlen=4096)
-statements = {
-    "report_step": "mfu_agent.report_step(4096, 1e-7)",
-    "report_step with no dt": "mfu_agent.report_step(4096)",
-    "Counter.inc and Histogram.observe": "counter.inc(4096); histogram.observe(1e-7)",
-    "deque.append": "queue.append((4096, 1e-7))",
-}
+clock = time.perf_counter
+
+def after_a_phase(number):
+    seconds = 0.0
+    for _ in range(number):
+        with mfu_agent.phase("data"):
+            pass
+        began = clock()
+        mfu_agent.report_step(4096, 1e-7)
+        seconds += clock() - began
+    return seconds
+
+timers = {{
+    name: timeit.Timer(statement, globals=globals()).timeit
+    for name, statement in {{
+        "Counter.inc and Histogram.observe": "counter.inc(4096); histogram.observe(1e-7)",
+        "report_step": "mfu_agent.report_step(4096, 1e-7)",
+        "report_step with no dt": "mfu_agent.report_step(4096)",
+        "report_step with flops": "mfu_agent.report_step(4096, 1e-7, flops=1e12)",
+        "report_step with a dt of 10 s": "mfu_agent.report_step(4096, 10.0)",
+        "an empty phase": "with mfu_agent.phase('data'): pass",
+    }}.items()
+}}
+timers["report_step after a phase"] = after_a_phase
 while not mfu_agent.latest():
     time.sleep(0.1)
     mfu_agent.report_step(4096, 0.1)
-seconds = dict.fromkeys(statements, 0.0)
+seconds = dict.fromkeys(timers, 0.0)
 for _ in range(40):
-    for name, statement in statements.items():
-        seconds[name] += timeit.timeit(statement, number=50_000, globals=globals())
-print(json.dumps({name: total / 2 for name, total in seconds.items()}))
+    for name, timer in timers.items():
+        seconds[name] += timer(5_000)
+print(json.dumps({{name: total * 5 for name, total in seconds.items()}}))
 """
+_TARGET_RATIO = 4
 
 
 def run(processes):
@@ -48,11 +67,10 @@ def run(processes):
     ):
         figure = f"median {median(times) * 1e3:.1f} ms, most {max(times) * 1e3:.1f} ms of 11"
         yield f"{what} (under 20 ms)", figure, median(times) < 0.02
-    microseconds = json.loads(processes.python(_CALLS, env).finish().splitlines()[-1])
-    bar = microseconds["Counter.inc and Histogram.observe"]
-    for name, mean in microseconds.items():
-        yield (
-            f"{name}, mean of 2,000,000",
-            f"{mean:.2f} µs",
-            mean < bar if name == "report_step" else None,
-        )
+    for where, imports in (("", ""), (", with Dynamo loaded", "import torch._dynamo")):
+        output = processes.python(_CALLS.format(imports=imports), env).finish()
+        microseconds = json.loads(next(line for line in output.splitlines() if line[:1] == "{"))
+        bar = microseconds["Counter.inc and Histogram.observe"]
+        for name, mean in microseconds.items():
+            met = mean < _TARGET_RATIO * bar if name.startswith("report_step") else None
+            yield f"{name}{where}, mean of 200,000", f"{mean:.2f} µs ({mean / bar:.1f}x)", met

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from mfu_agent.trainer.api import init, latest, phase, report_step, shutdown
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from mfu_agent.calculator.auto_mfu import AutoMFU, get_device_flops
 

@@ -14,11 +14,11 @@ _ALARM_INTERVAL_SECONDS = 2.0
 _ALARM_REST_SECONDS = 30.0
 
 
-class Pacer:
+class ReportSchedule:
     """A large fleet reports every few seconds, and a throttled GPU must not wait for that."""
 
     def __init__(self, rng: random.Random | None = None) -> None:
-        self._phase = (rng or random.Random()).random()
+        self._offset_ratio = (rng or random.Random()).random()
         self._sent = self._alarmed = -math.inf
         self._interval_seconds = 1.0
         self._next = -math.inf
@@ -29,7 +29,7 @@ class Pacer:
         if interval_seconds != self._interval_seconds:
             # Ranks that started together would otherwise report together.
             self._interval_seconds = interval_seconds
-            self._next = min(self._next, now) + interval_seconds * self._phase
+            self._next = min(self._next, now) + interval_seconds * self._offset_ratio
         fell = 0 < gpu.step_clock_hertz < self._clock_hz * (1 - _ALARM_FALL)
         worse = (
             fell or gpu.step_reasons & ~self._reasons & HARDWARE_REASONS or gpu.lost > self._lost

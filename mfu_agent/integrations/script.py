@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from mfu_agent.integrations.megatron_loop import LOOP, WRAPPERS, attach
+from mfu_agent.integrations.megatron import LOOP, WRAPPERS, wrap_module
 from mfu_agent.trainer import options
 
 
@@ -39,7 +39,7 @@ class _AttachingLoader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        attach(module)
+        wrap_module(module)
 
 
 def run_script(argv: Sequence[str]) -> None:
@@ -62,5 +62,5 @@ def run_script(argv: Sequence[str]) -> None:
         LOOP.expect_steps()
         sys.meta_path.insert(0, _AttachingFinder())
         for name in WRAPPERS.keys() & sys.modules.keys():
-            attach(sys.modules[name])
+            wrap_module(sys.modules[name])
     exec(code, vars(main))

@@ -1,4 +1,4 @@
-"""Listens to a framework's functions, which go on doing exactly what they did."""
+"""Wraps a framework's functions, which go on doing exactly what they did."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mfu_agent.trainer.api import phase
-from mfu_agent.trainer.guard import swallow
+from mfu_agent.trainer.guard import contained
 
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 _MARK = "_mfu_agent_wrapper"
@@ -18,10 +18,8 @@ def guarded(listener: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(listener)
     def call(*args: Any, **kwargs: Any) -> None:
-        try:
+        with contained("following the training loop"):
             listener(*args, **kwargs)
-        except Exception as error:
-            swallow(error, "following the training loop")
 
     return call
 
@@ -42,7 +40,7 @@ def wrap(owner: object, name: str, wrapper: Wrapper) -> bool:
     return True
 
 
-def listening(before: Callable[..., None]) -> Wrapper:
+def call_before(before: Callable[..., None]) -> Wrapper:
     """Hands each call's arguments to `before`, which must not raise."""
 
     def wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,7 +53,7 @@ def listening(before: Callable[..., None]) -> Wrapper:
     return wrapper
 
 
-def hearing(after: Callable[[Any], None]) -> Wrapper:
+def call_after(after: Callable[[Any], None]) -> Wrapper:
     """Hands each call's result to `after`, which must not raise."""
 
     def wrapper(function: Callable[..., Any]) -> Callable[..., Any]:

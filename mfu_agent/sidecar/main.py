@@ -8,8 +8,8 @@ import os
 from mfu_agent.address import join_address, split_addresses
 from mfu_agent.agent.host.trainer_process import TrainerProcess
 from mfu_agent.channel.memory import Channel
+from mfu_agent.channel.process import CANNOT_RUN, CHANNEL_FD
 from mfu_agent.logs import log_to_stderr
-from mfu_agent.trainer.recording.agent_process import AGENT_FD, CANNOT_RUN
 
 log = logging.getLogger("mfu_agent")
 
@@ -17,8 +17,8 @@ log = logging.getLogger("mfu_agent")
 def main(trainer_pid: int) -> None:
     _close_inherited_files()
     trainer = TrainerProcess(trainer_pid)
-    channel = Channel(AGENT_FD)
-    speaks = channel.plan.read()["placement"][0] == 0
+    channel = Channel(CHANNEL_FD)
+    is_rank_zero = channel.setup.read().placement.rank == 0
     handler = log_to_stderr("mfu_agent: %(message)s", logging.INFO)
     logging.getLogger().addHandler(logging.NullHandler())  # Libraries keep out of the job's log.
     os.environ["GRPC_VERBOSITY"] = os.environ.get("MFU_AGENT_GRPC_VERBOSITY", "NONE")
@@ -28,13 +28,13 @@ def main(trainer_pid: int) -> None:
         _run(channel, trainer, trainer_pid, handler)
     except (ImportError, ValueError) as error:
         status = CANNOT_RUN
-        if speaks:
+        if is_rank_zero:
             log.warning("The agent can't run, so nothing is reported: %s", error)
     except BaseException as error:
         status = 1
         if os.environ.get("MFU_AGENT_DEBUG") == "1":
             log.exception("The agent failed")
-        elif speaks:
+        elif is_rank_zero:
             log.warning("The agent failed (%r). Training is not affected.", error)
     # A thread may be stuck in the driver, and would hold up an orderly exit.
     os._exit(status)
@@ -47,7 +47,7 @@ def _close_inherited_files() -> None:
         highest = max(map(int, os.listdir("/dev/fd")))
     except OSError:
         highest = 65_535
-    os.closerange(AGENT_FD + 1, highest + 1)
+    os.closerange(CHANNEL_FD + 1, highest + 1)
 
 
 def _run(channel: Channel, trainer: TrainerProcess, pid: int, handler: logging.Handler) -> None:
@@ -58,9 +58,9 @@ def _run(channel: Channel, trainer: TrainerProcess, pid: int, handler: logging.H
     from mfu_agent.wire.connection import pick_shard
     from mfu_agent.wire.credentials import ClientCredentials, read_client_credentials
 
-    plan = channel.plan.read()
-    rank, world_size, _ = plan["placement"]
-    job = find_job(os.environ, world_size, plan["script"], plan["run"], pid)
+    setup = channel.setup.read()
+    rank, world_size, _ = setup.placement
+    job = find_job(os.environ, world_size, setup.script, setup.run, pid)
     credentials = read_client_credentials(os.environ)
     try:
         catalogue = load_catalogue()
@@ -70,8 +70,8 @@ def _run(channel: Channel, trainer: TrainerProcess, pid: int, handler: logging.H
         if rank == 0:
             log.warning("%s", error)
     agent = Agent(channel, trainer, job, lambda hint: open_gpu(hint, os.environ), catalogue)
-    if plan["address"]:
-        agent.run([pick_shard(job.run, split_addresses(plan["address"]))], credentials)
+    if setup.address:
+        agent.run([pick_shard(job.run, split_addresses(setup.address))], credentials)
         return
     if not job.master_host:
         raise ValueError("set MFU_AGENT_ADDRESS, or MASTER_ADDR for ranks to find rank 0.")

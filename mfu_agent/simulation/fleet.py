@@ -8,22 +8,19 @@ from __future__ import annotations
 import math
 import random
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from mfu_agent.agent.accounting.clocks import Sample
-from mfu_agent.agent.report_schedule import Pacer
+from mfu_agent.agent.report_schedule import ReportSchedule
 from mfu_agent.aggregator.findings import Finding
 from mfu_agent.aggregator.settings import Settings
 from mfu_agent.aggregator.state.cluster import Cluster
+from mfu_agent.channel.messages import StepTotals
 from mfu_agent.devices import load_catalogue
 from mfu_agent.simulation import workload
 from mfu_agent.simulation.rank import SimulatedRank
 from mfu_agent.trainer.recording.phases import PhaseClock
 from mfu_agent.wire import pb
 from mfu_agent.wire.vocabulary import GPU_IDLE, POWER_CAP, SW_THERMAL
-
-if TYPE_CHECKING:
-    from mfu_agent.channel.memory import StepTotals
 
 RUN = "fleet"
 _TOP_HZ, _CAP_HZ, _IDLE_HZ = 1980e6, 1830e6, 345e6
@@ -52,6 +49,7 @@ class Gpu:
     reasons: int
     healthy_hz: float
     slowness: float = 1.0  # Time for the same work at the same clock.
+    timed_at: float = 0.0  # When the straggler timer last took a sample.
     watched: bool = False  # Its agent runs each second, as real ones do, not only to report.
 
 
@@ -65,17 +63,19 @@ class Fleet:
         budget = math.ceil(layout.ranks / layout.interval_seconds)
         self.cluster = Cluster(settings or Settings(reports_per_second=budget), lambda: self.now)
         catalogue = load_catalogue()
-        plans = [workload.plan(rank, layout.ranks, layout.stages) for rank in range(layout.ranks)]
-        self.ranks = [SimulatedRank(RUN, "attempt", plan, catalogue, 0.0) for plan in plans]
+        setups = [workload.setup(rank, layout.ranks, layout.stages) for rank in range(layout.ranks)]
+        self.ranks = [SimulatedRank(RUN, "attempt", setup, catalogue, 0.0) for setup in setups]
         spread = layout.noise if layout.reasons & POWER_CAP else 0.0
         by_stage = [1 + spread * rng.uniform(-0.06, 0.06) for _ in range(layout.stages)]
         clocks = [
-            layout.clock_hz * by_stage[plan["stage"]] * (1 + spread * rng.uniform(-0.025, 0.025))
-            for plan in plans
+            layout.clock_hz
+            * by_stage[setup.workload.layout.stage]
+            * (1 + spread * rng.uniform(-0.025, 0.025))
+            for setup in setups
         ]
         self.gpus = [Gpu(clock, layout.reasons, clock) for clock in clocks]
         self._streams = [self.cluster.connect(r.report(0.0, pb.Totals())) for r in self.ranks]
-        self._pacers = [Pacer(rng) for _ in self.ranks]
+        self._schedules = [ReportSchedule(rng) for _ in self.ranks]
         self._samples: list[list[Sample]] = [[] for _ in self.ranks]
         self._due = [0.0] * layout.ranks
         self._records: list[StepTotals] = [workload.totals(0, 0, 0.0, 0.0)]
@@ -145,7 +145,7 @@ class Fleet:
         when, noise, random_ = self.now - 0.5, self.layout.noise, self._rng.random
         for gpu, lag, rank, samples in zip(self.gpus, lags, self.ranks, self._samples, strict=True):
             if not busy:
-                samples.append((when, _IDLE_HZ, GPU_IDLE))
+                samples.append(Sample(when, _IDLE_HZ, GPU_IDLE))
                 continue
             clock, reasons, waits = gpu.clock_hz, gpu.reasons, 1 - lag / slowest
             if reasons & POWER_CAP:
@@ -157,18 +157,18 @@ class Fleet:
                 clock, reasons = clock * 0.95, reasons | SW_THERMAL
             if slowest > 1:
                 rank.gpu.power_watts = min(690 * (1 - waits), rank.gpu.power_limit_watts)
-            samples.append((when, min(clock, _TOP_HZ), reasons))
+            samples.append(Sample(when, min(clock, _TOP_HZ), reasons))
 
     def _run_agent(self, index: int, rank: SimulatedRank) -> None:
-        phases, records, last = self._phases, self._records, rank.ledger.cursor[0]
+        phases, records, last = self._phases, self._records, rank.ledger.last_step.steps
         newest = len(records) - 1
-        rank.status.update(
+        rank.status = rank.status._replace(
             phase=phases.current,
             phase_since=phases.since,
             phase_seconds=phases.seconds,
             names_phases=self.layout.pause == "named",
         )
-        if self.layout.timers and records[-1][6] - rank.status.get("timed", 0) >= 3:
+        if self.layout.timers and records[-1].ended_at - self.gpus[index].timed_at >= 3:
             gpu, samples = self.gpus[index], self._samples[index]
             clock = next(
                 (hz for _, hz, reasons in samples[::-1] if reasons != GPU_IDLE), gpu.clock_hz
@@ -176,9 +176,11 @@ class Fleet:
             seconds = (
                 gpu.slowness / min(clock, _CAP_HZ) * self._rng.gauss(1, 0.03 * self.layout.noise)
             )
-            timings = [*rank.status.get("timings", [])[-2:], (seconds, 1.0)]
-            count = rank.status.get("timing_count", 0) + 1
-            rank.status.update(timed=records[-1][6], timings=timings, timing_count=count)
+            gpu.timed_at = records[-1].ended_at
+            rank.status = rank.status._replace(
+                timer_seconds_per_work=[*rank.status.timer_seconds_per_work[-2:], seconds],
+                timer_samples=rank.status.timer_samples + 1,
+            )
         # A real agent takes many steps one by one. Here the last few seconds make one record.
         recent = max(newest - int(5 / self.layout.step_seconds), last)
         taken = [records[step] for step in sorted({recent, newest}) if step > last]
@@ -186,7 +188,7 @@ class Fleet:
         self._samples[index].clear()
         stream, attempt = self._streams[index]
         interval = attempt.interval_seconds
-        due = self._pacers[index].is_due(self.now, interval, rank.gpu)
+        due = self._schedules[index].is_due(self.now, interval, rank.gpu)
         if due or rank.died:
             self.cluster.receive(stream, attempt, rank.report(self.now))
             self._due[index] = math.inf if rank.died else self.now + interval

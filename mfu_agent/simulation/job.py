@@ -8,6 +8,7 @@ import threading
 import time
 
 from mfu_agent.agent.host.job import Job
+from mfu_agent.agent.host.trainer_process import Death
 from mfu_agent.agent.loop import Agent
 from mfu_agent.channel.memory import Channel
 from mfu_agent.devices import load_catalogue
@@ -25,14 +26,14 @@ _TOKENS = 4096  # For each rank and step.
 class _Trainer:
     """Stands where an agent expects its trainer's process."""
 
-    died: tuple[float, int | None] | None = None
+    died: Death | None = None
 
     def __init__(self, ended: threading.Event) -> None:
         self.started, self._ended = time.monotonic(), ended
 
     def wait(self, seconds: float) -> None:
         if self._ended.wait(seconds):
-            self.died = (time.monotonic(), 0)
+            self.died = Death(time.monotonic(), 0)
 
     def signalled(self) -> None:
         return None
@@ -51,7 +52,7 @@ class SimulatedJob:
         self._threads = [threading.Thread(target=self._train, args=(overheat_after_seconds,))]
         catalogue, attempt = load_catalogue(), os.urandom(8).hex()
         for rank, (gpu, channel) in enumerate(zip(self._gpus, self._channels, strict=True)):
-            channel.plan.write(workload.plan(rank, RANKS))
+            channel.setup.write(workload.setup(rank, RANKS))
             host = f"sim-node{rank // _GPUS_PER_HOST}"
             job = Job(RUN, attempt, host, "", "", "demo", False, "", ())
             agent = Agent(channel, _Trainer(self._ended), job, gpu.open, catalogue, simulated=True)

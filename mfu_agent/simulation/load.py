@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 import grpc
 
+from mfu_agent.agent.accounting.clocks import Sample
+from mfu_agent.agent.host.trainer_process import Death
 from mfu_agent.agent.uplink import backoff_seconds, describe_error
 from mfu_agent.devices import load_catalogue
 from mfu_agent.simulation import workload
@@ -18,6 +20,7 @@ from mfu_agent.simulation.rank import SimulatedRank
 from mfu_agent.wire import pb
 from mfu_agent.wire.connection import call_metadata, open_channel, pick_shard, report_method
 from mfu_agent.wire.credentials import ClientCredentials
+from mfu_agent.wire.vocabulary import POWER_CAP
 
 _CONNECTIONS_PER_SECOND = 800
 _GRACE_SECONDS = 10.0
@@ -52,8 +55,8 @@ class Load:
         for index in range(runs):
             size = total // runs + (index < total % runs)
             run = name if runs == 1 else f"{name}-{index}"
-            plans = (workload.plan(rank, size) for rank in range(size))
-            fleet += [SimulatedRank(run, attempt, p, catalogue, time.monotonic()) for p in plans]
+            setups = (workload.setup(rank, size) for rank in range(size))
+            fleet += [SimulatedRank(run, attempt, s, catalogue, time.monotonic()) for s in setups]
         self._began = time.monotonic()
         self._ends = self._began + self._seconds
         ramp_seconds = total / _CONNECTIONS_PER_SECOND
@@ -124,14 +127,14 @@ class Load:
 
     def _report(self, rank: SimulatedRank, acknowledged: pb.Totals | None) -> pb.ReportRequest:
         now = time.monotonic()
-        steps, (before, *_, since) = self._steps_by(now), rank.ledger.cursor
-        if steps > before:
+        steps, since = self._steps_by(now), rank.ledger.last_step.ended_at
+        if steps > rank.ledger.last_step.steps:
             seconds = steps * _STEP_SECONDS
             end, tokens = self._began + seconds, steps * _TOKENS * rank.identity.world_size
             clock_hz = _CLOCK_HZ * (1 + (rank.number * 7 % 11 - 5) / 250)
             times = (since + 0.5 + 4 * n for n in range(int((end - since) / 4) + 1))
-            samples = ((when, clock_hz, 0x4) for when in times)
+            samples = (Sample(when, clock_hz, POWER_CAP) for when in times)
             rank.advance(samples, [workload.totals(steps, tokens, seconds, end)], now)
         if now >= self._ends:
-            rank.died = (self._ends, 0)
+            rank.died = Death(self._ends, 0)
         return rank.report(now, acknowledged)

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
 
 from mfu_agent import __version__
 from mfu_agent.agent.accounting.clocks import Sample
 from mfu_agent.agent.accounting.ledger import Ledger
 from mfu_agent.agent.gpu.backend import GpuInfo
 from mfu_agent.agent.host.activity import describe_activity, describe_ending
-from mfu_agent.agent.profile import make_profile, make_tariff
+from mfu_agent.agent.host.trainer_process import Death, ReceivedSignal
+from mfu_agent.agent.profile import make_peak_model, make_profile
+from mfu_agent.channel.messages import RankSetup, StepTotals, TrainerStatus
 from mfu_agent.devices import Catalogue
 from mfu_agent.simulation import workload
 from mfu_agent.wire import pb
-
-if TYPE_CHECKING:
-    from mfu_agent.channel.memory import StepTotals
 
 GPUS_PER_HOST = 8
 
@@ -25,13 +23,13 @@ class SimulatedRank:
     """It is also its own Trainer: set `status`, `stopped`, `signal` and `died` to act one."""
 
     def __init__(
-        self, run: str, attempt: str, plan: dict[str, Any], catalogue: Catalogue, now: float
+        self, run: str, attempt: str, setup: RankSetup, catalogue: Catalogue, now: float
     ) -> None:
-        self.number, world_size, _ = plan["placement"]
+        self.number, world_size, _ = setup.placement
         self.identity = pb.Identity(
             run=run,
             attempt=attempt,
-            incarnation=plan["incarnation"],
+            incarnation=setup.incarnation,
             rank=self.number,
             world_size=world_size,
             hostname=f"sim-node{self.number // GPUS_PER_HOST:04d}",
@@ -40,8 +38,8 @@ class SimulatedRank:
             agent_version=__version__,
         )
         gpu = GpuInfo(workload.uuid(self.number), workload.GPU_NAME)
-        self._tariff = make_tariff(plan, gpu, catalogue)
-        self._profile = make_profile(plan, gpu, self._tariff)
+        self._peaks = make_peak_model(setup, gpu, catalogue)
+        self._profile = make_profile(setup, gpu, self._peaks)
         self.ledger = Ledger(world_size, now)
         self.gpu = pb.GpuReading(
             power_watts=690,
@@ -49,17 +47,17 @@ class SimulatedRank:
             default_power_limit_watts=700,
             temperature_celsius=66,
         )
-        self.status: dict[str, Any] = {}
+        self.status = TrainerStatus()
         self.started, self.stopped = now, False
-        self.signal: tuple[float, str] | None = None
-        self.died: tuple[float, int | None] | None = None
+        self.signal: ReceivedSignal | None = None
+        self.died: Death | None = None
         self.sequence = 0
 
     def advance(self, samples: Iterable[Sample], records: Sequence[StepTotals], now: float) -> None:
         ledger = self.ledger
         ledger.clocks.extend(samples)
         ledger.add_status(self.status, now)
-        ledger.add_steps(records, self._tariff)
+        ledger.add_steps(records, self._peaks)
         ledger.add_energy(690 * (now - self.started))
         clock_hz, self.gpu.step_reasons = ledger.recent.mean()
         if clock_hz is not None:
@@ -84,7 +82,7 @@ class SimulatedRank:
     def wait(self, seconds: float) -> None:
         """Simulated time passes elsewhere."""
 
-    def signalled(self) -> tuple[float, str] | None:
+    def signalled(self) -> ReceivedSignal | None:
         return self.signal
 
     def is_stopped(self) -> bool:

@@ -7,6 +7,7 @@ import math
 import random
 from dataclasses import dataclass
 
+from mfu_agent.agent.host.trainer_process import Death, ReceivedSignal
 from mfu_agent.simulation.fleet import Fleet, Layout
 from mfu_agent.simulation.rank import GPUS_PER_HOST
 from mfu_agent.wire.vocabulary import CLOCKS_SETTING, POWER_CAP
@@ -141,8 +142,8 @@ def _inject(fleet: Fleet, fault: str, rng: random.Random) -> tuple[set[int], flo
     if fault == "crash":
         for other in fleet.ranks:
             when = fleet.now + rng.uniform(0.02, 0.9)
-            other.signal, other.died = (when, "SIGTERM"), (when, -15)
-        rank.signal, rank.died = None, (fleet.now, rng.choice((-9, -11, 0)))
+            other.signal, other.died = ReceivedSignal(when, "SIGTERM"), Death(when, -15)
+        rank.signal, rank.died = None, Death(fleet.now, rng.choice((-9, -11, 0)))
     for each in fleet.gpus:
         each.watched = True
     return culprits, fleet.layout.step_seconds * lag

@@ -3,13 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
 
-from mfu_agent.trainer.inspection.flops_rule import Plan
-from mfu_agent.trainer.recording.agent_link import describe_rank
-
-if TYPE_CHECKING:
-    from mfu_agent.channel.memory import StepTotals
+from mfu_agent.channel.messages import Layout, Placement, Precision, RankSetup, StepTotals, Workload
 
 GPU_NAME = "NVIDIA H100 80GB HBM3"
 FLOPS_PER_TOKEN = 51.47e9  # At 8,192 tokens a sequence.
@@ -23,20 +18,20 @@ def step_seconds(tokens: float, clock_hz: float) -> float:
 
 
 def totals(steps: int, run_tokens: float, seconds: float, end: float) -> StepTotals:
-    return steps, float(run_tokens), seconds, seconds, run_tokens * FLOPS_PER_TOKEN, 0.0, end
+    return StepTotals(steps, run_tokens, seconds, seconds, run_tokens * FLOPS_PER_TOKEN, 0.0, end)
 
 
 def uuid(rank: int) -> str:
     return f"GPU-simulated-{rank:05d}"
 
 
-def plan(rank: int, world_size: int, stages: int = 1) -> dict[str, Any]:
+def setup(rank: int, world_size: int, stages: int = 1) -> RankSetup:
     """What a trainer would tell its agent."""
-    chosen = Plan()
-    chosen.model, chosen.scale = "llama", world_size
-    chosen.linear_shares, chosen.precision_source = {"bf16": 1.0}, "argument"
-    if stages > 1:
-        chosen.stage = rank * stages // world_size
-        chosen.layout = {"pp": stages, "dp": world_size // stages}
-    identity = {"incarnation": os.urandom(8).hex(), "placement": (rank, world_size, 0)}
-    return describe_rank({}, chosen, identity, {})
+    sizes = {"pp": stages, "dp": world_size // stages} if stages > 1 else {}
+    workload = Workload(
+        model="llama",
+        token_scale=world_size,
+        layout=Layout(sizes=sizes, stage=rank * stages // world_size),
+        precision=Precision("argument", {"bf16": 1.0}),
+    )
+    return RankSetup(os.urandom(8).hex(), Placement(rank, world_size, 0), workload=workload)

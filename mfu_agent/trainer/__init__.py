@@ -1,5 +1,5 @@
 """All that runs in the training process.
 
-Standard library only, and little of it: `typing`, `dataclasses`, `json` and `logging` would each
-cost more to import than this whole package. Modules that need them load only beside torch.
+It uses the standard library only, and leaves out `dataclasses`, `json` and `logging`, which are
+slow to import. The modules that need those are loaded only in a process that has loaded torch.
 """

@@ -1,62 +1,75 @@
-"""Keeps our problems out of the training loop: each is logged once, and none is raised."""
+"""Keeps our problems out of the training loop: each is counted, logged once, and never raised."""
 
 from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from mfu_agent.text import printable
+from mfu_agent.trainer.inspection.placement import find_placement
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, TypeVar
-
-    F = TypeVar("F")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _MAX_LINES = 50
-_said: set[str] = set()
+_logged_keys: set[str] = set()
 _untraced: dict[Any, Any] = {}
+internal_errors = 0
 
 
 def warn_once(key: str, message: str) -> None:
     """Logs `message` as one line, unless something was logged under `key` before."""
-    if key in _said or len(_said) >= _MAX_LINES:
+    if key in _logged_keys or len(_logged_keys) >= _MAX_LINES:
         return
-    _said.add(key)
+    _logged_keys.add(key)
     try:
         import logging
 
         logging.getLogger("mfu_agent").warning("mfu_agent: %s", printable(message))
     except Exception:
-        pass  # A broken log handler is not ours to raise.
+        pass  # The user's log handler is broken, which must not stop training.
 
 
-def warn_job(key: str, message: str) -> None:
-    """`warn_once` for what every rank would say alike: only rank 0 speaks."""
-    from mfu_agent.trainer.inspection.placement import find_placement
-
-    if find_placement()[0] == 0:
+def warn_on_rank_zero(key: str, message: str) -> None:
+    """`warn_once`, for a problem that all ranks share."""
+    if find_placement().rank == 0:
         warn_once(key, message)
 
 
-def untraced(function: F) -> F:
-    """`function`, hidden from torch.compile.
-
-    Called from a compiled step, it would otherwise have a hundred frames of ours compiled.
-    """
+def untraced(function: Function) -> Function:
+    """Hides `function` from torch.compile, which would otherwise compile a hundred frames."""
     if function not in _untraced and "torch._dynamo" in sys.modules:
         disable = getattr(getattr(sys.modules.get("torch"), "compiler", None), "disable", None)
         _untraced[function] = disable(function) if disable else function
-    hidden: F = _untraced.get(function, function)
+    hidden: Function = _untraced.get(function, function)
     return hidden
 
 
 def swallow(error: Exception, doing: str) -> None:
     """Handles a fault of our own. MFU_AGENT_DEBUG=1, which the test suite sets, raises it."""
+    global internal_errors
     if os.environ.get("MFU_AGENT_DEBUG") == "1":
         raise error
+    internal_errors += 1
     warn_once(
         f"internal {doing}",
         f"Internal error while {doing} ({type(error).__name__}: {error}). Training is not "
         "affected. MFU_AGENT_DEBUG=1 raises it, for a bug report.",
     )
+
+
+class contained:
+    """A `with` block that fails alone. Afterwards, `problem` says what went wrong, or is empty."""
+
+    def __init__(self, doing: str) -> None:
+        self._doing, self.problem = doing, ""
+
+    def __enter__(self) -> contained:
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
+        if isinstance(error, Exception):
+            swallow(error, self._doing)
+            self.problem = f"mfu_agent failed while {self._doing} ({error!r:.200})"
+        return bool(self.problem)

@@ -3,17 +3,37 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from mfu_agent.address import split_addresses
-from mfu_agent.trainer.guard import warn_job
+from mfu_agent.limits import MAX_LABELS
+from mfu_agent.trainer.guard import warn_on_rank_zero
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+_MAX_TEXT_LENGTH = 200
 
-MAX_LABELS = 8
-MAX_NAME_LENGTH = 200
+
+class Options(NamedTuple):
+    """The arguments of `init`, checked, with the variables filled in."""
+
+    model: Any = None
+    seq_len: int | None = None
+    flops_per_token: float | None = None
+    token_scope: str | None = None
+    model_parallel_size: int | None = None
+    precision: str | None = None
+    peak_tflops: float | None = None
+    run: str | None = None
+    address: str | None = None
+    attention: str = "mask"
+    straggler: bool = False
+    owner: str = ""
+    labels: dict[str, str] | None = None
+
+    @property
+    def destination(self) -> tuple[str | None, str | None]:
+        """An agent serves one destination, so a change here starts another agent."""
+        return self.run, self.address
 
 
 def _positive(value: Any) -> float:
@@ -52,8 +72,8 @@ def _one_of(*choices: str, **synonyms: str) -> Callable[[Any], str]:
 
 
 def _name(value: Any) -> str:
-    if not isinstance(value, str) or not 0 < len(value.strip()) <= MAX_NAME_LENGTH:
-        raise ValueError(f"must be text of 1 to {MAX_NAME_LENGTH} characters")
+    if not isinstance(value, str) or not 0 < len(value.strip()) <= _MAX_TEXT_LENGTH:
+        raise ValueError(f"must be text of 1 to {_MAX_TEXT_LENGTH} characters")
     return value.strip()
 
 
@@ -85,7 +105,7 @@ def _labels(value: Any) -> dict[str, str]:
 
 
 PARSERS: dict[str, Callable[[Any], Any]] = {
-    "model": lambda value: value,  # The survey reads it, and knows what is wrong with it.
+    "model": lambda value: value,  # The inspection reads the model, and says what is wrong.
     "seq_len": _count,
     "flops_per_token": _positive,
     "token_scope": _one_of("replica", "global"),
@@ -117,7 +137,7 @@ def disabled() -> bool:
     try:
         return bool(text) and _switch(text)
     except ValueError as error:
-        warn_job("disable", f"MFU_AGENT_DISABLE={text!r} {error}. It is taken as 1.")
+        warn_on_rank_zero("disable", f"MFU_AGENT_DISABLE={text!r} {error}. It is taken as 1.")
         return True
 
 

@@ -1,10 +1,11 @@
-"""Clock samples are integrated over steps, and priced in 16-bit equivalents."""
+"""Clock samples are integrated over steps, and weighed in 16-bit equivalents."""
 
 import pytest
 
 from mfu_agent.agent.accounting.clocks import ClockLog
 from mfu_agent.agent.accounting.ledger import Ledger
-from mfu_agent.agent.accounting.peak_model import Tariff, price
+from mfu_agent.agent.accounting.peak_model import PeakModel, weigh_step
+from mfu_agent.channel.messages import StepTotals
 from mfu_agent.devices import load_catalogue
 
 H100 = load_catalogue().resolve("h100")
@@ -42,54 +43,56 @@ def test_a_step_that_saw_only_a_sleeping_gpu_has_no_clock():
 
 
 def test_each_sample_is_capped_before_the_mean():
-    added = price(Tariff(H100), 4e14, 0, 1.0, [(0.5, 1980e6, 0), (0.5, 1230e6, 0)])
+    added = weigh_step(PeakModel(H100), 4e14, 0, 1.0, [(0.5, 1980e6, 0), (0.5, 1230e6, 0)])
     assert ratio(added, "clock") == pytest.approx(4e14 / (PER_MHZ * 1530))
     assert ratio(added, "datasheet") == pytest.approx(4e14 / (PER_MHZ * 1830))
 
 
 def test_fp8_flops_count_half_and_recomputation_is_kept_apart():
-    tariff = Tariff(H100, None, {"fp8": 1.0}, {"bf16": 1.0}, recomputed=(1 / 3, 0.0))
-    added = price(tariff, 6e14, 1e14, 1.0, [(1.0, 1830e6, 0)])
+    peaks = PeakModel(H100, None, {"fp8": 1.0}, {"bf16": 1.0}, recomputed_linear_ratio=1 / 3)
+    added = weigh_step(peaks, 6e14, 1e14, 1.0, [(1.0, 1830e6, 0)])
     assert ratio(added, "clock") == pytest.approx(4e14 / (PER_MHZ * 1830))
     assert ratio(added, "bf16") == pytest.approx(7e14 / (PER_MHZ * 1830))
     assert added["recomputed_flops"] == pytest.approx(1e14)
 
 
 def test_plain_fp32_is_measured_against_its_own_uncapped_peak():
-    added = price(Tariff(H100, None, {"fp32": 1.0}), 33.45e12, 0, 1.0, [(1.0, 1980e6, 0)])
+    added = weigh_step(PeakModel(H100, None, {"fp32": 1.0}), 33.45e12, 0, 1.0, [(1.0, 1980e6, 0)])
     assert (ratio(added, "clock"), ratio(added, "datasheet")) == pytest.approx((0.5, 0.5), rel=1e-3)
 
 
 @pytest.mark.parametrize(
-    ("tariff", "spans", "bases"),
+    ("peaks", "spans", "bases"),
     [
-        (Tariff(H100), [], {"datasheet", "bf16"}),
-        (Tariff(H100, precision_known=False), [(1.0, 1e9, 0)], {"bf16"}),
-        (Tariff(H100, None, {"fp4": 1.0}), [(1.0, 1e9, 0)], {"bf16"}),
-        (Tariff(None), [(1.0, 1e9, 0)], set()),
-        (Tariff(None, 1e15), [], {"clock", "datasheet", "bf16"}),
+        (PeakModel(H100), [], {"datasheet", "bf16"}),
+        (PeakModel(H100, precision_known=False), [(1.0, 1e9, 0)], {"bf16"}),
+        (PeakModel(H100, None, {"fp4": 1.0}), [(1.0, 1e9, 0)], {"bf16"}),
+        (PeakModel(None), [(1.0, 1e9, 0)], set()),
+        (PeakModel(None, 1e15), [], {"clock", "datasheet", "bf16"}),
     ],
 )
-def test_a_numerator_and_its_denominator_advance_together_or_not_at_all(tariff, spans, bases):
-    added = price(tariff, 1e14, 0, 1.0, spans)
+def test_a_numerator_and_its_denominator_advance_together_or_not_at_all(peaks, spans, bases):
+    added = weigh_step(peaks, 1e14, 0, 1.0, spans)
     for side in ("used", "available"):
         assert {name.split("_")[1] for name in added if name.startswith(side)} == bases
 
 
 def test_steps_reported_in_a_burst_are_believed_and_a_corrected_dt_is_believed_again():
-    ledger, tariff = Ledger(1, process_start=0.0), Tariff(None, 1e15)
-    ledger.add_steps([(10, 10.0, 100.0, 100.0, 1e15, 0.0, 101.0)], tariff)
+    ledger, peaks = Ledger(1, process_start=0.0), PeakModel(None, 1e15)
+    ledger.add_steps([StepTotals(10, 10.0, 100.0, 100.0, 1e15, 0.0, 101.0)], peaks)
     assert ledger.totals.step_seconds == 100
-    ledger.add_steps([(11, 11.0, 10_100.0, 10_100.0, 2e15, 0.0, 111.0)], tariff)
+    ledger.add_steps([StepTotals(11, 11.0, 10_100.0, 10_100.0, 2e15, 0.0, 111.0)], peaks)
     assert ledger.overclaim == (10_000, 10)
-    ledger.add_steps([(12, 12.0, 10_110.0, 10_110.0, 3e15, 0.0, 121.0)], tariff)
+    ledger.add_steps([StepTotals(12, 12.0, 10_110.0, 10_110.0, 3e15, 0.0, 121.0)], peaks)
     totals = ledger.totals
     assert (totals.steps, totals.step_seconds, totals.wall_seconds) == (12, 110, 110)
     assert (totals.used_clock_flops, totals.available_clock_flops) == (2e15, 110e15)
 
 
 def test_a_first_dt_in_milliseconds_that_fits_a_long_start_up_is_not_believed():
-    ledger, first = Ledger(1, process_start=0.0), (1, 1.0, 400.0, 400.0, 1e15, 0.0, 900.0)
+    ledger, first = Ledger(1, process_start=0.0), StepTotals(1, 1.0, 400.0, 400.0, 1e15, 0.0, 900.0)
     assert ledger.is_too_early(first, now=900.5)
-    ledger.add_steps([first, (2, 2.0, 800.0, 800.0, 2e15, 0.0, 900.4)], Tariff(None, 1e15))
+    ledger.add_steps(
+        [first, StepTotals(2, 2.0, 800.0, 800.0, 2e15, 0.0, 900.4)], PeakModel(None, 1e15)
+    )
     assert (ledger.totals.steps, ledger.totals.available_clock_flops) == (2, 0)

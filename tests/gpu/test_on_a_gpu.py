@@ -28,7 +28,8 @@ def load_until_told():
 
 _EVENT_TIMER = """
 import statistics, time, torch
-from mfu_agent.trainer.inspection.straggler_timer import CALLS_PER_SAMPLE, Probe
+from mfu_agent.trainer.inspection.straggler_timer import CALLS_PER_SAMPLE, StragglerTimer
+from mfu_agent.trainer.frameworks import Framework
 
 model = torch.nn.Sequential(torch.nn.Linear(8192, 8192, bias=False)).cuda()
 x = torch.randn(8192, 8192, device="cuda")
@@ -41,23 +42,23 @@ def by_wall_clock():
     return time.perf_counter() - began
 
 expected = statistics.median(by_wall_clock() for _ in range(9))
-probe = Probe([model], 1)
-assert probe.timings() == []
+timer = StragglerTimer([model], Framework(), 1)
+assert timer.take_timing() is None
 torch.cuda._sleep(4_000_000_000)  # About 2 s of cycles, which the timer must leave out.
 for _ in range(CALLS_PER_SAMPLE):
     model(x)
-assert probe.timings() == [], "the events were read before the GPU had reached them"
+assert timer.take_timing() is None, "the events were read before the GPU had reached them"
 torch.cuda.synchronize()
-[(seconds, work)] = probe.timings()
+seconds, work = timer.take_timing()
 assert work == 8192 * 8192
 assert 0.7 < seconds / expected < 1.3, (seconds, expected)
 """
 
 _NO_SYNC = """
 import torch, mfu_agent
-from mfu_agent.trainer import reporter
+from mfu_agent.trainer.recording import recorder
 
-reporter.SURVEY_SECONDS = 0.0  # Every step observes the precision and polls the timer.
+recorder.INSPECTION_SECONDS = 0.0  # Every step observes the precision and polls the timer.
 model = torch.nn.Sequential(torch.nn.Linear(64, 64)).cuda()
 x = torch.randn(8, 64, device="cuda")
 tokens, lengths = torch.tensor(8, device="cuda"), torch.tensor([3, 5], device="cuda")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mfu_agent.trainer.frameworks.token_scope import decide_scope
+from mfu_agent.trainer.frameworks.megatron import BatchSequences, match_batch
 
 
 @pytest.mark.parametrize(
@@ -18,4 +18,4 @@ from mfu_agent.trainer.frameworks.token_scope import decide_scope
     ],
 )
 def test_the_scope_is_the_batch_that_the_count_matches(tokens, batch, packed_tokens, scope):
-    assert decide_scope(tokens, batch, 100, packed_tokens)[0] == scope
+    assert match_batch(tokens, batch and BatchSequences(*batch), 100, packed_tokens).name == scope

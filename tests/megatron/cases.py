@@ -1,4 +1,4 @@
-"""Runs on two ranks of the harness: surveys Megatron models whose kernels have no stand-in."""
+"""Runs on two ranks of the harness: inspects Megatron models whose kernels have no stand-in."""
 
 import json
 import os
@@ -14,8 +14,8 @@ from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from mfu_agent.trainer.frameworks.megatron import find_model, find_packed_sums
-from mfu_agent.trainer.inspection.inspector import Survey
+from mfu_agent.trainer.frameworks.megatron import Megatron
+from tests.support.inspection import as_json, make_inspector
 
 SETTINGS = {
     "plain": {},
@@ -42,11 +42,11 @@ def build(**sizes):
     return GPTModel(config, get_gpt_layer_with_transformer_engine_spec(), 128, 8)
 
 
-def survey(model):
-    started = Survey({"model": model, "seq_len": 8, "straggler": True}, {})
-    plan = started.plan(2, 8, None)
-    started.timings()
-    return started, plan.describe()
+def inspect(model):
+    started = make_inspector(model, seq_len=8, straggler=True)
+    inspection = started.inspect(2, 8)
+    started.take_timing()
+    return started, as_json(inspection)
 
 
 def timed(model):
@@ -57,8 +57,8 @@ def with_master_weights():
     """Between steps, Megatron-FSDP 2 gives each module FP32 shards in place of its weights."""
     model = build()
     model.output_layer.float()
-    with mock.patch("mfu_agent.trainer.frameworks.megatron.arguments", return_value=object()):
-        return survey(model)[1]
+    with mock.patch("mfu_agent.trainer.frameworks.megatron._arguments", return_value=object()):
+        return inspect(model)[1]
 
 
 def loop(model, look):
@@ -76,32 +76,34 @@ def main():
     result = {
         "timed": {},
         "work": {},
-        "context_parallel": survey(build(context_parallel_size=2))[1],
+        "context_parallel": inspect(build(context_parallel_size=2))[1],
     }
     with mock.patch.object(megatron.core, "__version__", "7.0.0"):
-        result["unknown_version"] = survey(build(tensor_model_parallel_size=2))[1]
+        result["unknown_version"] = inspect(build(tensor_model_parallel_size=2))[1]
     result["master_weights"] = with_master_weights()
     model = build()
-    result["freed"] = [loop(model, look) for look in (find_model, find_packed_sums)]
+    with mock.patch("mfu_agent.trainer.frameworks.megatron._state", return_value=object()):
+        looks = (Megatron().find_model, Megatron().packed_sums)
+        result["freed"] = [loop(model, look) for look in looks]
     for name, settings in SETTINGS.items():
         with mock.patch.dict(vars(model.config), settings):
-            started = survey(model)[0]
+            started = inspect(model)[0]
             result["timed"][name] = timed(model)
             started.close()
 
     attention = model.decoder.layers[0].self_attention.core_attention
     attention.forward = lambda query, **_: query
     with mock.patch.object(model.config, "sequence_parallel", True):
-        started = survey(model)[0]
+        started = inspect(model)[0]
     attention(torch.ones(8, 1, 4, 16))
-    result["work"]["8"] = started.timings()[0][1]
+    result["work"]["8"] = started.take_timing().work
     attention(torch.ones(8, 4, 16), packed_seq_params=PACKING)
-    result["work"]["3+5"] = started.timings()[0][1]
+    result["work"]["3+5"] = started.take_timing().work
     started.close()
 
-    started = survey(model)[0]
+    started = inspect(model)[0]
     attention(torch.ones(8, 4, 16), packed_seq_params=PACKING)
-    started.timings()
+    started.take_timing()
     result["timed"]["packed"] = timed(model)
     Path(f"rank{os.environ['RANK']}.json").write_text(json.dumps(result))
 

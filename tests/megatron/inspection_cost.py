@@ -16,8 +16,8 @@ from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from mfu_agent.trainer.inspection.inspector import Survey
-from mfu_agent.trainer.recording.recorder import SURVEY_SECONDS
+from mfu_agent.trainer.recording.recorder import INSPECTION_SECONDS
+from tests.support.inspection import make_inspector, precision_of
 
 SECONDS = 150
 
@@ -37,22 +37,22 @@ def main():
         use_cpu_initialization=True,
     )
     model = GPTModel(config, get_gpt_layer_with_transformer_engine_spec(), 128, 32).bfloat16()
-    survey = Survey({"model": model, "seq_len": 32}, {})
+    inspector = make_inspector(model, seq_len=32)
     tokens, costs, began = torch.arange(32)[None], [], time.monotonic()
     while time.monotonic() - began < SECONDS:
-        due = time.monotonic() + SURVEY_SECONDS
+        due = time.monotonic() + INSPECTION_SECONDS
         while time.monotonic() < due:  # Steps, which leave the CPU's caches cold.
             with torch.no_grad():
                 model(tokens, tokens, None)
         before = time.thread_time()
-        plan = survey.plan(1, 32, None)
+        precision = precision_of(inspector, 32)
         costs.append(time.thread_time() - before)
     result = {
-        "recipe": plan.recipe,
+        "recipe": precision.recipe,
         "first_seconds": costs[0],
         "median_seconds": statistics.median(costs),
         "scan_seconds": max(costs[1:]),
-        "share": statistics.mean(costs[1:]) / SURVEY_SECONDS,
+        "share": statistics.mean(costs[1:]) / INSPECTION_SECONDS,
     }
     Path("rank0.json").write_text(json.dumps(result))
 

@@ -48,15 +48,15 @@ def test_attentions_work_follows_the_squares_of_the_lengths(seen):
 
 
 def test_context_parallel_ranks_share_one_replicas_tokens(seen):
-    plan = seen["context_parallel"]
-    assert plan["layout"] == {"tp": 1, "pp": 1, "cp": 2, "ep": 1, "dp": 1}
-    assert (plan["model_parallel_size"], plan["scale"]) == (2, 1)
+    found = seen["context_parallel"]
+    assert found["sizes"] == {"tp": 1, "pp": 1, "cp": 2, "ep": 1, "dp": 1}
+    assert (found["model_parallel_size"], found["token_scale"]) == (2, 1)
 
 
 def test_an_unknown_megatron_release_has_no_precision_and_keeps_its_tokens(seen):
-    plan = seen["unknown_version"]
-    assert (plan["precision_source"], plan["scale"]) == ("unknown", 1)
-    assert "Megatron 7.0.0" in plan["precision_reason"]
+    found = seen["unknown_version"]
+    assert (found["source"], found["token_scale"]) == ("unknown", 1)
+    assert "Megatron 7.0.0" in found["reason"]
 
 
 def test_fp32_master_weights_of_a_bf16_model_are_not_fp32_compute(seen):

@@ -1,6 +1,6 @@
 """Runs on the harness: puts real Transformer Engine modules through each situation.
 
-For each it writes what the survey said, and the FLOPs that reached the GEMMs by operand type.
+For each it writes what the inspector said, and the FLOPs that reached the GEMMs by operand type.
 """
 
 import contextlib
@@ -18,9 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformer_engine.common import recipe as recipes
 
 from mfu_agent.flops import Matmul, ModelShape, Scores
-from mfu_agent.trainer.inspection.inspector import Survey
 from mfu_agent.trainer.inspection.precision import observer, storage
 from tests.megatron.harness.kernels import GEMM_FLOPS
+from tests.support.inspection import as_json, make_inspector
 
 WIDTH = TOKENS = 128
 CASES = {}
@@ -55,7 +55,7 @@ class Trial:
 
     def __init__(self, *layers, flops_per_token=6 * 4 * WIDTH**2):
         self.model = torch.nn.Sequential(*(layers or (linear(), linear(outputs=3 * WIDTH))))
-        self.survey = Survey({"model": self.model, "flops_per_token": flops_per_token}, {})
+        self.inspector = make_inspector(self.model, flops_per_token=flops_per_token)
 
     def step(self, context=None, forward=None, dtype=torch.bfloat16):
         GEMM_FLOPS.clear()
@@ -68,9 +68,9 @@ class Trial:
 
     def look(self):
         with Operations() as operations:
-            plan = self.survey.plan(1, TOKENS, None)
+            inspection = self.inspector.inspect(1, TOKENS)
         gemms = [(*key, flops) for key, flops in GEMM_FLOPS.items()]
-        return {**plan.describe(), "gemms": gemms, "operations": sorted(operations.seen)}
+        return {**as_json(inspection), "gemms": gemms, "operations": sorted(operations.seen)}
 
 
 @case
@@ -233,7 +233,7 @@ def renamed_attribute():
 @case
 def only_a_config_given():
     Trial().step(fp8())
-    return Survey({"flops_per_token": 1e9}, {}).plan(1, TOKENS, None).describe()
+    return as_json(make_inspector(flops_per_token=1e9).inspect(1, TOKENS))
 
 
 def _attention(recipe, environment=()):
@@ -254,7 +254,7 @@ def _attention(recipe, environment=()):
     trial = Trial(linear(), attention)
     model = trial.model
     with mock.patch("mfu_agent.flops.read_model", return_value=shape):
-        trial.survey = Survey({"model": model, "seq_len": TOKENS}, {})
+        trial.inspector = make_inspector(model, seq_len=TOKENS)
         with mock.patch.dict("os.environ", environment):
             return {**trial.step(fp8(recipe), forward), "attention": asked}
 

@@ -57,7 +57,7 @@ def check_against_gemms(seen, recipe, quantized):
         name = "bf16" if operands == "high" else operands
         gemms[name] = gemms.get(name, 0) + flops
     truth = {name: flops / sum(gemms.values()) for name, flops in gemms.items()}
-    assert seen["precision_source"] == "observed"
+    assert seen["source"] == "observed"
     assert seen["linear_shares"] == pytest.approx(truth)
     assert 1 - truth.get("bf16", 0) == pytest.approx(quantized)
     assert seen["recipe"] == recipe
@@ -94,8 +94,8 @@ def test_the_mix_is_what_reached_the_gemms_on_1_13(jobs, case):
 )
 def test_what_cannot_be_seen_is_unknown_with_a_reason(result, case, cause):
     seen = result(case)
-    assert (seen["precision_source"], seen["linear_shares"]) == ("unknown", {})
-    assert cause in seen["precision_reason"]
+    assert (seen["source"], seen["linear_shares"]) == ("unknown", {})
+    assert cause in seen["reason"]
     assert seen["per_token"]  # mfu_bf16_ratio can still be given.
 
 

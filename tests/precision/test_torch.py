@@ -12,10 +12,13 @@ import transformers
 from torch import nn
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-from mfu_agent.agent.accounting.peak_model import Tariff, price
+from mfu_agent.agent.accounting.peak_model import PeakModel, weigh_step
+from mfu_agent.channel.messages import Layout
 from mfu_agent.devices import load_catalogue
-from mfu_agent.trainer.inspection.inspector import Survey
+from mfu_agent.trainer.frameworks import Framework
 from mfu_agent.trainer.inspection.precision import observer
+from mfu_agent.trainer.options import Options
+from tests.support.inspection import make_inspector, precision_of
 
 
 @pytest.fixture(autouse=True)
@@ -45,19 +48,19 @@ NET_FLOPS = 6 * 2 * 16 * 48
 
 
 def watch(model, flops_per_token=NET_FLOPS, **options):
-    return Survey({"model": model, "flops_per_token": flops_per_token, **options}, {})
+    return make_inspector(model, flops_per_token=flops_per_token, **options)
 
 
-def train(survey, model, autocast=None, steps=2, inputs=None):
-    """The plan after a few steps, each reported outside its autocast block."""
+def train(inspector, model, autocast=None, steps=2, inputs=None):
+    """The precision after a few steps, each reported outside its autocast block."""
     if inputs is None:
         inputs = torch.ones(16, 16, dtype=next(model.parameters()).dtype)
     for _ in range(steps):
         with torch.autocast("cpu", autocast, enabled=autocast is not None):
             outputs = model(inputs)
         getattr(outputs, "logits", outputs).sum().backward()
-        plan = survey.plan(1, 16, None)
-    return plan
+        precision = precision_of(inspector)
+    return precision
 
 
 def gpt2():
@@ -68,11 +71,11 @@ def gpt2():
 @pytest.mark.parametrize(("autocast", "tflops"), [(None, 82.6), (torch.bfloat16, 165.2)])
 def test_gpt2_on_an_rtx_4090_is_measured_against_the_peak_it_runs_at(autocast, tflops):
     model = gpt2()
-    survey = Survey({"model": model, "seq_len": 16}, {})
-    plan = train(survey, model, autocast, inputs=torch.zeros(1, 16, dtype=torch.long))
+    inspector = make_inspector(model, seq_len=16)
+    precision = train(inspector, model, autocast, inputs=torch.zeros(1, 16, dtype=torch.long))
     device = load_catalogue().find("NVIDIA GeForce RTX 4090")
-    tariff = Tariff(device, None, plan.linear_shares, plan.score_shares)
-    added = price(tariff, 30e12, 10e12, 1.0, [])
+    peaks = PeakModel(device, None, precision.linear_shares, precision.score_shares)
+    added = weigh_step(peaks, 30e12, 10e12, 1.0, [])
     mfu = added["used_datasheet_flops"] / added["available_datasheet_flops"]
     assert mfu == pytest.approx(40 / tflops, rel=0.002)
 
@@ -80,29 +83,29 @@ def test_gpt2_on_an_rtx_4090_is_measured_against_the_peak_it_runs_at(autocast, t
 @pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "bf16"), (torch.float16, "fp16")])
 def test_16_bit_weights_are_known_at_once_and_need_no_hook(dtype, name):
     model = Net().to(dtype)
-    plan = train(watch(model), model, steps=1)
-    assert (plan.precision_source, plan.linear_shares) == ("observed", {name: 1})
+    precision = train(watch(model), model, steps=1)
+    assert (precision.source, precision.linear_shares) == ("observed", {name: 1})
     assert not any(module._forward_pre_hooks for module in model.modules())
 
 
 def test_fp32_weights_have_no_precision_until_a_step_has_been_watched():
     model = Net()
-    survey = watch(model)
-    first = train(survey, model, torch.bfloat16, steps=1)
-    assert (first.precision_source, first.precision_pending) == ("unknown", True)
-    assert survey.unsettled
-    assert train(survey, model, torch.bfloat16, steps=1).linear_shares == {"bf16": 1}
+    inspector = watch(model)
+    first = train(inspector, model, torch.bfloat16, steps=1)
+    assert (first.source, first.pending) == ("unknown", True)
+    assert inspector.is_unsettled
+    assert train(inspector, model, torch.bfloat16, steps=1).linear_shares == {"bf16": 1}
 
 
 def test_changes_in_mid_run_are_followed():
     model = Net()
-    survey = watch(model)
-    assert train(survey, model).linear_shares == {"fp32": 1}
+    inspector = watch(model)
+    assert train(inspector, model).linear_shares == {"fp32": 1}
     torch.set_float32_matmul_precision("high")
-    assert train(survey, model, steps=1).linear_shares == {"tf32": 1}
-    assert train(survey, model, torch.float16, steps=1).linear_shares == {"fp16": 1}
+    assert train(inspector, model, steps=1).linear_shares == {"tf32": 1}
+    assert train(inspector, model, torch.float16, steps=1).linear_shares == {"fp16": 1}
     convert_to_float8_training(model)
-    assert survey.plan(1, 16, None).linear_shares == {"fp8": 1}
+    assert precision_of(inspector).linear_shares == {"fp8": 1}
 
 
 def test_the_driver_can_veto_tf32(monkeypatch):
@@ -119,11 +122,11 @@ def test_autocast_inside_the_model_is_seen():
 
 def test_an_evaluation_in_fp32_is_not_taken_for_training():
     model = Net()
-    survey = watch(model)
-    train(survey, model, torch.bfloat16)
+    inspector = watch(model)
+    train(inspector, model, torch.bfloat16)
     with torch.no_grad():
         model.eval()(torch.ones(1, 16))
-    assert train(survey, model.train(), torch.bfloat16, steps=1).linear_shares == {"bf16": 1}
+    assert train(inspector, model.train(), torch.bfloat16, steps=1).linear_shares == {"bf16": 1}
 
 
 def test_multi_head_attention_which_never_calls_its_linear_is_no_obstacle():
@@ -133,24 +136,24 @@ def test_multi_head_attention_which_never_calls_its_linear_is_no_obstacle():
 
 def test_a_model_whose_layers_are_bypassed_is_unknown():
     model = Net()
-    survey = watch(model)
+    inspector = watch(model)
     for _ in range(2):
         (torch.ones(1, 16) @ model.layers[0].weight.T @ model.layers[1].weight.T).sum().backward()
-        plan = survey.plan(1, 16, None)
-    assert (plan.precision_source, plan.precision_pending) == ("unknown", False)
-    assert "MFU_AGENT_PRECISION" in plan.precision_reason
+        precision = precision_of(inspector)
+    assert (precision.source, precision.pending) == ("unknown", False)
+    assert "MFU_AGENT_PRECISION" in precision.reason
 
 
 def test_a_model_on_the_meta_device_shows_nothing():
     with torch.device("meta"):
         model = Net()
-    assert watch(model).plan(1, 16, None).precision_source == "assumed"
+    assert precision_of(watch(model)).source == "assumed"
 
 
 def test_the_argument_beats_what_is_observed():
     model = Net()
-    plan = train(watch(model, precision="bf16"), model)
-    assert (plan.precision_source, plan.linear_shares) == ("argument", {"bf16": 1})
+    precision = train(watch(model, precision="bf16"), model)
+    assert (precision.source, precision.linear_shares) == ("argument", {"bf16": 1})
 
 
 class CountingBackend:
@@ -166,24 +169,24 @@ class CountingBackend:
 def test_a_compiled_model_is_read_without_compiling_it_again(given, autocast, name):
     model, backend = Net(), CountingBackend()
     compiled = torch.compile(model, backend=backend, fullgraph=True)
-    survey = watch(compiled if given == "wrapper" else model)
-    assert train(survey, compiled, autocast, steps=1).linear_shares == {name: 1}
-    train(survey, compiled, autocast)
+    inspector = watch(compiled if given == "wrapper" else model)
+    assert train(inspector, compiled, autocast, steps=1).linear_shares == {name: 1}
+    train(inspector, compiled, autocast)
     assert backend.compilations == 1
     assert not any(module._forward_pre_hooks for module in model.modules())
 
 
 def test_a_compiled_model_that_casts_by_itself_is_not_taken_for_fp32():
     model = torch.compile(CastsByItself(), backend="eager")
-    plan = train(watch(model), model)
-    assert plan.precision_source == "unknown"
-    assert "compiled" in plan.precision_reason
+    precision = train(watch(model), model)
+    assert precision.source == "unknown"
+    assert "compiled" in precision.reason
 
 
 def test_a_model_being_watched_copies_pickles_and_compiles_as_ever():
     model = Net()
-    survey = watch(model)
-    train(survey, model)
+    inspector = watch(model)
+    train(inspector, model)
     assert any(module._forward_pre_hooks for module in model.modules())
     assert b"mfu_agent" not in pickle.dumps(model)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
@@ -193,19 +196,19 @@ def test_a_model_being_watched_copies_pickles_and_compiles_as_ever():
         torch.jit.script(model)(inputs),
         torch.compile(model, backend="eager", fullgraph=True)(inputs),
     ]
-    survey.close()
+    inspector.close()
     assert all(torch.equal(one, model(inputs)) for one in outputs)
     assert not any(vars(module._forward_pre_hooks) for module in model.modules())
 
 
 def test_the_model_is_not_kept_alive():
     model = Net()
-    survey, weight = watch(model), weakref.ref(model.layers[0].weight)
-    train(survey, model)
+    inspector, weight = watch(model), weakref.ref(model.layers[0].weight)
+    train(inspector, model)
     del model
     gc.collect()
     assert weight() is None
-    assert survey.plan(1, 16, None).per_token
+    assert inspector.inspect(1, 16).flops.per_token
 
 
 @pytest.mark.parametrize(
@@ -223,30 +226,30 @@ def test_torchao_linears_count_by_their_flops(config, recipe, share):
     model = convert_to_float8_training(
         model.bfloat16(), config=config, module_filter_fn=lambda _, name: name != "lm_head"
     )
-    plan = Survey({"model": model, "seq_len": 16}, {}).plan(1, 16, None)
+    precision = precision_of(make_inspector(model, seq_len=16))
     in_layers = 2 * (4 * 32 * 32 + 3 * 32 * 64)
-    assert plan.linear_shares.get("fp8", 0) == pytest.approx(
+    assert precision.linear_shares.get("fp8", 0) == pytest.approx(
         share * in_layers / (in_layers + 32 * 160)
     )
-    assert (plan.recipe, plan.score_shares) == (recipe, {"bf16": 1})
+    assert (precision.recipe, precision.score_shares) == (recipe, {"bf16": 1})
 
 
 def test_with_only_flops_per_token_what_the_linears_leave_is_16_bit():
     model = convert_to_float8_training(Net().bfloat16())
-    plan = watch(model, flops_per_token=4 * NET_FLOPS).plan(1, 16, None)
-    assert plan.linear_shares == {"fp8": 0.25, "bf16": 0.75}
+    precision = precision_of(watch(model, flops_per_token=4 * NET_FLOPS))
+    assert precision.linear_shares == {"fp8": 0.25, "bf16": 0.75}
 
 
 def test_fp8_layers_with_more_flops_than_the_whole_model_are_unknown():
     model = convert_to_float8_training(Net().bfloat16())
-    assert watch(model, flops_per_token=10).plan(1, 16, None).precision_source == "unknown"
+    assert precision_of(watch(model, flops_per_token=10)).source == "unknown"
 
 
 def test_a_torchao_prototype_is_unknown_rather_than_16_bit():
     from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
 
     model = nn.Sequential(MXFP8Linear(32, 32, dtype=torch.bfloat16))
-    assert "MXFP8Linear" in watch(model).plan(1, 16, None).precision_reason
+    assert "MXFP8Linear" in precision_of(watch(model)).reason
 
 
 def test_scans_are_spaced_by_their_cost_but_a_change_to_every_layer_shows_at_once(monkeypatch):
@@ -254,7 +257,8 @@ def test_scans_are_spaced_by_their_cost_but_a_change_to_every_layer_shows_at_onc
     spent = iter(range(1000))
     monkeypatch.setattr(observer, "thread_time", lambda: next(spent) * 1e-3)
     now, model = [0.0], nn.Sequential(*(nn.Linear(4, 4) for _ in range(16))).bfloat16()
-    watcher = observer.Observer(observer.Sizing(), clock=lambda: now[0])
+    monkeypatch.setattr(observer, "monotonic", lambda: now[0])
+    watcher = observer.PrecisionObserver(Framework(), None, Options(), Layout())
     assert watcher.observe([model]).linear == {"bf16": 1}
     model[0].half()
     now[0] = 10.0  # A scan of 1 ms every 10 s would be 0.01%.
@@ -285,4 +289,4 @@ def test_fp32_adapters_do_not_hide_a_16_bit_model():
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=2, **shape))
     model = peft.get_peft_model(model.bfloat16(), peft.LoraConfig(r=2))
     assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16, torch.float32}
-    assert Survey({"model": model, "seq_len": 8}, {}).plan(1, 8, None).linear_shares == {"bf16": 1}
+    assert precision_of(make_inspector(model, seq_len=8)).linear_shares == {"bf16": 1}

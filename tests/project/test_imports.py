@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from collections import Counter
 from importlib.util import resolve_name
 
 import pytest
@@ -9,21 +10,21 @@ import pytest
 from tests.support.programs import ROOT
 
 PACKAGE = ROOT / "mfu_agent"
-_SMALL = {"address", "text", "__version__"}
+_SMALL = {"address", "text", "limits", "__version__"}
 # What each part may import of the project, besides itself.
 MAY_IMPORT = {
     "flops": set(),
     "devices": set(),
     "address": set(),
     "text": set(),
-    "wire": set(),
+    "wire": {"limits"},
     "channel": set(),
     "trainer": {"flops", "channel", *_SMALL},
-    "integrations": {"trainer", *_SMALL},
-    "agent": {"wire", "devices", "channel", "trainer", *_SMALL},
+    "integrations": {"trainer", "channel", *_SMALL},
+    "agent": {"wire", "devices", "channel", *_SMALL},
     "aggregator": {"wire", "devices", *_SMALL},
 }
-STANDARD_LIBRARY_ONLY = ("flops", "devices", "trainer", "address", "text")
+STANDARD_LIBRARY_ONLY = ("flops", "devices", "channel", "trainer", "address", "text", "limits")
 
 
 def imports(part):
@@ -67,3 +68,8 @@ def test_each_file_says_its_job_and_none_is_a_grab_bag():
     files = [file for file in PACKAGE.rglob("*.py") if "_pb2" not in file.name]
     assert [file for file in files if not ast.get_docstring(ast.parse(file.read_text()))] == []
     assert not {file.stem for file in files} & {"utils", "helpers", "common"}
+
+
+def test_no_folder_has_over_fourteen_modules():
+    modules = Counter(file.parent for file in PACKAGE.rglob("*.py") if file.stem != "__init__")
+    assert [folder for folder, count in modules.items() if count > 14] == []

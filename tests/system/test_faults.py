@@ -10,14 +10,15 @@ from pathlib import Path
 import pytest
 
 from mfu_agent.channel.memory import RING_SLOTS
-from mfu_agent.trainer.recording.agent_process import MAX_RESTARTS, WAKE_SIGNAL
+from mfu_agent.channel.process import WAKE_SIGNAL
+from mfu_agent.trainer.recording.agent_process import MAX_RESTARTS
 from tests.support.processes import free_port, is_running, wait_for
 from tests.support.programs import missing
 from tests.support.servers import Aggregator, Prometheus, findings
 from tests.support.trainers import MEASURABLE, Trainer, finish_all, start_job, tell_all
 
 # The trainer looks for a dead agent that often.
-HASTY = "mfu_agent.trainer.recording.recorder.SURVEY_SECONDS = 0.1"
+HASTY = "mfu_agent.trainer.recording.recorder.INSPECTION_SECONDS = 0.1"
 
 
 @pytest.fixture

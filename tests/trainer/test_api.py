@@ -131,8 +131,8 @@ def test_dt_in_milliseconds_gives_no_mfu_and_a_reason(trainer, aggregator):
 
 def test_without_dt_a_step_is_the_time_since_the_last_call_less_phases(trainer, aggregator):
     trainer.do(
-        "from mfu_agent.trainer import reporter\n"
-        "now = time.monotonic() - 0.1; reporter.monotonic = lambda: now\n"
+        "from mfu_agent.trainer.recording import recorder\n"
+        "now = time.monotonic() - 0.1; recorder.monotonic = lambda: now\n"
         "mfu_agent.report_step(1000)\n"
         "for _ in range(4):\n"
         "    now += 0.05\n"
@@ -140,7 +140,7 @@ def test_without_dt_a_step_is_the_time_since_the_last_call_less_phases(trainer, 
         "        now += 0.1\n"
         "        with mfu_agent.phase('upload'): now += 0.05\n"
         "    mfu_agent.report_step(1000)\n"
-        "reporter.monotonic = time.monotonic"
+        "recorder.monotonic = time.monotonic"
     )
     trainer.finish()
     run = aggregator.wait_for_run(state="finished", steps=4)
@@ -242,15 +242,6 @@ def test_disable_turns_everything_off(processes):
     assert trainer.finish() == []
 
 
-def test_an_internal_error_is_one_line_and_no_exception(processes, aggregator):
-    trainer = Trainer(processes, {**aggregator.env, **MEASURABLE, "MFU_AGENT_DEBUG": None})
-    trainer.do(
-        "steps(1); mfu_agent.trainer.inspection.flops_rule.Plan.count = None; steps(3, 1.0)"
-    )
-    [line] = trainer.finish()
-    assert "Internal error while reporting a step" in line
-
-
 def test_latest_gives_the_runs_figures_and_keeps_the_last(trainer):
     trainer.do("assert mfu_agent.latest() == {}\nwhile 'mfu' not in mfu_agent.latest(): steps(1)")
     trainer.do("mfu_agent.shutdown(); last = mfu_agent.latest()")
@@ -271,7 +262,7 @@ def test_a_new_run_name_waits_for_no_agent_and_loses_no_step(trainer, aggregator
     old = trainer.agent()
     old.suspend()
     trainer.do(
-        "from mfu_agent.trainer import process\n"
+        "from mfu_agent.trainer.recording import agent_process as process\n"
         "steps(1); real, naps = process.time.sleep, []\n"
         "process.time.sleep = naps.append\n"
         "mfu_agent.init(run='second')\n"

@@ -2,7 +2,8 @@
 
 import pytest
 
-from mfu_agent.channel.memory import RECORD, RING_SLOTS, Channel
+from mfu_agent.channel.memory import RING_RECORD, RING_SLOTS, Channel
+from mfu_agent.channel.messages import Layout, RankSetup, StepTotals, TrainerStatus, Workload
 
 
 @pytest.fixture
@@ -13,7 +14,7 @@ def channel():
 
 
 def totals(step):
-    return step, step * 10.0, step * 0.5, 0.0, 0.0, 0.0, 100.0 + step
+    return StepTotals(step, step * 10.0, step * 0.5, ended_at=100.0 + step)
 
 
 @pytest.mark.parametrize("steps", [0, 1, 2, 1000, RING_SLOTS, RING_SLOTS + 1, 3 * RING_SLOTS + 77])
@@ -26,7 +27,7 @@ def test_the_newest_step_is_found_after_any_number_of_laps(channel, steps):
 
 def test_a_step_of_which_any_byte_has_not_arrived_is_not_read(channel):
     channel.write_step(totals(1))
-    for offset in range(RECORD.size, 2 * RECORD.size):
+    for offset in range(RING_RECORD.size, 2 * RING_RECORD.size):
         channel.memory[offset] ^= 0x10
         assert channel.read_slot(1) is None
         channel.memory[offset] ^= 0x10
@@ -34,7 +35,12 @@ def test_a_step_of_which_any_byte_has_not_arrived_is_not_read(channel):
 
 
 def test_a_half_written_message_leaves_the_one_before(channel):
-    channel.status.write({"n": "first"})
-    channel.status.write({"n": "second"})
+    channel.status.write(TrainerStatus(phase="first"))
+    channel.status.write(TrainerStatus(phase="second"))
     channel.memory[channel.memory.find(b"second")] ^= 1
-    assert Channel(channel.fd).status.read() == {"n": "first"}
+    assert Channel(channel.fd).status.read() == TrainerStatus(phase="first")
+
+
+def test_a_nested_message_arrives_with_its_types(channel):
+    channel.setup.write(RankSetup(workload=Workload(layout=Layout(4, {"tp": 4}))))
+    assert Channel(channel.fd).setup.read().workload.layout.sizes == {"tp": 4}

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from mfu_agent.trainer import guard
-from mfu_agent.trainer.inspection import straggler_timer as probe
-from mfu_agent.trainer.inspection.inspector import Survey
+from mfu_agent.trainer.inspection import straggler_timer
+from tests.support.inspection import make_inspector
 
 
 @pytest.fixture(autouse=True)
 def fresh_log(monkeypatch):
-    monkeypatch.setattr(guard, "_said", set())
+    monkeypatch.setattr(guard, "_logged_keys", set())
 
 
 @pytest.fixture
@@ -24,10 +24,10 @@ def model():
 
 
 def start(model, **options):
-    survey = Survey({"model": model, "flops_per_token": 1e6, "straggler": True, **options}, {})
-    survey.plan(2, 1, None)
-    assert survey.timings() == []
-    return survey
+    inspector = make_inspector(model, flops_per_token=1e6, **{"straggler": True, **options})
+    inspector.inspect(2, 1)
+    assert inspector.take_timing() is None
+    return inspector
 
 
 def rows(count):
@@ -44,52 +44,54 @@ def test_it_is_off_until_asked_for(model):
 
 
 def test_a_sample_is_the_median_call_and_work_grows_with_the_tokens(model, monkeypatch):
-    monkeypatch.setattr(probe, "perf_counter", iter([0, 9, 10, 11, 20, 22, 30, 34]).__next__)
-    survey = start(model)
+    monkeypatch.setattr(
+        straggler_timer, "perf_counter", iter([0, 9, 10, 11, 20, 22, 30, 34]).__next__
+    )
+    inspector = start(model)
     for _ in range(5):
         model(rows(3))
     assert hooks(model) == 0  # The rest of the step runs untouched.
-    assert survey.timings() == [(2, 3 * 8)]
+    assert inspector.take_timing() == (2, 3 * 8)
     model(rows(6))
-    assert survey.timings() == [(4, 6 * 8)]
+    assert inspector.take_timing() == (4, 6 * 8)
 
 
 def test_evaluation_is_not_timed(model):
-    survey = start(model)
+    inspector = start(model)
     model.eval()(rows(1))
-    assert survey.timings() == []
+    assert inspector.take_timing() is None
 
 
 def test_other_hooks_where_gathers_happen_are_left_out(model, monkeypatch):
     now = [0]
-    monkeypatch.setattr(probe, "perf_counter", lambda: now.append(now[-1] + 1) or now[-1])
+    monkeypatch.setattr(straggler_timer, "perf_counter", lambda: now.append(now[-1] + 1) or now[-1])
     model[1].register_forward_pre_hook(lambda *_: now.append(now[-1] + 100))
     model[1].register_forward_hook(lambda *_: now.append(now[-1] + 100))
-    survey = start(model)
+    inspector = start(model)
     model(rows(1))
-    assert survey.timings() == [(1, 8)]
+    assert inspector.take_timing() == (1, 8)
 
 
 def test_copies_and_pickles_hold_no_trace_of_it(model):
-    survey = start(model)
+    inspector = start(model)
     assert hooks(model) == 2
     assert b"mfu_agent" not in pickle.dumps(model)
     assert hooks(copy.deepcopy(model)) == hooks(pickle.loads(pickle.dumps(model))) == 0
-    survey.close()
+    inspector.close()
     assert hooks(model) == 0
 
 
 def test_compiling_later_finds_no_graph_break_and_turns_it_off(model, caplog):
-    survey = start(model)
+    inspector = start(model)
     torch.compile(model, backend="eager", fullgraph=True)(rows(2))
-    assert survey.timings() == []
+    assert inspector.take_timing() is None
     assert hooks(model) == 0
     assert "stays off: the model is compiled" in caplog.text
 
 
 def test_a_module_that_is_never_called_turns_it_off(model, caplog):
-    survey = start(model)
-    assert [survey.timings() for _ in range(4)] == [[]] * 4
+    inspector = start(model)
+    assert [inspector.take_timing() for _ in range(4)] == [None] * 4
     assert hooks(model) == 0
     assert caplog.text.count("CUDA graph") == 1
 
@@ -101,9 +103,9 @@ def test_a_split_model_outside_megatron_is_left_alone(model, caplog):
 
 
 def test_with_no_module_it_says_what_to_pass(caplog):
-    survey = Survey({"straggler": True}, {})
-    survey.plan(1, 1, None)
-    assert survey.timings() == []
+    inspector = make_inspector(straggler=True)
+    inspector.inspect(1, 1)
+    assert inspector.take_timing() is None
     assert "pass the module" in caplog.text
 
 
@@ -132,11 +134,11 @@ def test_on_a_gpu_events_are_polled_and_never_waited_for(model, monkeypatch):
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: "stream")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: gpu.capturing)
-    survey = start(model)
+    inspector = start(model)
     gpu.capturing = True
     model(rows(2).as_subclass(OnGpu))
     gpu.capturing = False
     model(rows(2).as_subclass(OnGpu))
-    assert survey.timings() == []
+    assert inspector.take_timing() is None
     gpu.done = True
-    assert survey.timings() == [(0.0025, 2 * 8)]
+    assert inspector.take_timing() == (0.0025, 2 * 8)

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
-import math
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable
 from itertools import pairwise
+from operator import attrgetter
+from typing import NamedTuple
 
 from mfu_agent.wire.vocabulary import GPU_IDLE, REASONS
 
-Sample = tuple[float, float, int]  # time, clock in Hz, reasons
-Span = tuple[float, float, int]  # share of a step, clock in Hz, reasons
+
+class Sample(NamedTuple):
+    time: float
+    clock_hz: float
+    reasons: int  # NVML's mask of clock event reasons.
+
+
+class Span(NamedTuple):
+    """A part of a step that ran at one clock."""
+
+    share: float
+    clock_hz: float
+    reasons: int
+
 
 REACH_SECONDS = 3.0  # How far from its own time a sample is believed.
 _MAX_SAMPLES = 14_400  # An hour's worth.
@@ -19,6 +32,7 @@ _ASLEEP_HZ = 800e6
 _RECENT_SECONDS = 5.0
 _RECENT_REASON_SHARE = 0.3
 _OTHER = 1 << len(REASONS) - 1
+_time = attrgetter("time")
 
 
 class ClockLog:
@@ -28,23 +42,25 @@ class ClockLog:
         self._samples: list[Sample] = []
 
     def extend(self, samples: Iterable[Sample]) -> None:
-        self._samples += [(t, hz, r if r < _OTHER else r % _OTHER | _OTHER) for t, hz, r in samples]
+        self._samples += [
+            Sample(t, hz, r if r < _OTHER else r % _OTHER | _OTHER) for t, hz, r in samples
+        ]
         del self._samples[:-_MAX_SAMPLES]
 
     def forget_before(self, time: float) -> None:
-        del self._samples[: bisect_left(self._samples, (time,))]
+        del self._samples[: bisect_left(self._samples, time, key=_time)]
 
     def spans(self, start: float, end: float) -> list[Span]:
         """The clocks of one step, with shares that add up to 1. Empty if they are not known."""
-        first = bisect_left(self._samples, (start,))
-        after = bisect_right(self._samples, (end, math.inf))
+        first = bisect_left(self._samples, start, key=_time)
+        after = bisect_right(self._samples, end, key=_time)
         inside = self._samples[first:after]
         if all(map(_is_asleep, inside)):
             return self._nearest(start, end, first)
         if len(inside) == 1 and end - start <= REACH_SECONDS:
-            return [(1.0, *inside[0][1:])]
+            return [Span(1.0, inside[0].clock_hz, inside[0].reasons)]
         # Each moment belongs to the nearest sample within the step.
-        times = [sample[0] for sample in inside]
+        times = [sample.time for sample in inside]
         edges = [start, *((a + b) / 2 for a, b in pairwise(times)), end]
         seconds = [
             min(edges[i + 1], t + REACH_SECONDS) - max(edges[i], t - REACH_SECONDS)
@@ -53,21 +69,21 @@ class ClockLog:
         covered = sum(seconds)
         if covered <= (end - start) / 2:
             return []
-        return [(s / covered, hz, r) for s, (_, hz, r) in zip(seconds, inside, strict=True)]
+        return [Span(s / covered, hz, r) for s, (_, hz, r) in zip(seconds, inside, strict=True)]
 
     def _nearest(self, start: float, end: float, index: int) -> list[Span]:
         middle = (start + end) / 2
         near = [
-            (abs(sample[0] - middle), sample)
+            (abs(sample.time - middle), sample)
             for sample in self._samples[max(index - 1, 0) : index + 1]
-            if abs(sample[0] - middle) <= REACH_SECONDS and not _is_asleep(sample)
+            if abs(sample.time - middle) <= REACH_SECONDS and not _is_asleep(sample)
         ]
-        return [(1.0, *min(near)[1][1:])] if near else []
+        return [Span(1.0, sample.clock_hz, sample.reasons) for _, sample in sorted(near)[:1]]
 
 
 def _is_asleep(sample: Sample | Span) -> bool:
     """No step's work was done at such a clock. The idle bit alone also shows at full speed."""
-    return bool(sample[2] & GPU_IDLE) and sample[1] < _ASLEEP_HZ
+    return bool(sample.reasons & GPU_IDLE) and sample.clock_hz < _ASLEEP_HZ
 
 
 def reason_shares(spans: list[Span]) -> dict[int, float]:
@@ -95,7 +111,7 @@ class RecentClock:
     def add(self, end: float, seconds: float, spans: list[Span], shares: dict[int, float]) -> None:
         while self._steps and self._steps[0][0] <= end - _RECENT_SECONDS:
             self._steps.popleft()
-        if awake := [span for span in spans if span[0] and not _is_asleep(span)]:
+        if awake := [span for span in spans if span.share and not _is_asleep(span)]:
             clock_hz = sum(s * hz for s, hz, _ in awake) / sum(s for s, _, _ in awake)
             self._steps.append((end, seconds, clock_hz, shares))
 

@@ -12,15 +12,16 @@ from mfu_agent.devices import Device
 
 
 @dataclass(frozen=True)
-class Tariff:
-    """All that is known of how a rank's steps run, but for their clocks."""
+class PeakModel:
+    """All that decides a rank's peak, apart from the clock."""
 
     device: Device | None = None
     peak_flops_per_second: float | None = None  # The user's, which is taken as it is.
     linear_shares: Mapping[str, float] = field(default_factory=dict)
     score_shares: Mapping[str, float] = field(default_factory=dict)
     precision_known: bool = True
-    recomputed: tuple[float, float] = (0.0, 0.0)
+    recomputed_linear_ratio: float = 0.0
+    recomputed_score_ratio: float = 0.0
 
     @cached_property
     def shares(self) -> dict[str, tuple[float, float]]:
@@ -46,44 +47,42 @@ class Tariff:
         return sorted(self.shares.keys() - self.device.rates.keys())
 
 
-def price(
-    tariff: Tariff, linear: float, scores: float, seconds: float, spans: list[Span]
+def weigh_step(
+    peaks: PeakModel, linear: float, scores: float, seconds: float, spans: list[Span]
 ) -> dict[str, float]:
     """What one step adds to each field of Totals. A basis that is not known adds nothing."""
-    flops, more_linear, more_scores = (
-        linear + scores,
-        linear * tariff.recomputed[0],
-        scores * tariff.recomputed[1],
-    )
-    added = {f"{name}_flops": linear * a + scores * b for name, (a, b) in tariff.shares.items()}
-    if tariff.peak_flops_per_second:
-        available = tariff.peak_flops_per_second * seconds
+    flops = linear + scores
+    more_linear = linear * peaks.recomputed_linear_ratio
+    more_scores = scores * peaks.recomputed_score_ratio
+    added = {f"{name}_flops": linear * a + scores * b for name, (a, b) in peaks.shares.items()}
+    if peaks.peak_flops_per_second:
+        available = peaks.peak_flops_per_second * seconds
         for basis in ("clock", "datasheet", "bf16"):
             added[f"used_{basis}_flops"], added[f"available_{basis}_flops"] = flops, available
         return {**added, "ceiling_flops": available, "recomputed_flops": more_linear + more_scores}
 
-    device = tariff.device
+    device = peaks.device
     if device is None:
         return added
     base = device.sixteen_bit
     rated = device.peak_flops_per_second(base) or 0.0
     added["used_bf16_flops"], added["available_bf16_flops"] = flops, rated * seconds
-    if not tariff.precision_known or tariff.unrated_precisions:
+    if not peaks.precision_known or peaks.unrated_precisions:
         return added
     measured = _mean_peak(device, base, spans) if spans else rated
     # used = sum over p of (FLOPs run at p) x peak_16bit / peak_p
-    at_boost = at_clock = again = 0.0
-    for name, (a, b) in tariff.shares.items():
+    at_boost = at_clock = recomputed = 0.0
+    for name, (a, b) in peaks.shares.items():
         own = linear * a + scores * b
         boost_weight = 1.0 if name == base else rated / (device.peak_flops_per_second(name) or 0.0)
         at_boost += own * boost_weight
-        again += (more_linear * a + more_scores * b) * boost_weight
+        recomputed += (more_linear * a + more_scores * b) * boost_weight
         if spans:
             at_clock += own if name == base else own * measured / _mean_peak(device, name, spans)
     added.update(
         used_datasheet_flops=at_boost,
         available_datasheet_flops=rated * seconds,
-        recomputed_flops=again,
+        recomputed_flops=recomputed,
         ceiling_flops=max(rated, measured) * seconds,
         slow_clock_flops=max(rated - measured, 0.0) * seconds,
     )

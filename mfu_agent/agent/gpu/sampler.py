@@ -84,7 +84,7 @@ class Sampler:
         while not self._changed.is_set():
             try:
                 self._clock_hz, reasons = gpu.read_clock()
-                self._samples.append((time.monotonic(), self._clock_hz, reasons))
+                self._samples.append(Sample(time.monotonic(), self._clock_hz, reasons))
                 self._problem, self.lost = "", False
             except GpuError as error:
                 self._failed(error)

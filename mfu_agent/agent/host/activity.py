@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Mapping
-from typing import Any
+from statistics import median_low
 
 from mfu_agent.agent.accounting.ledger import Ledger
 from mfu_agent.agent.host.job import clean
 from mfu_agent.agent.host.trainer_process import Trainer
+from mfu_agent.channel.messages import TrainerStatus
 from mfu_agent.wire import pb
 
 _MILESTONE_STRIDE = 256
-_TIMINGS_IN_MEDIAN = 3
 _KINDS = {
     "exited": pb.ENDING_KIND_EXITED,
     "exception": pb.ENDING_KIND_EXCEPTION,
@@ -26,28 +25,26 @@ def milestone(step: int) -> int:
 
 
 def describe_activity(
-    status: Mapping[str, Any], ledger: Ledger, trainer: Trainer, now: float
+    status: TrainerStatus, ledger: Ledger, trainer: Trainer, now: float
 ) -> pb.Activity:
-    last_step, signalled = ledger.cursor[6], trainer.signalled()
-    timings = status.get("timings", [])[-_TIMINGS_IN_MEDIAN:]
-    rates = sorted(seconds / work for seconds, work in timings if work > 0)
-    quiet = max(now - max(last_step, status.get("phase_since", 0.0)), 0.0)
+    last_step, signalled = ledger.last_step.ended_at, trainer.signalled()
+    quiet = max(now - max(last_step, status.phase_since), 0.0)
     return pb.Activity(
         step_age_seconds=max(now - last_step, 0.0),
         quiet_seconds=quiet,
         longest_quiet_seconds=ledger.longest_quiet_seconds,
-        phase=clean(status.get("phase", "")),
-        names_phases=status.get("names_phases", False),
+        phase=clean(status.phase),
+        names_phases=status.names_phases,
         stopped=quiet > 1 and trainer.is_stopped(),
-        signal_age_seconds=max(now - signalled[0], 0.0) if signalled else None,
-        timer_seconds_per_work=rates[(len(rates) - 1) // 2] if rates else 0.0,
-        timer_samples=status.get("timing_count", 0),
+        signal_age_seconds=max(now - signalled.time, 0.0) if signalled else None,
+        timer_seconds_per_work=median_low(status.timer_seconds_per_work or [0.0]),
+        timer_samples=status.timer_samples,
     )
 
 
-def describe_ending(status: Mapping[str, Any], trainer: Trainer, now: float) -> pb.Ending | None:
-    if status.get("ending"):
-        name, detail, when = status["ending"]
+def describe_ending(status: TrainerStatus, trainer: Trainer, now: float) -> pb.Ending | None:
+    if status.ending:
+        name, detail, when = status.ending
         kind = _KINDS[name]
     elif trainer.died:
         when, code = trainer.died
@@ -57,9 +54,9 @@ def describe_ending(status: Mapping[str, Any], trainer: Trainer, now: float) -> 
         return None
     signalled = trainer.signalled()
     # The agent may notice a signal just after the death that it caused.
-    if signalled and (signalled[0] <= when or kind == pb.ENDING_KIND_KILLED):
+    if signalled and (signalled.time <= when or kind == pb.ENDING_KIND_KILLED):
         # SIGUSR1 warns of a time limit. A loop that lives on after it can still fail by itself.
-        warning = signalled[1].startswith("SIGUSR") and when - signalled[0] > 1
+        warning = signalled.name.startswith("SIGUSR") and when - signalled.time > 1
         if kind == pb.ENDING_KIND_EXITED or not warning:
             kind, (when, detail) = pb.ENDING_KIND_SIGNALLED, signalled
     return pb.Ending(kind=kind, detail=clean(detail), age_seconds=max(now - when, 0.0))

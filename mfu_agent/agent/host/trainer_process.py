@@ -8,25 +8,35 @@ import select
 import signal
 import struct
 import time
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from mfu_agent.trainer.recording.agent_process import GROUP_SIGNALS, WAKE_SIGNAL
+from mfu_agent.channel.process import GROUP_SIGNALS, WAKE_SIGNAL
 
-_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+_WARNINGS = ("SIGUSR1", "SIGUSR2")
 _SIGNAL_MEMORY_SECONDS = 1800.0  # A trainer that lives this long after a signal has ignored it.
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # linux/pidfd.h, from Linux 6.15
+
+
+class Death(NamedTuple):
+    time: float
+    exit_code: int | None  # Negative for a signal. None if the kernel does not show it.
+
+
+class ReceivedSignal(NamedTuple):
+    time: float
+    name: str
 
 
 class Trainer(Protocol):
     """The process whose steps the agent reports."""
 
     started: float  # On the monotonic clock, as all times here.
-    died: tuple[float, int | None] | None  # When, and its exit code (negative: a signal).
+    died: Death | None
 
     def wait(self, seconds: float) -> None:
         """Returns early when there is news."""
 
-    def signalled(self) -> tuple[float, str] | None: ...
+    def signalled(self) -> ReceivedSignal | None: ...
 
     def is_stopped(self) -> bool: ...
 
@@ -37,8 +47,8 @@ class TrainerProcess:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self.started = time.monotonic() - self._age_seconds()
-        self.died: tuple[float, int | None] | None = None
-        self._signal: tuple[float, int] | None = None
+        self.died: Death | None = None
+        self._signal: ReceivedSignal | None = None
         self._wakeup, writer = os.pipe()
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
@@ -64,22 +74,22 @@ class TrainerProcess:
             if self._wakeup in ready:
                 os.read(self._wakeup, 4096)
             if self._pidfd in ready or os.getppid() != self._pid:
-                self.died = (time.monotonic(), self._exit_code())
+                self.died = Death(time.monotonic(), self._exit_code())
             if ready or time.monotonic() >= deadline:
                 return
 
-    def signalled(self) -> tuple[float, str] | None:
-        if self._signal is None or time.monotonic() - self._signal[0] > _SIGNAL_MEMORY_SECONDS:
+    def signalled(self) -> ReceivedSignal | None:
+        if self._signal is None or time.monotonic() - self._signal.time > _SIGNAL_MEMORY_SECONDS:
             return None
-        return self._signal[0], signal.Signals(self._signal[1]).name
+        return self._signal
 
     def is_stopped(self) -> bool:
         return self._stat()[:1] == ["T"]
 
     def _record(self, number: int, _frame: object) -> None:
         # The first signal dates the ending, unless it was only a scheduler's early warning.
-        if self._signal is None or self.signalled() is None or self._signal[1] in _WARNINGS:
-            self._signal = (time.monotonic(), number)
+        if self._signal is None or self.signalled() is None or self._signal.name in _WARNINGS:
+            self._signal = ReceivedSignal(time.monotonic(), signal.Signals(number).name)
 
     def _stat(self) -> list[str]:
         """/proc/PID/stat from its third field on."""

@@ -14,7 +14,7 @@ from mfu_agent.cli import aggregator, top
 from mfu_agent.cli.doctor_checks.check import Check, fail, ok, warn
 from mfu_agent.devices import load_catalogue
 from mfu_agent.trainer import options
-from mfu_agent.trainer.inspection.inspector import Survey
+from mfu_agent.trainer.inspection.inspector import JobInspector
 from mfu_agent.trainer.inspection.placement import find_placement, placement_problem
 from mfu_agent.wire.credentials import HTTP_TOKEN_VARIABLE, read_client_credentials, read_token
 
@@ -55,15 +55,16 @@ def _check_model(given: dict[str, Any], problems: dict[str, str]) -> Iterator[Ch
     if "model" not in given:
         return
     try:
-        plan = Survey(given, problems).plan(find_placement()[1], None, None)
+        inspector = JobInspector(options.Options(**given), problems)
     except ValueError as error:
         yield fail(
             f"MFU_AGENT_MODEL can't be used: {error}", "Give the path of the model's config.json."
         )
         return
-    if plan.reason and not problems:
+    reason = inspector.inspect(find_placement().world_size, None).workload.reason
+    if reason and not problems:
         yield warn(
-            f"The variables alone give no FLOPs. {plan.reason}",
+            f"The variables alone give no FLOPs. {reason}",
             "Do that, unless the training script gives it.",
         )
 

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import sys
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from types import FrameType
-    from typing import Any
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
 
 
 def outer_variables(*names: str) -> Iterator[tuple[Any, ...]]:

@@ -5,15 +5,12 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
 
 from mfu_agent.trainer.guard import swallow
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    Listener = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
+Listener = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
 
 _TABLES = (
     "_forward_pre_hooks",
@@ -24,10 +21,10 @@ _TABLES = (
 _OURS = "_mfu_agent_hooks"
 
 
-class Watch:
+class HiddenHooks:
     """Calls `before` and `after` with (module, args, kwargs) around training forward passes.
 
-    They run inside the module's other hooks, and so leave out FSDP's and Megatron's gathers.
+    The hooks run inside the module's other hooks, and so leave out FSDP's and Megatron's gathers.
     """
 
     def __init__(self, module: Any, before: Listener, after: Listener | None = None) -> None:
@@ -62,13 +59,13 @@ def _hook(listener: Listener) -> Callable[..., None]:
         try:
             listener(module, args, kwargs)
         except Exception as error:
-            swallow(error, "watching a module")
+            swallow(error, "running a module hook")
 
     return hook
 
 
 def _hide(table: Any, keys: set[int]) -> None:
-    """A checkpoint may be taken while we watch: it must load where mfu_agent is not installed.
+    """A checkpoint taken while our hooks are on must load where mfu_agent is not installed.
 
     pickle and deepcopy ask the instance for `__reduce_ex__`, and TorchScript for `values`, while
     a forward pass goes through `items`.

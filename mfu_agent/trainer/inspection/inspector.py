@@ -1,199 +1,210 @@
-"""Turns the user's options, and what can be seen of the job, into a Plan."""
+"""Finds out how to count this rank's steps. Each part of an inspection fails alone."""
 
 from __future__ import annotations
 
 import sys
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mfu_agent.trainer.frameworks import megatron
-from mfu_agent.trainer.frameworks.token_scope import decide_scope
-from mfu_agent.trainer.inspection.model_flops import Counting
-from mfu_agent.trainer.inspection.modules import Chunks, Offer
-from mfu_agent.trainer.inspection.flops_rule import Plan
+from mfu_agent.channel.messages import Layout, Precision, Workload
+from mfu_agent.trainer.frameworks import recognise_framework
+from mfu_agent.trainer.frameworks.framework import Framework, TokenScope
+from mfu_agent.trainer.guard import contained
+from mfu_agent.trainer.inspection.flops_rule import FlopsRule
+from mfu_agent.trainer.inspection.model_flops import ModelFlops
+from mfu_agent.trainer.inspection.modules import Chunks
+from mfu_agent.trainer.options import Options
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from mfu_agent.trainer.inspection.precision.observer import PrecisionObserver
+    from mfu_agent.trainer.inspection.straggler_timer import StragglerTimer, Timing
 
-    from mfu_agent.trainer.inspection.precision.observer import Observer
-    from mfu_agent.trainer.inspection.straggler_timer import Probe
-
-# With a wrong value for one of these, a default would give a plausible wrong MFU.
-_DECISIVE = ("flops_per_token", "seq_len", "peak_tflops", "precision", "attention")
-_SCOPING = ("token_scope", "model_parallel_size")
+# With a wrong value for one of these options, its default would give a plausible wrong figure.
+_FLOPS_OPTIONS = ("flops_per_token", "seq_len", "peak_tflops", "precision", "attention")
+_TOKEN_OPTIONS = ("token_scope", "model_parallel_size")
+_NO_MODULES = "mfu_agent.init was not given the model's modules"
 
 
-class Survey:
-    """Lives as long as one set of options: `init` makes a new one."""
+class Inspection(NamedTuple):
+    flops: FlopsRule  # For the recorder.
+    workload: Workload  # For the agent.
 
-    def __init__(self, options: dict[str, Any], problems: dict[str, str]) -> None:
-        """`problems` are the wrong environment variables, by option.
 
-        Raises ValueError if `options["model"]` is wrong. A model that is merely not supported
-        gives a Plan with a reason.
+class JobInspector:
+    """Lives as long as one set of options: each call of `init` makes a new one."""
+
+    def __init__(self, options: Options, problems: dict[str, str]) -> None:
+        """`problems` are the wrong variables, by option. Raises ValueError for a wrong model."""
+        self.options, self.problems = options._replace(model=None), problems
+        self.is_unsettled = False  # The next step should be inspected too, however soon it comes.
+        self._flops = ModelFlops(options, problems.get("model", ""))
+        self._given_model = Chunks(options.model)
+        self._framework = Framework()
+        self._model: Chunks | None = None  # The given model, or else the framework's.
+        self._model_config: Any = None
+        self._layout: Layout | None = Layout()
+        self._scope: TokenScope | None = None
+        self._observer: PrecisionObserver | None = None
+        self._timer: StragglerTimer | None = None
+
+    def inspect(
+        self, world_size: int, tokens: float | None, source: Framework | None = None
+    ) -> Inspection:
+        """Runs on the training thread at the end of a step, every few seconds. It never raises.
+
+        `tokens` is what that step reported, or None before any step. `source` is the
+        integration that reported it.
         """
-        self.unsettled = False  # The next step should be surveyed too, however soon it comes.
-        self._options = {name: value for name, value in options.items() if name != "model"}
-        self._problems = problems
-        self._counting = Counting(options, problems.get("model", ""))
-        self._given = Chunks(options.get("model"))
-        self._model: Chunks | None = None  # The one followed: given, offered or found.
-        self._arguments: Any = None  # Megatron's, which a restart replaces.
-        self._layout: megatron.Layout | None = None
-        self._scope: tuple[str | None, str] | None = None
-        self._observer: Observer | None = None
-        self._probe: Probe | None = None
-        self._model_parallel_size = 1
+        chunks: list[Any] = []
+        self.is_unsettled = False
+        with contained("finding the model and its layout") as finding:
+            if tokens is not None:
+                chunks = self._follow_model(world_size, source)
+        layout = self._layout or Layout()
+        size = self.options.model_parallel_size or layout.model_parallel_size
+        with contained("counting FLOPs") as counting:
+            flops = self._count_flops()
+        with contained("finding the token scope") as scoping:
+            scope = self._find_scope(tokens, world_size, size)
+        with contained("observing the precision") as observing:
+            precision = self._find_precision(chunks, layout, has_stepped=tokens is not None)
+        if problem := finding.problem or counting.problem:
+            given = None if self._wrong(_FLOPS_OPTIONS) else self.options.flops_per_token
+            reason = f"{problem}: set MFU_AGENT_FLOPS_PER_TOKEN."
+            flops = FlopsRule((given, 0.0)) if given else FlopsRule(reason=reason)
+        if scoping.problem:
+            scope = TokenScope(None, f"{scoping.problem}: set MFU_AGENT_TOKEN_SCOPE.")
+        if observing.problem or (finding.problem and not self.options.precision):
+            precision = _unknown_precision(observing.problem or finding.problem)
 
-    def plan(self, world_size: int, tokens: float | None, token_scope: str | None) -> Plan:
-        """Runs on the training thread at the end of a step, at most every few seconds.
+        notes = [scope.explanation] if scope.name else []
+        if flops.counter and "text part only" in flops.counter.shape.notes:
+            notes.insert(0, "Only the FLOPs of the model's text part are counted.")
+        linear_ratio, score_ratio = flops.recomputed_ratios
+        workload = Workload(
+            model=self._flops.model_name,
+            token_scope=scope.name or "replica",
+            token_scale={"replica": world_size / size, "global": 1.0, None: 0.0}[scope.name],
+            layout=layout._replace(model_parallel_size=size),
+            precision=precision,
+            recomputed_linear_ratio=linear_ratio,
+            recomputed_score_ratio=score_ratio,
+            reason=flops.reason if scope.name else scope.explanation,
+            note=" ".join(notes).strip(),
+        )
+        return Inspection(flops, workload)
 
-        `tokens` is what that step reported, or None when `init` asks before any step.
-        `token_scope` is set when an integration reports, and overrides the user's.
-        """
-        plan = Plan()
-        chunks = [] if tokens is None else self._follow_model(world_size)
-        packed = None
-        if token_scope is None and tokens is not None and megatron.is_packing():
-            packed = megatron.find_packed_sums() or (0.0, 0.0)
-        self._counting.fill(plan, packed)
-        wrong = [self._problems[name] for name in _DECISIVE if name in self._problems]
-        if wrong or Offer.problem:
-            plan.counter = plan.per_token = None
-            plan.reason = wrong[0] if wrong else Offer.problem
-        self._place(plan)
-        self._scope_tokens(plan, world_size, tokens, token_scope, packed and packed[0])
-        self._find_precision(plan, chunks, tokens is not None)
-        return plan
+    def take_timing(self) -> Timing | None:
+        """A new sample of the straggler timer. It is asked for after each inspection."""
+        if self._timer is None and self._model is not None and self.options.straggler:
+            from mfu_agent.trainer.inspection.straggler_timer import StragglerTimer
 
-    def timings(self) -> list[tuple[float, float]]:
-        """New (seconds, work) samples of the straggler timer. Asked for after each `plan`."""
-        if self._probe is None and self._model is not None and self._options.get("straggler"):
-            from mfu_agent.trainer.inspection.straggler_timer import Probe
-
-            self._probe = Probe(self._model.get(), self._model_parallel_size)
-        return self._probe.timings() if self._probe else []
+            size = (
+                self.options.model_parallel_size or (self._layout or Layout()).model_parallel_size
+            )
+            self._timer = StragglerTimer(self._model.get(), self._framework, size)
+        return self._timer.take_timing() if self._timer else None
 
     def close(self) -> None:
-        """Takes back whatever was attached to the user's model."""
-        for attached in (self._observer, self._probe):
-            if attached is not None:
-                attached.close()
-        self._observer = self._probe = None
+        """Removes our hooks from the user's model."""
+        for hooked in (self._observer, self._timer):
+            with contained("removing a hook"):
+                if hooked is not None:
+                    hooked.close()
+        self._observer = self._timer = None
 
-    def _follow_model(self, world_size: int) -> list[Any]:
+    def _follow_model(self, world_size: int, source: Framework | None) -> list[Any]:
         """The modules being trained. An in-process restart brings new ones, and a new layout."""
-        chunks, arguments = self._given.get() or Offer.model.get(), megatron.arguments()
-        restarted, self._arguments = arguments is not self._arguments, arguments
-        if not chunks and arguments is not None:
-            known = [] if restarted or self._model is None else self._model.get()
-            chunks = known or megatron.find_model()
-        if self._model is None or restarted or not self._model.holds(chunks):
+        before, chunks, layout = self._framework, self._given_model.get(), self._layout
+        self._layout = None  # It stays unknown if anything here fails.
+        if source is not None:
+            self._framework = source
+        elif type(before) is not (recognised := recognise_framework(chunks)):
+            self._framework = recognised()
+        framework = self._framework
+        chunks, config = chunks or framework.find_model(), framework.model_config()
+        is_same_job = framework is before and config is self._model_config
+        is_same_model = is_same_job and self._model is not None and self._model.holds(chunks)
+        self._layout = (layout if is_same_model else None) or framework.layout(chunks, world_size)
+        if not is_same_model:
             self.close()
-            self._model, self._layout = Chunks(chunks), None
-            self._counting.follow(chunks)
-        if self._layout is None and megatron.is_training(chunks):
-            self._layout = megatron.find_layout(chunks, world_size)
+            self._flops.follow(chunks, framework)
+            self._model, self._model_config = Chunks(chunks), config
         return chunks
 
-    def _place(self, plan: Plan) -> None:
-        size = Offer.model_parallel_size or 1
-        if self._layout is not None:
-            plan.layout, plan.replica = self._layout.sizes, self._layout.replica
-            plan.stage, size = self._layout.stage or 0, self._layout.replica_size
-        size = self._options.get("model_parallel_size", size)
-        plan.model_parallel_size = self._model_parallel_size = size
+    def _wrong(self, names: tuple[str, ...]) -> str:
+        return next((self.problems[name] for name in names if name in self.problems), "")
 
-    def _scope_tokens(
-        self,
-        plan: Plan,
-        world_size: int,
-        tokens: float | None,
-        token_scope: str | None,
-        packed_tokens: float | None,
-    ) -> None:
-        wrong = [self._problems[name] for name in _SCOPING if name in self._problems]
-        scope = token_scope or self._options.get("token_scope")
-        in_megatron = self._model is not None and megatron.is_training(self._model.get())
-        if scope is None and in_megatron:
+    def _count_flops(self) -> FlopsRule:
+        problem = self._wrong(_FLOPS_OPTIONS) or self._framework.problem
+        return FlopsRule(reason=problem) if problem else self._flops.rule(self._framework)
+
+    def _find_scope(self, tokens: float | None, world_size: int, size: int) -> TokenScope:
+        framework = self._framework
+        scope = TokenScope(framework.reported_scope or self.options.token_scope)
+        if not framework.reported_scope and (problem := self._wrong(_TOKEN_OPTIONS)):
+            return TokenScope(None, problem)
+        if scope.name is None:
+            # A step with no tokens says nothing about their scope.
             if self._scope is None and tokens:
-                seq_len, batch = self._counting.seq_len, megatron.batch_sequences()
-                self._scope = decide_scope(tokens, batch, seq_len, packed_tokens)
-            scope, why = self._scope or ("replica", "")
-            if scope is None:
-                wrong.append(why)
-            else:
-                plan.note = f"{plan.note} {why}".strip()
-        self.unsettled = in_megatron and not tokens and self._scope is None and not token_scope
-        plan.token_scope = scope or "replica"
-        size = plan.model_parallel_size
-        size_is_known = self._layout or not in_megatron or "model_parallel_size" in self._options
-        if plan.token_scope == "replica" and world_size > 1:
-            if not size_is_known:
-                wrong.append(
-                    f"The parallel layout of Megatron {megatron.version()} can't be read: set "
-                    "MFU_AGENT_MODEL_PARALLEL_SIZE to TP x PP x CP."
-                )
-            elif world_size % size:
-                plan.scale, plan.reason = (
-                    0.0,
-                    (
-                        f"model_parallel_size={size} does not divide the world size, {world_size}: "
-                        "give TP x PP x CP."
-                    ),
-                )
-                return
-        if wrong and token_scope is None:
-            plan.scale, plan.reason = 0.0, wrong[0]
-        elif plan.token_scope == "replica":
-            plan.scale = world_size / size
+                self._scope = framework.token_scope(tokens, self._flops.seq_len)
+            self.is_unsettled = self._scope is None and tokens is not None
+            scope = self._scope or TokenScope("replica")
+        if scope.name == "replica" and world_size > 1:
+            if self._layout is None and not self.options.model_parallel_size:
+                remedy = "set MFU_AGENT_MODEL_PARALLEL_SIZE to TP x PP x CP"
+                message = f"The parallel layout of {framework.name} can't be read: {remedy}."
+                return TokenScope(None, message)
+            if world_size % size:
+                problem = f"model_parallel_size={size} does not divide the world size, {world_size}"
+                return TokenScope(None, f"{problem}: give TP x PP x CP.")
+        return scope
 
-    def _find_precision(self, plan: Plan, chunks: list[Any], has_run: bool) -> None:
-        config = megatron.settings(chunks)
-        given = self._options.get("precision")
-        plan.requested_precision = (
-            given or megatron.requested_precision(config) or Offer.requested_precision
-        )
-        why = ""
+    def _find_precision(self, chunks: list[Any], layout: Layout, has_stepped: bool) -> Precision:
+        framework, given = self._framework, self.options.precision
+        requested = given or framework.requested_precision(chunks)
+        shares = {requested: 1.0}
         if given:
-            plan.linear_shares = plan.score_shares = {given: 1.0}
-            plan.precision_source = "argument"
+            precision = Precision("argument", shares, shares)
         elif chunks:
-            why = self._observe(plan, chunks)
-        elif has_run and (megatron.may_quantize(config) or _engine_autocast_was_used(config)):
-            why = "FP8 or FP4 may be on, and mfu_agent.init was not given the model's modules"
-        elif plan.requested_precision in ("fp16", "bf16"):
-            plan.linear_shares = plan.score_shares = {plan.requested_precision: 1.0}
-        elif config is not None and has_run:
-            why = "Megatron is set to FP32, and mfu_agent.init was not given the model's modules"
-        if why:
-            plan.precision_source = "unknown"
-            plan.precision_reason = (
-                f"The precision is unknown: {why}. MFU_AGENT_PRECISION states it."
-            )
+            precision = self._observe_precision(chunks, layout)
+        elif has_stepped and _may_quantize_unseen(framework):
+            precision = _unknown_precision(f"FP8 or FP4 may be on, and {_NO_MODULES}")
+        elif requested in ("fp16", "bf16"):
+            precision = Precision("assumed", shares, shares)
+        elif requested == "fp32":
+            precision = _unknown_precision(f"{framework.name} is set to FP32, and {_NO_MODULES}")
+        else:
+            precision = Precision()
+        return precision._replace(requested=requested)
 
-    def _observe(self, plan: Plan, chunks: list[Any]) -> str:
-        """Why the precision is unknown, or "" if the plan now has it."""
+    def _observe_precision(self, chunks: list[Any], layout: Layout) -> Precision:
         if self._observer is None:
-            from mfu_agent.trainer.inspection.precision.observer import Observer, Sizing
+            from mfu_agent.trainer.inspection.precision.observer import PrecisionObserver
 
-            counting, sizes = self._counting, plan.layout
-            tp, pp = sizes.get("tp", 1), sizes.get("pp", 1)
-            sizing = Sizing(counting.shape, counting.flops_per_token, counting.attention, tp, pp)
-            self._observer = Observer(sizing)
+            shape = self._flops.shape
+            self._observer = PrecisionObserver(self._framework, shape, self.options, layout)
         mix = self._observer.observe(chunks)
-        self.unsettled |= self._observer.changed
-        plan.recipe, plan.quantized_weight_ratio = mix.recipe, mix.quantized_weight_ratio
-        plan.precision_pending = mix.pending
+        self.is_unsettled |= self._observer.changed
+        precision = _unknown_precision(mix.reason) if mix.reason else Precision()
         if mix.linear:
-            plan.linear_shares, plan.stage_weighted = mix.linear, mix.stage_weighted
-            plan.score_shares = mix.scores or dict.fromkeys(mix.linear, 0.0)
-            plan.precision_source = "observed"
-        return mix.reason
+            scores = mix.scores or dict.fromkeys(mix.linear, 0.0)
+            precision = Precision("observed", mix.linear, scores, mix.stage_weighted)
+        return precision._replace(
+            pending=mix.pending,
+            recipe=mix.recipe,
+            quantized_weight_ratio=mix.quantized_weight_ratio,
+        )
 
 
-def _engine_autocast_was_used(config: Any) -> bool:
-    if config is not None or "transformer_engine" not in sys.modules:
-        return False
+def _unknown_precision(why: str) -> Precision:
+    reason = f"The precision is unknown: {why}. MFU_AGENT_PRECISION states it."
+    return Precision("unknown", reason=reason)
+
+
+def _may_quantize_unseen(framework: Framework) -> bool:
+    decided = framework.may_quantize([])
+    if decided is not None or "transformer_engine" not in sys.modules:
+        return bool(decided)
     from mfu_agent.trainer.inspection.precision import engine
 
     return engine.autocast_was_used()

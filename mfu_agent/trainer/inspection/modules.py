@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import sys
 from _weakref import ref
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
-    from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 _classes: dict[tuple[type, str], frozenset[str]] = {}
 
@@ -27,22 +24,6 @@ class Chunks:
 
     def holds(self, chunks: Iterable[Any]) -> bool:
         return [id(chunk) for chunk in self.get()] == [id(chunk) for chunk in chunks]
-
-
-class Offer:
-    """What an integration knows of the job. The user's own options come first."""
-
-    model = Chunks()
-    model_parallel_size: int | None = None
-    seq_len: int | None = None  # Where the model's own config has none.
-    requested_precision = ""
-    problem = ""  # Why no MFU can be right for this job.
-    only_length_sums = False  # Packed steps come with the sums of their lengths, and no more.
-
-    @classmethod
-    def withdraw(cls) -> None:
-        cls.model, cls.model_parallel_size, cls.only_length_sums = Chunks(), None, False
-        cls.seq_len, cls.requested_precision, cls.problem = None, "", ""
 
 
 def walk(chunks: Iterable[Any]) -> Iterator[tuple[tuple[str, ...], tuple[Any, ...]]]:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from mfu_agent.channel.messages import CudaDevice, Placement
 
 # Rank, world size and local rank. The innermost launcher comes first: srun can start torchrun.
 _LAUNCHERS = (
@@ -19,23 +17,24 @@ _LAUNCHERS = (
 _IN_USE_SHARE = 0.05  # Of the memory on the fullest GPU.
 
 
-def find_placement() -> tuple[int, int, int | None]:
-    """Rank, world size, and the rank on this host if a launcher gives it."""
-    found = (0, 1, _whole("LOCAL_RANK"))
+def find_placement() -> Placement:
+    found = Placement(local_rank=_read_integer("LOCAL_RANK"))
     for rank_name, size_name, local_name in _LAUNCHERS:
-        rank, size = _whole(rank_name), _whole(size_name)
+        rank, size = _read_integer(rank_name), _read_integer(size_name)
         if rank is not None and size is not None and rank < size:
-            found = (rank, size, _whole(local_name) if found[2] is None else found[2])
+            local_rank = _read_integer(local_name) if found.local_rank is None else found.local_rank
+            found = Placement(rank, size, local_rank)
             break
     # A batch script, run without srun, is one process that is given rank 0 of the job's tasks.
     in_batch_script = "SLURM_TASKS_PER_NODE" in os.environ and "SLURM_STEP_ID" not in os.environ
-    if size_name == "SLURM_NTASKS" and found[0] == 0 and in_batch_script:
-        found = (0, 1, found[2])
-    if found[1] == 1 or "RANK" not in os.environ:
+    if size_name == "SLURM_NTASKS" and found.rank == 0 and in_batch_script:
+        found = found._replace(world_size=1)
+    if found.world_size == 1 or "RANK" not in os.environ:
         # Workers of mp.spawn or Lightning get their rank from no variable.
         distributed = sys.modules.get("torch.distributed")
         if distributed and getattr(distributed, "is_initialized", bool)():
-            return int(distributed.get_rank()), int(distributed.get_world_size()), found[2]
+            rank, size = int(distributed.get_rank()), int(distributed.get_world_size())
+            return Placement(rank, size, found.local_rank)
     return found
 
 
@@ -50,7 +49,7 @@ def awaits_rank() -> bool:
 def placement_problem() -> str:
     """Says what is wrong with the launcher's variables, if anything."""
     for rank_name, size_name, _ in _LAUNCHERS:
-        rank, size = _whole(rank_name), _whole(size_name)
+        rank, size = _read_integer(rank_name), _read_integer(size_name)
         if rank is not None and size is not None and rank < size:
             return ""
         if os.environ.get(rank_name) and os.environ.get(size_name):
@@ -59,26 +58,25 @@ def placement_problem() -> str:
     return ""
 
 
-def find_cuda_device() -> dict[str, Any]:
-    """The GPU in use, and how many are. Empty until the user initialises CUDA."""
+def find_cuda_device() -> CudaDevice:
     cuda = sys.modules.get("torch.cuda")
     if cuda is None or not getattr(cuda, "is_initialized", bool)():
-        return {}
+        return CudaDevice()
     # Code that says `.to("cuda:3")` and never calls set_device leaves device 0 current.
     reserved = [cuda.memory_reserved(index) for index in range(cuda.device_count())]
     in_use = sum(size > max(reserved) * _IN_USE_SHARE for size in reserved)
     index = reserved.index(max(reserved)) if in_use else cuda.current_device()
     properties = cuda.get_device_properties(index)
     uuid = str(getattr(properties, "uuid", ""))
-    return {
-        "index": index if isinstance(index, int) else None,
-        "uuid": uuid and (uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"),
-        "name": str(properties.name),
-        "sm_count": int(properties.multi_processor_count),
-        "in_use": in_use,
-    }
+    return CudaDevice(
+        ordinal=index if isinstance(index, int) else None,
+        uuid=uuid and (uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"),
+        name=str(properties.name),
+        sm_count=int(properties.multi_processor_count),
+        devices_in_use=in_use,
+    )
 
 
-def _whole(name: str) -> int | None:
+def _read_integer(name: str) -> int | None:
     text = os.environ.get(name, "").strip()
     return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else None

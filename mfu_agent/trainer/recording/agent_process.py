@@ -6,15 +6,11 @@ import os
 import sys
 import time
 
+from mfu_agent.channel.process import CANNOT_RUN, CHANNEL_FD, GROUP_SIGNALS, WAKE_SIGNAL
 from mfu_agent.trainer.guard import warn_once
 
 MAX_RESTARTS = 5
-CANNOT_RUN = 78  # The agent's exit status when trying again would not help. It has said why.
 _UNKNOWN_STATUS = -1
-AGENT_FD = 3
-# SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGTERM: what launchers send to a process group.
-GROUP_SIGNALS = (1, 2, 3, 15, *((10, 12) if sys.platform == "linux" else (30, 31)))
-WAKE_SIGNAL = 23 if sys.platform == "linux" else 16  # SIGURG, which is ignored by default.
 
 # The agent finds packages where the trainer does, but the user's files shadow nothing.
 _BOOT = (
@@ -78,8 +74,8 @@ class AgentProcess:
         spare = None
         try:
             # dup2 onto the same number would leave the file set to close on exec.
-            if self._channel_fd == AGENT_FD:
-                spare = os.dup(AGENT_FD)
+            if self._channel_fd == CHANNEL_FD:
+                spare = os.dup(CHANNEL_FD)
             # posix_spawn copies no page tables and runs none of the user's at-fork hooks. The
             # signals stay blocked until the agent can record them.
             self.pid = os.posix_spawn(
@@ -87,7 +83,7 @@ class AgentProcess:
                 [sys.executable, "-c", _BOOT, str(os.getpid()), path],
                 os.environ,
                 file_actions=[
-                    (os.POSIX_SPAWN_DUP2, self._channel_fd if spare is None else spare, AGENT_FD),
+                    (os.POSIX_SPAWN_DUP2, self._channel_fd if spare is None else spare, CHANNEL_FD),
                     (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
                     (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
                 ],

@@ -2,270 +2,205 @@
 
 from __future__ import annotations
 
-import _thread
+from _thread import RLock, get_ident
 from time import monotonic, sleep
+from typing import Any, NamedTuple
 
-from mfu_agent.channel.memory import RECORD, RING_SLOTS, add_plain_steps
-from mfu_agent.trainer.guard import swallow, untraced, warn_once
+from mfu_agent.channel.messages import StepTotals
+from mfu_agent.trainer.frameworks.framework import Framework
+from mfu_agent.trainer.guard import contained, swallow, warn_once
+from mfu_agent.trainer.inspection.inspector import JobInspector
 from mfu_agent.trainer.inspection.placement import find_placement
-from mfu_agent.trainer.inspection.flops_rule import Plan
 from mfu_agent.trainer.recording import values
-from mfu_agent.trainer.recording.agent_link import Session
+from mfu_agent.trainer.recording.agent_link import AgentLink
 from mfu_agent.trainer.recording.values import MAX_FLOPS, MAX_SECONDS, MAX_TOKENS, BadValueError
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from mfu_agent.trainer.inspection.inspector import Survey
-
-SURVEY_SECONDS = 3.0
+INSPECTION_SECONDS = 3.0
 EXIT_WAIT_SECONDS = 1.9
-_MAX_PENDING = 1024
-_pack_into, _RECORD_BYTES = RECORD.pack_into, RECORD.size
+_COPY_WAIT_SECONDS = 0.4  # The part of the wait at exit that copies from the GPU may take.
+_MAX_WAITING_STEPS = 1024
 
 
-class Reporter:
-    """Its methods may raise: the API's guard is the caller's."""
+class _WaitingStep(NamedTuple):
+    """A step whose values may still be on their way from the GPU."""
 
-    def __init__(self, options: dict[str, Any], survey: Survey) -> None:
-        self.lock: Any = _thread.RLock()  # type: ignore[attr-defined,unused-ignore]
-        self.session: Session
-        self._steps = 0
-        self._basis, self._basis_crc = b"", 0
-        self._plain_tokens, self._plain_seconds = 0, 0.0
-        self._last_call = 0.0  # Zero before the first.
-        self._phase_seconds_then = 0.0
-        self._pending: list[tuple[Any, ...]] = []  # Steps that wait for a CUDA copy, in order.
-        self._source: str | None = None  # The integration that reports in the user's place.
-        self._scope: str | None = None
-        self._thread: int | None = None
-        self._survey_due = 0.0
-        self._fast_until = 0.0  # Until then, `step` has nothing to do but add.
-        self._options, self._survey = options, survey
-        self._plan = self._make_plan(None, find_placement()[1])
-        self._open_session()
+    values: list[Any]  # `tokens`, `dt`, `seq_lens` and `flops`.
+    squared_lengths: float | None
+    ended_at: float
 
-    def configure(self, options: dict[str, Any], survey: Survey) -> None:
-        with self.lock:
-            self._survey.close()
-            self._options, self._survey = options, survey
-            self._survey_due = self._fast_until = 0.0
 
-    def step(self, tokens: Any, dt: Any) -> None:
-        """The user's plain `report_step(tokens, dt)`. Each operation here shows in benchmarks."""
-        lock = self.lock
-        lock.acquire()  # Half the cost of `with`.
-        try:
-            now = monotonic()
-            seconds = now - self._last_call if dt is None else dt
-            if (
-                now < self._fast_until
-                and type(seconds) is float
-                and type(tokens) is int
-                and 0.0 < seconds < 1e7
-                and 0 <= tokens < 1_000_000_000
-            ):
-                self._last_call = now
-                self._steps = steps = self._steps + 1
-                self._plain_tokens = tokens = self._plain_tokens + tokens
-                self._plain_seconds = seconds = self._plain_seconds + seconds
-                check = hash((steps, tokens, seconds, now, self._basis_crc))
-                offset = steps % RING_SLOTS * _RECORD_BYTES
-                _pack_into(self._ring, offset, steps, tokens, seconds, now, self._basis, check)
-            else:
-                untraced(Reporter.full_step)(self, tokens, dt)
-        finally:
-            lock.release()
+class StepRecorder:
+    """Its methods may raise, so the caller guards them."""
 
-    def full_step(
-        self,
-        tokens: Any,
-        dt: Any = None,
-        seq_lens: Any = None,
-        flops: Any = None,
-        *,
-        squared_lengths: float | None = None,
-        source: str | None = None,
+    def __init__(self, inspector: JobInspector, source: Framework | None) -> None:
+        self.destination = inspector.options.destination
+        self._lock = RLock()
+        self._totals = StepTotals()
+        self._waiting: list[_WaitingStep] = []
+        self._clock_started_at: float | None = None  # For a step that comes without a `dt`.
+        self._phase_seconds_at_start = 0.0
+        self._training_thread: int | None = None
+        self._inspector, self._source, self._inspection_due = inspector, source, 0.0
+        self._flops, self._workload = inspector.inspect(find_placement().world_size, None)
+        self.link = AgentLink(inspector, self._workload)
+        self.link.names_phases = source is not None
+        self._is_closed = False
+
+    def record(
+        self, tokens: Any, dt: Any, seq_lens: Any, flops: Any, squared_lengths: float | None = None
     ) -> None:
-        """Any step. It is ignored unless `source` holds the claim (None: the user's own call).
-
-        `squared_lengths`, the sum of the squares of the documents' lengths, stands in for
-        `seq_lens` where an integration sees only that.
-        """
-        with self.lock:
-            if source != self._source:
+        with self._lock:
+            if self._is_closed:
                 return
-            now, phases = monotonic(), self.session.phases
-            self._fast_until = 0.0
+            now, phases = monotonic(), self.link.phases
             if phases.current:
                 phases.disown()
-                self.session.publish_status()
-            last, self._last_call = self._last_call, now
-            in_phases = phases.total_seconds - self._phase_seconds_then
-            self._phase_seconds_then = phases.total_seconds
+                self.link.publish_status()
+            started_at, self._clock_started_at = self._clock_started_at, now
+            in_phases = phases.total_seconds - self._phase_seconds_at_start
+            self._phase_seconds_at_start = phases.total_seconds
             if dt is None:
-                if not last:
+                if started_at is None:
                     return
-                dt = max(now - last - in_phases, 1e-9)
-            given = {"tokens": tokens, "dt": dt, "seq_lens": seq_lens, "flops": flops}
-            try:
-                if len(self._pending) >= _MAX_PENDING:
-                    raise BadValueError("pending", "its CUDA tensors never became ready")
-                captured = [values.capture(name, value) for name, value in given.items()]
-                self._pending.append((captured, squared_lengths, now))
-            except BadValueError as error:
-                self._drop(error)
-            self._drain()
-            if not self._pending and source is None:
-                self._fast_until = self._survey_due
-
-    def claim(self, source: str, token_scope: str, *, names_phases: bool) -> bool:
-        """Lets an integration report in place of the user and of any later integration.
-
-        It claims before its first step begins. False if another holds the claim.
-        """
-        with self.lock:
-            if self._source is None:
-                self._source, self._scope = source, token_scope
-                self._survey_due = self._fast_until = 0.0
-                self.session.names_phases |= names_phases
-                self.session.publish_status()
-            return self._source == source
+                dt = max(now - started_at - in_phases, 1e-9)
+            if self._waiting or not values.are_plain(tokens, dt, seq_lens, flops):
+                self._queue(tokens, dt, seq_lens, flops, squared_lengths, now)
+            else:
+                self._write(tokens, dt, seq_lens, flops, squared_lengths, now)
 
     def has_steps(self) -> bool:
-        return bool(self._steps or self._pending)
-
-    def survey_soon(self) -> None:
-        """The job has changed: the next step must not be counted by the old plan."""
-        with self.lock:
-            self._survey_due = self._fast_until = 0.0
+        return bool(self._totals.steps or self._waiting)
 
     def start_clock(self) -> None:
-        """The next step that comes without a `dt` is timed from now."""
-        with self.lock:
-            self._last_call, self._fast_until = monotonic(), 0.0
-            self._phase_seconds_then = self.session.phases.total_seconds
+        with self._lock:
+            self._clock_started_at = monotonic()
+            self._phase_seconds_at_start = self.link.phases.total_seconds
 
-    def release(self, source: str) -> None:
-        with self.lock:
-            if self._source == source:
-                self._source = self._scope = None
-                self._survey_due = 0.0
-                # What follows, such as a last save and evaluation, is named by nobody.
-                self.session.names_phases = False
-                self.session.publish_status()
+    def inspect_soon(self) -> None:
+        self._inspection_due = 0.0
 
-    def enter_phase(self, name: str) -> bool:
+    def replace_inspector(self, inspector: JobInspector) -> None:
+        with self._lock:
+            self._inspector.close()
+            self._inspector, self._inspection_due = inspector, 0.0
+
+    def set_source(self, source: Framework | None) -> None:
+        with self._lock:
+            self._source, self._inspection_due = source, 0.0
+            # An integration names all pauses. Nobody names those that follow it, as a last save.
+            self.link.names_phases = source is not None
+            self.link.publish_status()
+
+    def enter_phase(self, name: Any) -> bool:
         """False for another thread's work, such as a background save: steps go on beside it."""
-        with self.lock:
-            if self._thread not in (None, _thread.get_ident()):
+        with self._lock:
+            if self._training_thread not in (None, get_ident()):
                 return False
-            self._fast_until = 0.0
-            self._drain()
-            self.session.names_phases = True
-            self.session.phases.enter(name, monotonic())
-            self.session.publish_status()
+            self._write_arrived()
+            self.link.names_phases = True
+            self.link.phases.enter(name, monotonic())
+            self.link.publish_status()
             return True
 
     def leave_phase(self) -> None:
-        with self.lock:
-            self._fast_until = 0.0
-            self.session.phases.leave(monotonic())
-            self.session.publish_status()
+        with self._lock:
+            self.link.phases.leave(monotonic())
+            self.link.publish_status()
 
     def close(self, at_exit: bool, wait: bool) -> None:
-        deadline = monotonic() + EXIT_WAIT_SECONDS * wait
-        with self.lock:
-            self._source, self._fast_until = "closed", 0.0
+        began = monotonic()
+        with self._lock:
+            self._is_closed = True
             try:
-                self._drain()
-                while self._pending and monotonic() < deadline - 1.5:
+                self._write_arrived()
+                while wait and self._waiting and monotonic() < began + _COPY_WAIT_SECONDS:
                     sleep(0.005)
-                    self._drain()
-                self._survey.close()
+                    self._write_arrived()
+                self._inspector.close()
             finally:
-                self.session.dropped_steps += len(self._pending)
-                self.session.end(deadline, at_exit)
+                self.link.dropped_steps += len(self._waiting)
+                self.link.end(began + EXIT_WAIT_SECONDS * wait, at_exit)
 
-    def _drain(self) -> None:
-        while self._pending:
-            # Taken off first, so that a step that fails can't hold up those behind it.
-            step = self._pending.pop(0)
-            captured, squared_lengths, end = step
-            if not values.has_arrived(captured):
-                self._pending.insert(0, step)
-                return
+    def _queue(
+        self, tokens: Any, dt: Any, seq_lens: Any, flops: Any, squares: float | None, now: float
+    ) -> None:
+        given = {"tokens": tokens, "dt": dt, "seq_lens": seq_lens, "flops": flops}
+        try:
+            if len(self._waiting) >= _MAX_WAITING_STEPS:
+                raise BadValueError("pending", "its CUDA tensors never became ready")
+            captured = [values.capture(name, value) for name, value in given.items()]
+            self._waiting.append(_WaitingStep(captured, squares, now))
+        except Exception as error:
+            self._drop(error)
+        self._write_arrived()
+
+    def _write_arrived(self) -> None:
+        while self._waiting:
+            step = self._waiting.pop(0)  # A step that fails must not hold up those behind it.
             try:
-                self._add(captured, squared_lengths, end)
-            except BadValueError as error:
+                if not values.has_arrived(step.values):
+                    return self._waiting.insert(0, step)
+            except Exception as error:
                 self._drop(error)
+            else:
+                tokens, dt, seq_lens, flops = step.values
+                self._write(tokens, dt, seq_lens, flops, step.squared_lengths, step.ended_at)
 
-    def _add(self, captured: list[Any], squared_lengths: float | None, end: float) -> None:
-        tokens = values.read_number("tokens", captured[0], MAX_TOKENS, zero_ok=True)
-        dt = values.read_number("dt", captured[1], MAX_SECONDS, zero_ok=False)
-        lengths = None if captured[2] is None else values.read_lengths(captured[2])
-        flops = captured[3]
-        if flops is not None:
-            flops = values.read_number("flops", flops, MAX_FLOPS, zero_ok=True)
-        if lengths is not None and (sum(lengths) > tokens or (tokens and not lengths)):
-            raise BadValueError(
-                "seq_lens",
-                f"seq_lens adds up to {sum(lengths)} but tokens is {tokens:.0f}: pass the "
-                "length of each document of the step, not offsets",
-            )
-        if end >= self._survey_due:
-            self._look_around(tokens)
-        counted = self._plan.count(tokens, lengths, squared_lengths, flops)
+    def _write(
+        self, tokens: Any, dt: Any, seq_lens: Any, flops: Any, squares: float | None, end: float
+    ) -> None:
+        """Every step takes this path. Only a bad value keeps a step from being written."""
+        try:
+            tokens = values.read_number("tokens", tokens, MAX_TOKENS, True)
+            dt = values.read_number("dt", dt, MAX_SECONDS, False)
+            lengths = None if seq_lens is None else values.read_lengths(seq_lens, tokens)
+            flops = None if flops is None else values.read_number("flops", flops, MAX_FLOPS, True)
+        except Exception as error:
+            return self._drop(error)
+        counted = None
+        try:
+            if end >= self._inspection_due:
+                self._inspect(tokens)
+            counted = self._flops.count_step(tokens, lengths, squares, flops)
+        except Exception as error:
+            swallow(error, "counting a step's FLOPs")
         linear, scores = counted or (0.0, 0.0)
-        scale, rates = self._plan.scale, self._plan.rates()
-        a, b, c, d, e = add_plain_steps(self._basis, self._plain_tokens, self._plain_seconds)
-        c += 0.0 if counted is None else dt
-        totals = (
-            self._steps + 1,
-            a + tokens * scale,
-            b + dt,
-            c,
-            d + linear * scale,
-            e + scores * scale,
+        scale, before = self._workload.token_scale, self._totals
+        self._totals = StepTotals(
+            before.steps + 1,
+            before.tokens + tokens * scale,
+            before.seconds + dt,
+            before.counted_seconds + (dt if counted and scale else 0.0),
+            before.linear_flops + linear * scale,
+            before.score_flops + scores * scale,
             end,
         )
-        self._basis, self._basis_crc = self.session.channel.write_step(totals, rates)
-        self._steps, self._plain_tokens, self._plain_seconds = totals[0], 0, 0.0
+        self.link.channel.write_step(self._totals)
 
-    def _drop(self, error: BadValueError) -> None:
-        name, message = error.args
-        self.session.dropped_steps += 1
-        self.session.publish_status()
-        warn_once(name, f"report_step dropped a step: {message}. More like it are only counted.")
+    def _drop(self, error: Exception) -> None:
+        if isinstance(error, BadValueError):
+            key, message = error.args
+            warn_once(key, f"report_step dropped a step: {message}. More like it are only counted.")
+        else:
+            swallow(error, "reading a step's values")
+        self.link.dropped_steps += 1
+        self.link.publish_status()
 
-    def _look_around(self, tokens: float) -> None:
-        self._survey_due = monotonic() + SURVEY_SECONDS
-        self._thread = _thread.get_ident()
-        placement = self.session.placement if self._steps else find_placement()
-        self._plan = self._make_plan(tokens, placement[1])
-        if self._survey.unsettled:
-            self._survey_due = 0.0
-        if placement != self.session.placement:  # `init` ran before torch.distributed's.
-            old = self.session
-            self._open_session()
-            self.session.take_over(old)
-        self.session.publish_plan(self._options, self._plan, has_stepped=True)
-        self.session.agent.keep_alive()
-        timings = self._survey.timings()
-        if timings:
-            self.session.add_timings(timings)
-            self.session.publish_status()
-
-    def _make_plan(self, tokens: float | None, world_size: int) -> Plan:
-        try:
-            return self._survey.plan(world_size, tokens, self._scope)
-        except Exception as error:
-            swallow(error, "reading the job's set-up")
-            plan = Plan()
-            plan.scale, plan.reason = 0.0, f"mfu_agent failed to read the job: {error!r:.200}"
-            return plan
-
-    def _open_session(self) -> None:
-        self.session = Session(self._options, self._plan)
-        self._ring = self.session.channel.memory
+    def _inspect(self, tokens: float) -> None:
+        inspector, self._training_thread = self._inspector, get_ident()
+        self._inspection_due = monotonic() + INSPECTION_SECONDS
+        placement = self.link.placement
+        with contained("finding the rank"):
+            placement = placement if self._totals.steps else find_placement()
+        self._flops, self._workload = inspector.inspect(placement.world_size, tokens, self._source)
+        if inspector.is_unsettled:
+            self.inspect_soon()
+        with contained("updating the agent"):
+            if placement != self.link.placement:  # `init` ran before torch.distributed's.
+                self.link = self.link.replace(inspector, self._workload)
+            self.link.agent.keep_alive()
+            self.link.publish_setup(inspector, self._workload, has_stepped=True)
+        with contained("timing a module"):
+            if timing := inspector.take_timing():
+                self.link.add_timing(timing.seconds / timing.work)
+        self.link.publish_status()

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import sys
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from typing import Any
 
 MAX_TOKENS = 1e13
 MAX_SECONDS = 1e7
 MAX_FLOPS = 1e27
+_PLAIN = frozenset({int, float, type(None)})
 
 
 class BadValueError(Exception):
-    """Its arguments are the argument's name and a message."""
+    """Carries the name of the argument that is wrong, and a message."""
 
 
 class InFlight:
@@ -25,6 +23,13 @@ class InFlight:
         self.tensor = tensor.detach().to("cpu", non_blocking=True)
         self.event = cuda.Event()
         self.event.record(cuda.current_stream(tensor.device))
+
+
+def are_plain(tokens: Any, dt: Any, seq_lens: Any, flops: Any) -> bool:
+    """Whether a step holds nothing that might have to be copied from the GPU."""
+    return (
+        seq_lens is None and type(tokens) in _PLAIN and type(dt) in _PLAIN and type(flops) in _PLAIN
+    )
 
 
 def capture(name: str, value: Any) -> Any:
@@ -49,7 +54,9 @@ def has_arrived(value: Any) -> bool:
     return not isinstance(value, InFlight) or bool(value.event.query())
 
 
-def read_number(name: str, value: Any, limit: float, *, zero_ok: bool) -> float:
+def read_number(name: str, value: Any, limit: float, zero_ok: bool) -> float:
+    if (type(value) is int or type(value) is float) and 0 < value < limit:
+        return value
     items = _flatten(value)
     number = -1.0
     if len(items) == 1 and not isinstance(items[0], bool | str | bytes):
@@ -66,7 +73,7 @@ def read_number(name: str, value: Any, limit: float, *, zero_ok: bool) -> float:
     return number
 
 
-def read_lengths(value: Any) -> list[int]:
+def read_lengths(value: Any, tokens: float) -> list[int]:
     items = _flatten(value, drop_zeros=True)
     if len(items) == 1 and hasattr(items[0], "__iter__") and not isinstance(items[0], str | bytes):
         items = list(items[0])
@@ -74,7 +81,14 @@ def read_lengths(value: Any) -> list[int]:
         if type(item) not in (int, float) or not 0 <= item < MAX_TOKENS or item % 1:
             message = f"seq_lens must be whole numbers, zero or more, not {_show([item])}"
             raise BadValueError("seq_lens", message)
-    return [int(item) for item in items if item]
+    lengths = [int(item) for item in items if item]
+    if sum(lengths) > tokens or (tokens and not lengths):
+        raise BadValueError(
+            "seq_lens",
+            f"seq_lens adds up to {sum(lengths)} but tokens is {tokens:.0f}: pass the length of "
+            "each document of the step, not offsets",
+        )
+    return lengths
 
 
 def _flatten(value: Any, drop_zeros: bool = False) -> list[Any]:

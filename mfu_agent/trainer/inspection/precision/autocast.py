@@ -11,8 +11,8 @@ import os
 import sys
 from typing import Any
 
-from mfu_agent.trainer.frameworks import megatron
-from mfu_agent.trainer.inspection.hooks import Watch
+from mfu_agent.trainer.frameworks.framework import Framework
+from mfu_agent.trainer.inspection.hooks import HiddenHooks
 from mfu_agent.trainer.inspection.modules import is_compiled
 from mfu_agent.trainer.inspection.precision.products import (
     FLOAT32,
@@ -30,20 +30,22 @@ class NotSeenYetError(UnknownPrecisionError):
 
 
 class AutocastReader:
-    def __init__(self) -> None:
+    def __init__(self, framework: Framework) -> None:
+        self._framework = framework
         self._seen = ""
-        self._watch: Watch | None = None
-        self._version_when_watched = 0
+        self._hooks: HiddenHooks | None = None
+        self._version_when_hooked = 0
 
     def precision(self, lineage: tuple[Any, ...]) -> str:
         """What the last module of `lineage`, which has FP32 weights, computes in."""
-        found = _declared(lineage) or self._observed(lineage)
+        dtype = self._framework.compute_dtype([lineage[0]])
+        found = dtype_name(dtype) or _declared(lineage) or self._observed(lineage)
         return fp32_or_tf32() if found == FLOAT32 else found
 
     def close(self) -> None:
-        if self._watch is not None:
-            self._watch.remove()
-            self._watch = None
+        if self._hooks is not None:
+            self._hooks.remove()
+            self._hooks = None
 
     def _observed(self, lineage: tuple[Any, ...]) -> str:
         weight = _weight(lineage[-1])
@@ -53,20 +55,20 @@ class AutocastReader:
             if not found:
                 raise UnknownPrecisionError("compiled code hides whether autocast is on")
             return found
-        waited = self._watch is not None
+        waited = self._hooks is not None
         if not waited:
-            self._watch = Watch(lineage[-1], self._look)
-            self._version_when_watched = weight._version
+            self._hooks = HiddenHooks(lineage[-1], self._record_autocast)
+            self._version_when_hooked = weight._version
         if self._seen:
             return self._seen
         if not waited:
             raise NotSeenYetError("the next step will show whether autocast is on")
-        in_use = weight.grad is not None or weight._version != self._version_when_watched
+        in_use = weight.grad is not None or weight._version != self._version_when_hooked
         if weight.is_cuda or in_use:
             raise UnknownPrecisionError("no layer is called from Python, so autocast can't be seen")
         return FLOAT32  # This copy of the model is not run: its dtype is all there is to see.
 
-    def _look(self, module: Any, *_: Any) -> None:
+    def _record_autocast(self, module: Any, *_: Any) -> None:
         if module.training or sys.modules["torch"].is_grad_enabled():
             weight = _weight(module)  # FSDP has by now swapped in what it computes with.
             self._seen = _autocast_now(weight.device.type) or dtype_name(weight.dtype)
@@ -90,15 +92,7 @@ def _autocast_now(device: str) -> str:
 
 
 def _declared(lineage: tuple[Any, ...]) -> str:
-    """What Megatron, accelerate or FSDP has been set up to compute in, or ""."""
-    model = megatron.core_model(list(lineage[:1]))
-    if model is not None and getattr(model.config, "enable_autocast", False):
-        return dtype_name(model.config.autocast_dtype)
-    if model is not None:
-        # FP32 weights in a 16-bit model are Megatron-FSDP's masters, which it holds between steps.
-        built_in = dtype_name(model.config.params_dtype)
-        if built_in != FLOAT32 or megatron.arguments() is not None:
-            return built_in
+    """What accelerate or FSDP has been set up to compute in, or ""."""
     for module in reversed(lineage):
         policy = vars(module).get("mixed_precision")
         if hasattr(module, "_get_fsdp_state"):

@@ -7,13 +7,14 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from mfu_agent.flops import Layer, Matmul, ModelShape, Scores, layer_breakdown
+from mfu_agent.trainer.frameworks.framework import StageContents
 from mfu_agent.trainer.inspection.precision.products import UnknownPrecisionError
-from mfu_agent.trainer.inspection.precision.weight_sums import EXPERTS, HEAD, LAYERS, Tally
+from mfu_agent.trainer.inspection.precision.weight_sums import EXPERTS, HEAD, LAYERS, WeightSums
 
 OTHER = "other"  # What no linear module does, such as scans and convolutions.
 
 
-class Budget(NamedTuple):
+class FlopsShares(NamedTuple):
     """Shares of the linear FLOPs by group, and of the attention scores. Each adds up to 1.
 
     For a pipeline stage they add up to its FLOPs over the mean stage's.
@@ -23,15 +24,14 @@ class Budget(NamedTuple):
     scores: float
 
 
-def whole_model(shape: ModelShape) -> Budget:
+def whole_model(shape: ModelShape) -> FlopsShares:
     flops = _by_group((*shape.layers, *shape.mtp_layers), shape.head)
-    return Budget({group: part / sum(flops.values()) for group, part in flops.items()}, 1.0)
+    return FlopsShares({group: part / sum(flops.values()) for group, part in flops.items()}, 1.0)
 
 
 def one_stage(
-    shape: ModelShape, contents: tuple[list[int], bool, bool], stages: int, attention: str
-) -> Budget:
-    """`contents` are the stage's layers, and whether it has the head and the MTP layers."""
+    shape: ModelShape, contents: StageContents, stages: int, attention: str
+) -> FlopsShares:
     numbers, has_head, has_mtp = contents
     every_layer = (*shape.layers, *shape.mtp_layers)
     layers = [shape.layers[number] for number in numbers] + list(shape.mtp_layers) * has_mtp
@@ -44,18 +44,18 @@ def one_stage(
         return sum(layer_breakdown(parts, length, attention).values())
 
     linear = {group: part * stages / sum(whole.values()) for group, part in mine.items()}
-    return Budget(linear, scores(layers) * stages / (scores(every_layer) or 1))
+    return FlopsShares(linear, scores(layers) * stages / (scores(every_layer) or 1))
 
 
-def from_sizes(tally: Tally, flops_per_token: float | None, quantized: bool) -> Budget:
+def from_sizes(sums: WeightSums, flops_per_token: float | None, quantized: bool) -> FlopsShares:
     """With no shape, each token is taken to pass once through each linear."""
-    flops = tally.flops_by_group()
+    flops = sums.flops_by_group()
     total = sum(flops.values())
     if quantized and (EXPERTS in flops or total > (flops_per_token or 0) * 1.01):
         raise UnknownPrecisionError("the quantized layers' share of the FLOPs is not known")
     whole = max(total, flops_per_token or 0) or 1
     linear = {group: part / whole for group, part in flops.items()}
-    return Budget({**linear, OTHER: (whole - total) / whole}, 1.0)
+    return FlopsShares({**linear, OTHER: (whole - total) / whole}, 1.0)
 
 
 def _by_group(layers: Iterable[Layer], head: Layer) -> dict[str, float]:

@@ -21,7 +21,7 @@ _NOT_PRODUCTS = frozenset({"Embedding", "EmbeddingBag", "_ConvNd", "LayerNorm"})
 _OTHER_TOWERS = ("vision", "visual", "audio")  # FLOPs are counted for the text model.
 
 
-class Site(NamedTuple):
+class LinearModule(NamedTuple):
     """One module that multiplies by weights."""
 
     module: weakref.ref[Any]
@@ -33,7 +33,7 @@ class Site(NamedTuple):
 
 class Inventory:
     def __init__(self, chunks: list[Any], tensor_parallel_size: int) -> None:
-        self.sites: list[Site] = []
+        self.linears: list[LinearModule] = []
         self.attention: list[weakref.ref[Any]] = []
         self.uses_engine = False
         self._tensor_parallel_size = tensor_parallel_size
@@ -41,7 +41,7 @@ class Inventory:
         weights, fused = {}, set()
         for path, lineage in walk(chunks):
             module = lineage[-1]
-            weights.update({id(w): w for w in module._parameters.values() if w is not None})
+            weights.update({id(w): w for _, w in module._parameters.items() if w is not None})
             if any(word in name for name in path for word in _OTHER_TOWERS):
                 continue
             layered = any(name.isdigit() for name in path)
@@ -51,14 +51,18 @@ class Inventory:
                 fused.add(id(module))
             replaced = len(lineage) > 1 and id(lineage[-2]) in fused
             self._look_at(module, group, lineage, replaced)
-        if not any(site.group == LAYERS for site in self.sites):  # No numbered layers at all.
-            self.sites = [s._replace(group=LAYERS) if s.group == HEAD else s for s in self.sites]
+        if not any(linear.group == LAYERS for linear in self.linears):  # No numbered layers at all.
+            self.linears = [
+                s._replace(group=LAYERS) if s.group == HEAD else s for s in self.linears
+            ]
         self.quantized_weight_ratio = storage.quantized_ratio(weights.values())
         largest = max(weights.values(), key=lambda weight: weight.numel(), default=None)
         self.precision = "" if largest is None else dtype_name(largest.dtype)
         self.is_real = largest is not None and not largest.is_meta
         # An FP32 linear, from the root down: what happens to it stands for all of them.
-        self.witness = Chunks(max(self._in_fp32, key=lambda w: w[:2])[2] if self._in_fp32 else ())
+        self.fp32_lineage = Chunks(
+            max(self._in_fp32, key=lambda w: w[:2])[2] if self._in_fp32 else ()
+        )
         self._in_fp32 = []
 
     def _look_at(self, module: Any, group: str, lineage: tuple[Any, ...], replaced: bool) -> None:
@@ -92,7 +96,7 @@ class Inventory:
         if _features(module) and (not matrices or "Linear" in classes(module, "torch")):
             size = _features(module)  # FSDP flattens weights, and 4-bit layers pack them.
         trained = not matrices or any(weight.requires_grad for weight in matrices)
-        self.sites.append(Site(weakref.ref(module), read, group, size, trained))
+        self.linears.append(LinearModule(weakref.ref(module), read, group, size, trained))
         if read is not engine.read_linear and _weight_precision(module) == FLOAT32:
             # nn.MultiheadAttention uses its `out_proj` without calling it.
             called = "NonDynamicallyQuantizableLinear" not in classes(module, "torch")
@@ -124,7 +128,7 @@ def _weight_precision(module: Any) -> str:
     compute_dtype = vars(module).get("compute_dtype")  # bitsandbytes
     if compute_dtype is not None:
         return dtype_name(compute_dtype)
-    weight = module._parameters.get("weight")
+    weight = dict(module._parameters.items()).get("weight")  # TorchScript's has no `get`.
     if weight is None:
         weight = next(iter(_matrices(module)), getattr(module, "weight", None))
     return dtype_name(getattr(weight, "dtype", None))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from mfu_agent.trainer.frameworks.framework import NotVisibleError
+
 # Beside the precisions' own names, a reader may give these two, and "" for a dtype with no peak.
 FLOAT32 = "float32 weights"  # Autocast and the TF32 flags decide what runs.
 NO_AUTOCAST = "float32 inputs"  # The TF32 flags decide.
 _NAMES = {"torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.float32": FLOAT32}
 
 
-class UnknownPrecisionError(Exception):
+class UnknownPrecisionError(NotVisibleError):
     """Says what could not be seen."""
 
 

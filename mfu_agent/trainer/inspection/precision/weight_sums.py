@@ -11,7 +11,7 @@ from mfu_agent.trainer.inspection.precision.products import Products, uniform
 LAYERS, EXPERTS, HEAD = "layers", "experts", "head"
 
 
-class Tally:
+class WeightSums:
     def __init__(self, rows: Iterable[tuple[str, Products | None, bool, int]]) -> None:
         """A row is a module's group, its products (None: unseen), whether it trains, its size."""
         self._sizes: dict[tuple[str, Products | None, bool], int] = defaultdict(int)

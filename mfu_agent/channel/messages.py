@@ -1,0 +1,144 @@
+"""The messages between a trainer and its agent. All times are on the host's monotonic clock.
+
+A field holds another message, or values that `marshal` takes: numbers, text, lists and dicts.
+"""
+
+# ruff: noqa: RUF012  (A message is never changed, so its defaults can be shared.)
+
+from typing import Literal, NamedTuple
+
+
+class StepTotals(NamedTuple):
+    """Sums over all steps so far. Tokens and FLOPs are the run's, were every rank like this one."""
+
+    steps: int = 0
+    tokens: float = 0.0
+    seconds: float = 0.0
+    counted_seconds: float = 0.0  # The length of the steps whose FLOPs are known.
+    linear_flops: float = 0.0
+    score_flops: float = 0.0  # Attention scores, which may run in another precision.
+    ended_at: float = 0.0
+
+
+class Placement(NamedTuple):
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int | None = None
+
+
+class CudaDevice(NamedTuple):
+    """The rank's GPU as torch sees it. It is empty until the user initialises CUDA."""
+
+    ordinal: int | None = None
+    uuid: str = ""
+    name: str = ""
+    sm_count: int = 0
+    devices_in_use: int = 0
+
+
+class Layout(NamedTuple):
+    """How the model is split among ranks, and this rank's place."""
+
+    model_parallel_size: int = 1  # The ranks in one data-parallel replica.
+    sizes: dict[str, int] = {}  # By "tp", "pp", "cp", "ep" and "dp", where known.
+    stage: int = 0  # The pipeline stage.
+    replica: int | None = None  # The data-parallel rank.
+
+
+class Precision(NamedTuple):
+    """The shares of the linear and the score FLOPs that run in each precision."""
+
+    source: Literal["argument", "observed", "assumed", "unknown"] = "assumed"
+    linear_shares: dict[str, float] = {}  # Empty when unknown, or when 16-bit is assumed.
+    score_shares: dict[str, float] = {}
+    stage_weighted: bool = False  # The shares add up to this stage's FLOPs over the mean stage's.
+    reason: str = ""  # Why the precision is unknown.
+    pending: bool = False  # It is unknown for this step only, which is not worth a warning.
+    requested: str = ""
+    recipe: str = ""
+    quantized_weight_ratio: float | None = None
+
+
+class Workload(NamedTuple):
+    """What the trainer's latest inspection found."""
+
+    model: str = ""
+    token_scope: str = "replica"
+    # Turns a reported count into the whole run's: 1 under global scope, the number of replicas
+    # under replica scope, and 0 while the scope is unknown, so that nothing is counted.
+    token_scale: float = 1.0
+    layout: Layout = Layout()
+    precision: Precision = Precision()
+    recomputed_linear_ratio: float = 0.0  # Extra hardware FLOPs for each model FLOP.
+    recomputed_score_ratio: float = 0.0
+    reason: str = ""  # Why steps have no FLOPs, unless they bring their own.
+    note: str = ""  # A decision that rank 0's agent logs once, such as the token scope.
+
+
+class RankSetup(NamedTuple):
+    """Who the trainer is, where it reports, and what it trains."""
+
+    incarnation: str = ""
+    placement: Placement = Placement()
+    script: str = ""
+    run: str | None = None
+    address: str | None = None
+    owner: str = ""
+    labels: dict[str, str] = {}
+    peak_tflops: float | None = None
+    attention: str = "mask"
+    logged_problems: list[str] = []  # The trainer has logged these, so the agent need not.
+    cuda: CudaDevice = CudaDevice()
+    workload: Workload = Workload()
+
+
+class Ending(NamedTuple):
+    kind: Literal["exited", "exception", "signalled"]
+    detail: str
+    time: float
+
+
+class TrainerStatus(NamedTuple):
+    """What the trainer does between steps."""
+
+    phase: str = ""
+    phase_since: float = 0.0  # When a phase last began or ended.
+    phase_seconds: dict[str, float] = {}
+    names_phases: bool = False
+    dropped_steps: int = 0
+    internal_errors: int = 0
+    timer_seconds_per_work: list[float] = []  # The straggler timer's newest samples.
+    timer_samples: int = 0
+    ending: Ending | None = None
+
+
+class Overclaim(NamedTuple):
+    """The steps' `dt` added up to more time than passed."""
+
+    claimed_seconds: float
+    passed_seconds: float
+
+
+class SavedLedger(NamedTuple):
+    totals: bytes
+    last_step: StepTotals
+    first_step_began_at: float | None
+    credit_seconds: float
+    longest_quiet_seconds: float
+    overclaim: Overclaim | None
+
+
+class AgentState(NamedTuple):
+    """What an agent saves, so that its replacement can go on where it stopped."""
+
+    sequence: int = 0
+    acknowledged_totals: bytes = b""
+    logged_keys: list[str] = []
+    ledger: SavedLedger | None = None
+
+
+class RunFigures(NamedTuple):
+    """The aggregator's newest answer, for `mfu_agent.latest`."""
+
+    figures: dict[str, float] = {}
+    expires_at: float = 0.0

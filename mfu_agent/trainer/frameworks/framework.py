@@ -1,0 +1,84 @@
+"""The interface through which the inspection asks a training framework about the job."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from mfu_agent.channel.messages import Layout
+
+
+class TokenScope(NamedTuple):
+    name: str | None  # "replica", "global", or None if it can't be told.
+    explanation: str = ""
+
+
+class PackedSums(NamedTuple):
+    """Sums over the documents of a packed batch. Both are zero if they can't be seen."""
+
+    tokens: float = 0.0
+    squared_lengths: float = 0.0
+
+
+class StageContents(NamedTuple):
+    layers: list[int]  # Numbered from 0 in the whole model.
+    has_head: bool
+    has_mtp_layers: bool
+
+
+class TimedModule(NamedTuple):
+    lineage: tuple[Any, ...]  # The modules from the root down to the one to time.
+    is_attention: bool = False
+
+
+class NotVisibleError(Exception):
+    """Says why something can't be read from this job."""
+
+
+class Framework:
+    """The answers here are those of a plain PyTorch loop. `chunks` are this rank's modules."""
+
+    name = "PyTorch"
+    reported_scope: str | None = None  # The scope of its steps' tokens, if it reports steps.
+    only_length_sums = False  # Its packed steps bring the sums of their lengths, not the lengths.
+    problem = ""  # Why no MFU can be right for this job.
+
+    def find_model(self) -> list[Any]:
+        """The chunks being trained, for when the user has not given them."""
+        return []
+
+    def model_config(self) -> Any:
+        """Something that FLOPs can be read from without chunks. A new object means a restart."""
+        return None
+
+    def sequence_length(self, chunks: list[Any]) -> int | None:
+        return None
+
+    def packed_sums(self) -> PackedSums | None:
+        """Of the latest batch, if the framework packs documents behind the user's back."""
+        return None
+
+    def layout(self, chunks: list[Any], world_size: int) -> Layout | None:
+        """None if the model may be split in a way that can't be read."""
+        return Layout()
+
+    def stage_contents(self, chunks: list[Any]) -> StageContents:
+        raise NotVisibleError("this stage's share of the FLOPs is not known")
+
+    def token_scope(self, tokens: float, seq_len: int | None) -> TokenScope:
+        """What the `tokens` of a user's own `report_step` cover, if the user has not said."""
+        return TokenScope("replica")
+
+    def requested_precision(self, chunks: list[Any]) -> str:
+        return ""
+
+    def may_quantize(self, chunks: list[Any]) -> bool | None:
+        """Whether FP8 or FP4 is set up on any stage. None if the framework does not decide that."""
+        return None
+
+    def compute_dtype(self, chunks: list[Any]) -> Any:
+        """The dtype that FP32 weights are multiplied in, if the framework decides that."""
+        return None
+
+    def timed_modules(self, chunks: list[Any]) -> list[TimedModule] | None:
+        """Modules with no collective, best first. None leaves the choice to the straggler timer."""
+        return None

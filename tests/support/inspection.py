@@ -1,0 +1,23 @@
+"""Inspects a model in the test's own process, as a trainer does at the end of a step."""
+
+from mfu_agent.trainer.inspection.inspector import JobInspector
+from mfu_agent.trainer.options import Options
+
+
+def make_inspector(model=None, **options):
+    return JobInspector(Options(model, **options), {})
+
+
+def precision_of(inspector, tokens=16):
+    return inspector.inspect(1, tokens).workload.precision
+
+
+def as_json(inspection):
+    """For an inspection that runs in another process."""
+    workload = inspection.workload
+    return {
+        **workload.precision._asdict(),
+        **workload.layout._asdict(),
+        "token_scale": workload.token_scale,
+        "per_token": inspection.flops.per_token,
+    }
