@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,10 @@ import grpc
 from mfu_agent.wire import pb
 from mfu_agent.wire.credentials import ClientCredentials
 from mfu_agent.wire.vocabulary import MAX_REPORT_BYTES
+
+# gRPC's own resolver knows only DNS and /etc/hosts, and some clusters' node names come from other
+# NSS sources. gRPC reads this once, for the first channel or server. Trainers never import `wire`.
+os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
 
 SERVICE = "mfu_agent.wire.v1.TelemetryService"
 HEALTH_SERVICE = "grpc.health.v1.Health"
