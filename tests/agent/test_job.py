@@ -41,6 +41,10 @@ def test_the_innermost_launcher_gives_the_rank(monkeypatch, env, expected):
     [
         ({"SLURM_JOB_ID": "77", "SLURM_JOB_NAME": "llama", "TORCHELASTIC_RUN_ID": "x"}, "llama-77"),
         ({"SLURM_JOB_ID": "77", "SLURM_JOB_NAME": "bash"}, "train-77"),
+        ({"SLURM_JOB_ID": "77", "SLURM_JOB_NAME": "python3.11"}, "train-77"),
+        ({"SLURM_JOB_ID": "77", "SLURM_JOB_NAME": "torchrun"}, "train-77"),
+        ({"SLURM_JOB_ID": "77", "SLURM_JOB_NAME": "train.py"}, "train-77"),
+        ({"SLURM_JOB_ID": "77", "SLURM_JOB_NAME": "python-coder"}, "python-coder-77"),
         ({**POD, "JOB_NAME": "llama"}, "ml/llama"),
         ({**POD, "MASTER_ADDR": "llama-master-0"}, "ml/llama"),
         ({**POD, "MASTER_ADDR": "llama-node-0-0.llama"}, "ml/llama"),
@@ -68,6 +72,10 @@ def test_nodes_of_one_launch_agree_and_other_launches_differ():
 def test_a_first_node_that_calls_itself_localhost_is_still_one_of_several(run, master):
     first, second = (job({**TORCHRUN, "MASTER_ADDR": name}, run) for name in ("localhost", master))
     assert (first.run, first.attempt, first.one_node) == (second.run, second.attempt, False)
+
+
+def test_under_slurm_the_host_is_the_name_that_slurm_drains_by():
+    assert job({"SLURMD_NODENAME": "gpu03", "NODE_NAME": "login"}).hostname == "gpu03"
 
 
 def test_srun_alone_finds_rank_zero_in_the_node_list():

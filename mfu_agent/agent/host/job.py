@@ -16,7 +16,11 @@ from mfu_agent.wire.vocabulary import MAX_NAME_LENGTH
 
 _NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_DEFAULT_JOB_NAMES = ("", "bash", "sh", "zsh", "interactive", "wrap", "sbatch")
+# Unless the user names a job, Slurm names it after its command. These commands say nothing of it.
+_GENERIC_JOB_NAME = re.compile(
+    r"|bash|sh|zsh|interactive|wrap|sbatch|env|python[\d.]*|uv"
+    r"|torchrun|accelerate|deepspeed|mfu-agent"
+)
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ def find_job(
     return Job(
         run=clean(run or f"{_stem(script)}-{_digest(master_name, *rendezvous)[:6]}"),
         attempt=attempt,
-        hostname=clean(get("NODE_NAME") or socket.gethostname()),
+        hostname=clean(get("SLURMD_NODENAME", "NODE_NAME") or socket.gethostname()),
         job_id=clean(get("SLURM_JOB_ID") or kubernetes_job),
         namespace=clean(namespace),
         user=clean(get("SLURM_JOB_USER", "USER", "LOGNAME") or _login_name()),
@@ -83,7 +87,9 @@ def _default_run_name(environ: Mapping[str, str], script: str, job: str, namespa
     if environ.get("SLURM_JOB_ID"):
         # A requeued job keeps its id. The name alone would merge the jobs of a sweep.
         name = environ.get("SLURM_JOB_NAME", "")
-        return f"{_stem(script) if name in _DEFAULT_JOB_NAMES else name}-{environ['SLURM_JOB_ID']}"
+        if name == script or _GENERIC_JOB_NAME.fullmatch(name):
+            name = _stem(script)
+        return f"{name}-{environ['SLURM_JOB_ID']}"
     if job:
         return f"{namespace}/{job}" if namespace else job
     run_id = environ.get("TORCHELASTIC_RUN_ID", "")
