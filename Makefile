@@ -11,7 +11,8 @@ demo: .venv-demo/installed
 test: .venv/installed
 	.venv/bin/python -m pytest $(PYTEST_ARGS)
 
-test-slow: .venv/installed
+test-slow: .venv/installed .cache/ray/installed
+	.ci/install-slurm
 	.venv/bin/python -m pytest -m slow
 
 lint: .venv/installed
@@ -44,6 +45,12 @@ check-protocol: .cache/protoc/installed
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet torch==2.13.0
 	.venv/bin/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# Ray stays out of .venv, which CI builds. Before changing its version, see RAY_ENV in
+# tests/launchers/test_ray.py.
+.cache/ray/installed: | .venv/installed
+	.venv/bin/python -m pip install --quiet --upgrade --target .cache/ray 'ray[train]==2.61.0'
 	touch $@
 
 # Stubs from this release load on protobuf 4.24 to 7. Newer ones refuse older runtimes.
