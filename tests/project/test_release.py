@@ -153,6 +153,8 @@ def test_every_flag_and_signature_still_works(processes, sources):
     assert old["signatures"].keys() - new["signatures"].keys() == set()
     for name, before in old["signatures"].items():
         after = new["signatures"][name]
+        if ".on_" in name and [p["kind"] for p in after[1:]] == ["VAR_POSITIONAL", "VAR_KEYWORD"]:
+            continue  # A framework's hook that takes any arguments takes the released ones too.
         positional = [p for p in before if p["kind"].startswith("POSITIONAL")]
         assert after[: len(positional)] == positional, name
         assert all(p in after for p in before if p["kind"] == "KEYWORD_ONLY"), name
