@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -19,7 +20,14 @@ from mfu_agent.agent.profile import explain_absence, make_peak_model, make_profi
 from mfu_agent.agent.report_schedule import ReportSchedule
 from mfu_agent.agent.uplink import Uplink
 from mfu_agent.channel.memory import RING_SLOTS, Channel
-from mfu_agent.channel.messages import AgentState, RankSetup, RunFigures, StepTotals
+from mfu_agent.channel.messages import (
+    AgentPresence,
+    AgentState,
+    Ending,
+    RankSetup,
+    RunFigures,
+    StepTotals,
+)
 from mfu_agent.devices import Catalogue
 from mfu_agent.wire import pb
 from mfu_agent.wire.credentials import ClientCredentials
@@ -48,7 +56,7 @@ class Agent:
         self._channel, self._trainer, self._job = channel, trainer, job
         self._catalogue, self._simulated = catalogue, simulated
         self._setup = channel.setup.read()
-        self._rank, self._world_size, _ = self._setup.placement
+        self._rank, self._world_size = self._setup.placement.rank, self._setup.placement.world_size
         self._sampler = Sampler(open_gpu, self._hint())
         self._ledger = Ledger(self._world_size, trainer.started)
         self._schedule = ReportSchedule()
@@ -56,6 +64,7 @@ class Agent:
         self._profiled_gpu: GpuInfo | None = None
         self._milestone = StepTotals()
         self._signalled = False
+        self._finished_at: float | None = None
         self._saving = threading.Lock()
         # What an earlier agent of this rank left, if there was one.
         self._state = channel.agent_state.read()
@@ -89,11 +98,18 @@ class Agent:
         """True once the trainer has ended."""
         # The ending, the steps and their set-up are read in the reverse of the order of writing.
         status = self._channel.status.read()
+        if not status.ending and self._is_launcher():
+            status = status._replace(ending=Ending("withdrawn", "", time.monotonic()))
+            self._channel.presence.write(AgentPresence(os.getpid(), has_withdrawn=True))
         ended = bool(status.ending or self._trainer.died)
         if self._trainer.died and not self._trainer.signalled():
             time.sleep(0.05)
         records = self._read_steps()
-        if records and not ended and self._ledger.is_too_early(records[0], time.monotonic()):
+        if (
+            records
+            and not (ended or status.finished_at)
+            and self._ledger.is_too_early(records[0], time.monotonic())
+        ):
             records = []
         self._follow_setup(wait_seconds=1.0 if ended else _FIRST_SAMPLE_SECONDS)
         ledger, sampler = self._ledger, self._sampler
@@ -112,8 +128,13 @@ class Agent:
             if reason not in self._setup.logged_problems:
                 self._warn_once(f"reason {reason[:12]}", reason)
         signalled, self._signalled = self._signalled, bool(self._trainer.signalled())
-        due = self._schedule.is_due(now, uplink.interval_seconds, gpu)
-        if not (due or ended or signalled != self._signalled or uplink.failing_since):
+        due = self._schedule.is_due(now, uplink.interval_seconds, gpu) or uplink.failing_since
+        # Once the loop has finished there is nothing more to say, until it resumes or crashes.
+        finished_at, self._finished_at = self._finished_at, status.finished_at
+        is_news = finished_at != status.finished_at or signalled != self._signalled
+        if finished_at and not is_news and not records and not status.ending:
+            return ended
+        if not (due or ended or is_news or finished_at):
             return False
         report = pb.ReportRequest(
             sequence=self._state.sequence + 1,
@@ -121,7 +142,9 @@ class Agent:
             totals=ledger.totals,
             gpu=gpu,
             activity=describe_activity(status, ledger, self._trainer, now),
-            ending=describe_ending(status, self._trainer, now) if ended else None,
+            ending=describe_ending(status, ledger, self._trainer, now)
+            if ended or status.finished_at
+            else None,
         )
         report.profile.unavailable_reason = clean(reason, MAX_REASON_LENGTH)
         report.activity.milestone_step = self._milestone.steps
@@ -130,6 +153,11 @@ class Agent:
         self._save(lambda state: state._replace(sequence=report.sequence, ledger=ledger.save()))
         uplink.send(report)
         return ended
+
+    def _is_launcher(self) -> bool:
+        """Whether the trainer only starts the ranks, as the parent of `mp.spawn` does."""
+        has_steps = self._ledger.last_step.steps or self._channel.newest_step(0)
+        return self._world_size == 1 and not has_steps and self._trainer.has_reporting_child()
 
     def _follow_setup(self, wait_seconds: float) -> None:
         self._setup = self._channel.setup.read()
@@ -196,7 +224,8 @@ class Agent:
 
     def _on_response(self, response: pb.ReportResponse, totals: pb.Totals) -> None:
         self._save(lambda state: state._replace(acknowledged_totals=totals.SerializeToString()))
-        expires_at = time.monotonic() + 3 * response.interval_seconds + 5
+        fresh_seconds = math.inf if self._finished_at else 3 * response.interval_seconds + 5
+        expires_at = time.monotonic() + fresh_seconds
         self._channel.figures.write(RunFigures(dict(response.figures), expires_at))
 
     def _save(self, change: Callable[[AgentState], AgentState]) -> None:

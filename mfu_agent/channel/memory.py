@@ -1,4 +1,4 @@
-"""The shared memory between a trainer and its agent: a ring of steps, and four mailboxes.
+"""The shared memory between a trainer and its agent: a ring of steps, and five mailboxes.
 
 Each part has one writer, which never waits. Every record carries a checksum, so a reader
 detects a half-written one whatever order the CPU makes stores visible in (Arm reorders them),
@@ -7,25 +7,36 @@ and reads it again later. Steps carry totals, so a ring that wraps unread loses 
 
 from __future__ import annotations
 
+import fcntl
 import marshal
 import mmap
 import os
 import struct
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 from zlib import crc32
 
 from mfu_agent.channel import messages
-from mfu_agent.channel.messages import AgentState, RankSetup, RunFigures, StepTotals, TrainerStatus
+from mfu_agent.channel.messages import (
+    AgentPresence,
+    AgentState,
+    RankSetup,
+    RunFigures,
+    StepTotals,
+    TrainerStatus,
+)
+from mfu_agent.channel.process import CHANNEL_FD
 
 Message = TypeVar("Message")
 
+_FILE_NAME = "mfu_agent"
 _STEP = struct.Struct("=Q6d")  # The fields of StepTotals.
 RING_RECORD = struct.Struct(f"={_STEP.size}sI")  # A step, and its CRC-32.
 RING_SLOTS = 2048
 _RING_BYTES = RING_SLOTS * RING_RECORD.size
 _HEADER = struct.Struct("=QII")  # A message's version, length and CRC-32.
 _SLOT_BYTES = 32 * 1024
-_BYTES = _RING_BYTES + 4 * 2 * _SLOT_BYTES
+_BYTES = _RING_BYTES + 5 * 2 * _SLOT_BYTES
 
 
 class Mailbox(Generic[Message]):
@@ -44,7 +55,7 @@ class Mailbox(Generic[Message]):
             if version > self._version and length <= _SLOT_BYTES:
                 body = self._memory[offset + _HEADER.size : offset + _HEADER.size + length]
                 if length and crc32(body, version & 0xFFFFFFFF) == crc:
-                    self._version, self._message = version, _decode(marshal.loads(body))
+                    self._message, self._version = _decode(marshal.loads(body)), version
         return self._message
 
     def write(self, message: Message) -> None:
@@ -61,14 +72,18 @@ class Mailbox(Generic[Message]):
 class Channel:
     """A nameless file that both processes map. It disappears when both have ended."""
 
+    _owned_fd: int | None = None
+
     def __init__(self, fd: int | None = None) -> None:
         self.fd = _create_file() if fd is None else fd
+        self._owned_fd = self.fd if fd is None else None
         self.memory = mmap.mmap(self.fd, _BYTES)
         # The trainer writes the first two, and the agent the others.
         self.setup = Mailbox(self.memory, 0, RankSetup())
         self.status = Mailbox(self.memory, 1, TrainerStatus())
         self.agent_state = Mailbox(self.memory, 2, AgentState())
         self.figures = Mailbox(self.memory, 3, RunFigures())
+        self.presence = Mailbox(self.memory, 4, AgentPresence())
 
     def write_step(self, totals: StepTotals) -> None:
         body, offset = _STEP.pack(*totals), totals.steps % RING_SLOTS * RING_RECORD.size
@@ -90,9 +105,35 @@ class Channel:
                 stride //= 2
         return newest
 
-    def close(self) -> None:
-        self.memory.close()
-        os.close(self.fd)
+    def is_abandoned(self) -> bool:
+        """Whether the trainer's lock is gone. No fork inherits it, and exec or death frees it."""
+        try:
+            os.lockf(self.fd, os.F_TEST, 0)
+        except OSError:
+            return False
+        return True
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self._owned_fd is not None:
+            try:
+                close(self._owned_fd)
+            except OSError:
+                pass  # The user's code has closed all files.
+
+
+def holds_channel(pid: int) -> bool:
+    """Whether that process is a trainer or an agent, as far as /proc shows."""
+    try:
+        names = os.listdir(f"/proc/{pid}/fd")
+    except OSError:
+        return False
+    for name in names:
+        try:
+            if os.readlink(f"/proc/{pid}/fd/{name}").startswith(f"/memfd:{_FILE_NAME} "):
+                return True
+        except OSError:
+            pass  # It has been closed meanwhile.
+    return False
 
 
 def _encode(message: Any) -> tuple[Any, ...]:
@@ -108,17 +149,22 @@ def _decode(encoded: tuple[Any, ...]) -> Any:
 
 def _create_file() -> int:
     try:
-        fd = os.memfd_create("mfu_agent")
+        fd = os.memfd_create(_FILE_NAME)
     except (AttributeError, OSError):
         import tempfile
 
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
-    # Writing claims the pages now, when a shortage is an error. Later it would be a SIGBUS.
     try:
+        # Writing claims the pages now, when a shortage is an error. Later it would be a SIGBUS.
         if os.write(fd, bytes(_BYTES)) != _BYTES:
             raise OSError("no room for shared memory")
-    except OSError:
+        # A low number may stand for a standard stream that the user has closed.
+        moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, CHANNEL_FD + 1)
+    finally:
         os.close(fd)
-        raise
-    return fd
+    try:
+        os.lockf(moved, os.F_TLOCK, 0)
+    except OSError:
+        pass  # Without locks, the agent does not notice an exec.
+    return moved

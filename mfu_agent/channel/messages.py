@@ -24,6 +24,8 @@ class Placement(NamedTuple):
     rank: int = 0
     world_size: int = 1
     local_rank: int | None = None
+    # Where the ranks met, as "tcp://HOST:PORT" or "file://PATH", if MASTER_PORT does not say.
+    rendezvous: str = ""
 
 
 class CudaDevice(NamedTuple):
@@ -93,7 +95,8 @@ class RankSetup(NamedTuple):
 
 
 class Ending(NamedTuple):
-    kind: Literal["exited", "exception", "signalled"]
+    # A process that is "withdrawn" turned out not to be this rank, and has reported no step.
+    kind: Literal["exited", "exception", "signalled", "withdrawn"]
     detail: str
     time: float
 
@@ -109,6 +112,7 @@ class TrainerStatus(NamedTuple):
     internal_errors: int = 0
     timer_seconds_per_work: list[float] = []  # The straggler timer's newest samples.
     timer_samples: int = 0
+    finished_at: float | None = None  # The training loop has returned, and the process lives on.
     ending: Ending | None = None
 
 
@@ -135,6 +139,13 @@ class AgentState(NamedTuple):
     acknowledged_totals: bytes = b""
     logged_keys: list[str] = []
     ledger: SavedLedger | None = None
+
+
+class AgentPresence(NamedTuple):
+    """The newest agent's process. It need not be the trainer's child."""
+
+    pid: int = 0
+    has_withdrawn: bool = False  # It has left, because the trainer's children are the ranks.
 
 
 class RunFigures(NamedTuple):

@@ -74,7 +74,7 @@ class MegatronLoop(StepSource, Megatron):
     @guarded
     def start(self, *_: Any, **__: Any) -> None:
         """Starts the agent, so that a job that hangs or dies before its first step is seen."""
-        LIFECYCLE.ensure_started()
+        LIFECYCLE.start()
 
     @guarded
     def begin(self, model: Any) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from mfu_agent.integrations.megatron import LOOP, WRAPPERS, wrap_module
 from mfu_agent.trainer import options
+from mfu_agent.trainer.lifecycle import LIFECYCLE
 
 
 class _AttachingFinder:
@@ -63,4 +64,8 @@ def run_script(argv: Sequence[str]) -> None:
         sys.meta_path.insert(0, _AttachingFinder())
         for name in WRAPPERS.keys() & sys.modules.keys():
             wrap_module(sys.modules[name])
-    exec(code, vars(main))
+    try:
+        exec(code, vars(main))
+    except SystemExit as error:
+        LIFECYCLE.exit_watch.script_exit = error
+        raise

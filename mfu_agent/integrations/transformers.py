@@ -51,7 +51,6 @@ class TrainerSteps(StepSource):
         self._originals = {name: vars(self._trainer).get(name) for name in wrappers}
         for name, wrapper in wrappers.items():
             wrap(self._trainer, name, wrapper)
-        self.start_clock()
 
     def end_step(self) -> None:
         tokens, lengths, self._tokens, self._lengths = self._tokens, self._lengths, 0, []
@@ -69,6 +68,7 @@ class TrainerSteps(StepSource):
 
     @guarded
     def _see_batch(self, model: Any, inputs: Any, *_: Any, **__: Any) -> None:
+        self.attach()
         input_ids = inputs.get("input_ids") if hasattr(inputs, "get") else None
         shape: Any = getattr(input_ids, "shape", ())
         if len(shape) != 2:

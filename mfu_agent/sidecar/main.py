@@ -8,16 +8,20 @@ import os
 from mfu_agent.address import join_address, split_addresses
 from mfu_agent.agent.host.trainer_process import TrainerProcess
 from mfu_agent.channel.memory import Channel
+from mfu_agent.channel.messages import AgentPresence
 from mfu_agent.channel.process import CANNOT_RUN, CHANNEL_FD
 from mfu_agent.logs import log_to_stderr
+from mfu_agent.sidecar.watchdog import hand_over, start_watchdog
 
 log = logging.getLogger("mfu_agent")
 
 
 def main(trainer_pid: int) -> None:
     _close_inherited_files()
-    trainer = TrainerProcess(trainer_pid)
     channel = Channel(CHANNEL_FD)
+    trainer = TrainerProcess(trainer_pid, channel, on_dismissal=lambda: hand_over(channel))
+    start_watchdog(trainer, channel)
+    channel.presence.write(AgentPresence(os.getpid()))
     is_rank_zero = channel.setup.read().placement.rank == 0
     handler = log_to_stderr("mfu_agent: %(message)s", logging.INFO)
     logging.getLogger().addHandler(logging.NullHandler())  # Libraries keep out of the job's log.
@@ -59,7 +63,7 @@ def _run(channel: Channel, trainer: TrainerProcess, pid: int, handler: logging.H
     from mfu_agent.wire.credentials import ClientCredentials, read_client_credentials
 
     setup = channel.setup.read()
-    rank, world_size, _ = setup.placement
+    rank, world_size = setup.placement.rank, setup.placement.world_size
     job = find_job(os.environ, world_size, setup.script, setup.run, pid)
     credentials = read_client_credentials(os.environ)
     try:

@@ -41,6 +41,9 @@ class _Trainer:
     def is_stopped(self) -> bool:
         return False
 
+    def has_reporting_child(self) -> bool:
+        return False
+
 
 class SimulatedJob:
     """Each step takes as long as its slowest GPU needs."""

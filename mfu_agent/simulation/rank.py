@@ -25,7 +25,7 @@ class SimulatedRank:
     def __init__(
         self, run: str, attempt: str, setup: RankSetup, catalogue: Catalogue, now: float
     ) -> None:
-        self.number, world_size, _ = setup.placement
+        self.number, world_size = setup.placement.rank, setup.placement.world_size
         self.identity = pb.Identity(
             run=run,
             attempt=attempt,
@@ -76,7 +76,7 @@ class SimulatedRank:
             totals=self.ledger.totals,
             gpu=self.gpu,
             activity=describe_activity(self.status, self.ledger, self, now),
-            ending=describe_ending(self.status, self, now),
+            ending=describe_ending(self.status, self.ledger, self, now),
         )
 
     def wait(self, seconds: float) -> None:
@@ -87,3 +87,6 @@ class SimulatedRank:
 
     def is_stopped(self) -> bool:
         return self.stopped
+
+    def has_reporting_child(self) -> bool:
+        return False

@@ -22,7 +22,7 @@ def report_step(tokens: Any, dt: Any = None, *, seq_lens: Any = None, flops: Any
         flops: The step's model FLOPs, if you count them yourself. Same scope as `tokens`.
     """
     try:
-        recorder = LIFECYCLE.recorder or untraced(Lifecycle.ensure_started)(LIFECYCLE)
+        recorder = LIFECYCLE.recorder or untraced(Lifecycle.ensure_recorder)(LIFECYCLE)
         if recorder is not None and LIFECYCLE.source is None:
             untraced(StepRecorder.record)(recorder, tokens, dt, seq_lens, flops)
     except Exception as error:
@@ -47,7 +47,8 @@ def init(
 ) -> None:
     """Says what can't be found out, and starts the agent at once. Optional.
 
-    An argument beats its MFU_AGENT_* variable, and a later call adds to an earlier one.
+    An argument beats its MFU_AGENT_* variable, and a later call adds to an earlier one. A call
+    that names another `run` starts from fresh arguments.
 
     Args:
         model: A module (or list of chunks), a config, a dict, or the path of a config.json.
@@ -80,7 +81,7 @@ class phase:
     def __enter__(self) -> None:
         self._entered.append(None)
         try:
-            recorder = untraced(Lifecycle.ensure_started)(LIFECYCLE)
+            recorder = LIFECYCLE.recorder or untraced(Lifecycle.prepare_for_phase)(LIFECYCLE)
             if recorder and untraced(StepRecorder.enter_phase)(recorder, self._name):
                 self._entered[-1] = recorder
         except Exception as error:
@@ -110,6 +111,6 @@ def latest() -> dict[str, float]:
 def shutdown() -> None:
     """Delivers the last steps, waiting 2 s at most, and stops the agent. It also runs at exit.
 
-    Later steps are ignored, until `init` is called again.
+    Later steps are ignored, until `init` is called again or a new callback begins.
     """
-    LIFECYCLE.stop(at_exit=False)
+    LIFECYCLE.shut_down()

@@ -7,8 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from mfu_agent.text import printable
 from mfu_agent.trainer.inspection.placement import find_placement
+from mfu_agent.trainer.interruptions import pass_on_interruption
+from mfu_agent.trainer.job_log import log_warning
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,11 +25,9 @@ def warn_once(key: str, message: str) -> None:
         return
     _logged_keys.add(key)
     try:
-        import logging
-
-        logging.getLogger("mfu_agent").warning("mfu_agent: %s", printable(message))
-    except Exception:
-        pass  # The user's log handler is broken, which must not stop training.
+        log_warning(message)
+    except Exception as error:  # A full disk or a broken log handler must not stop training.
+        pass_on_interruption(error)
 
 
 def warn_on_rank_zero(key: str, message: str) -> None:
@@ -49,6 +48,7 @@ def untraced(function: Function) -> Function:
 def swallow(error: Exception, doing: str) -> None:
     """Handles a fault of our own. MFU_AGENT_DEBUG=1, which the test suite sets, raises it."""
     global internal_errors
+    pass_on_interruption(error)
     if os.environ.get("MFU_AGENT_DEBUG") == "1":
         raise error
     internal_errors += 1

@@ -6,57 +6,91 @@ import atexit
 import os
 import sys
 from _thread import RLock
+from time import monotonic
 from typing import Any
 
+from mfu_agent.channel.messages import Ending
+from mfu_agent.channel.process import EXIT_WAIT_SECONDS
 from mfu_agent.trainer import options
+from mfu_agent.trainer.frameworks import ray_train
 from mfu_agent.trainer.frameworks.framework import Framework
 from mfu_agent.trainer.guard import contained, warn_on_rank_zero, warn_once
+from mfu_agent.trainer.inspection import placement
 from mfu_agent.trainer.inspection.inspector import JobInspector
 from mfu_agent.trainer.inspection.modules import Chunks
-from mfu_agent.trainer.inspection.placement import awaits_rank, find_placement, placement_problem
+from mfu_agent.trainer.interruptions import pass_on_interruption
+from mfu_agent.trainer.recording import endings
+from mfu_agent.trainer.recording.agent_link import AgentLink, departing_links, reap_departed_agents
 from mfu_agent.trainer.recording.recorder import StepRecorder
 
 
 class Lifecycle:
+    """A step always starts the agent. Before one, only a process that looks like a rank does."""
+
     def __init__(self) -> None:
         self.recorder: StepRecorder | None = None
         self.source: Framework | None = None  # The integration that reports in the user's place.
+        self.exit_watch = endings.ExitWatch()
         self._arguments: dict[str, Any] = {}  # From earlier calls of `init`.
         self._is_off = False  # Disabled, failed, shut down or forked: a step starts no recorder.
-        self._is_forked = self._has_exit_hook = self._had_steps = False
+        self._had_steps = self._has_exit_hooks = False
+        self._inherited_group_id = id(None)  # Of the process group that a fork left here.
+        self._ended_link: AgentLink | None = None
+        self._exception_at_shutdown = ""  # The type of one that may yet end the process.
         self._last_figures: dict[str, float] = {}
         self._lock = RLock()  # A signal handler may call in while its own thread holds the lock.
+        os.register_at_fork(after_in_child=self._forget_parent)
 
     def configure(self, given: dict[str, Any]) -> None:
         """Takes the arguments of `init`. Raises ValueError for a wrong one, and nothing else."""
-        if self._is_forked or options.disabled():
+        if options.disabled():
             return
-        arguments = {**self._earlier_arguments(), **options.check_arguments(given)}
-        size, world_size = arguments.get("model_parallel_size", 1), find_placement().world_size
+        arguments, earlier = options.check_arguments(given), self._earlier_arguments()
+        # Arguments that belong to an earlier run are not carried into one with another name.
+        is_in_use = "run" in earlier or (self.recorder is not None and self.recorder.has_steps())
+        current_run = self.recorder.destination[0] if self.recorder else earlier.get("run")
+        if not is_in_use or arguments.get("run", current_run) == current_run:
+            arguments = {**earlier, **arguments}
+        size = arguments.get("model_parallel_size", 1)
+        world_size = placement.find_placement().world_size
         if world_size > 1 and world_size % size:
             raise ValueError(f"model_parallel_size={size} must divide the world size, {world_size}")
         inspector = _make_inspector(arguments)
         with contained("starting"), self._lock:
             if self.recorder and self.recorder.destination != inspector.options.destination:
-                self.stop(at_exit=False, wait=False)
-            if self.recorder is not None:
-                self.recorder.replace_inspector(inspector)
-            elif awaits_rank():
-                self._is_off = False  # The first step starts the agent.
+                has_steps = self.recorder.has_steps()
+                self._stop(Ending("exited" if has_steps else "withdrawn", "", monotonic()), False)
+            if self.recorder is None:
+                self._make_recorder(inspector)
             else:
-                self._start(inspector)
+                self.recorder.replace_inspector(inspector)
             self._arguments = arguments
             if (chunks := Chunks(arguments.get("model"))).get():
                 self._arguments["model"] = chunks  # The user must be able to free the model.
+            self.start()
 
-    def ensure_started(self) -> StepRecorder | None:
+    def start(self) -> None:
+        """Turns reporting on, even after `shutdown`, and starts the agent of a likely rank."""
+        self._is_off = False
+        recorder = self.ensure_recorder()
+        has_own_group = id(placement.process_group()) not in (id(None), self._inherited_group_id)
+        if recorder is not None and (has_own_group or not placement.is_child_process()):
+            recorder.start_agent()
+
+    def prepare_for_phase(self) -> StepRecorder | None:
+        """A process that is alone may be about to spawn the ranks, so its phase starts no agent."""
+        if not self._is_off and placement.find_placement().world_size > 1:
+            self.start()
+        return self.ensure_recorder()
+
+    def ensure_recorder(self) -> StepRecorder | None:
         """The recorder, or None while reporting is off."""
         if self.recorder is None and not self._is_off:
             with self._lock:
                 if self.recorder is None and not self._is_off:
                     try:
                         if not options.disabled():
-                            self._start(_make_inspector(self._earlier_arguments()))
+                            self._make_recorder(_make_inspector(self._earlier_arguments()))
                     finally:
                         self._is_off = self.recorder is None
         return self.recorder
@@ -66,21 +100,63 @@ class Lifecycle:
         if self.recorder is not None:
             self.recorder.set_source(source)
 
+    def finish_loop(self) -> None:
+        with contained("finishing the loop"):
+            if self.recorder is not None:
+                self.recorder.finish_loop()
+
     def has_reported(self) -> bool:
         return self._had_steps or (self.recorder is not None and self.recorder.has_steps())
 
     def latest_figures(self) -> dict[str, float]:
         return self.recorder.link.read_figures() if self.recorder else dict(self._last_figures)
 
-    def stop(self, at_exit: bool, wait: bool = True) -> None:
+    def shut_down(self) -> None:
+        """An exception that is on its way may yet be caught, so only the exit hook reports it."""
+        error = sys.exc_info()[1]
+        is_catchable = isinstance(error, Exception)
+        if self.recorder is not None:
+            self._stop(endings.describe_ending(None if is_catchable else error), wait=True)
+            self._exception_at_shutdown = type(error).__name__ if is_catchable else ""
+        self.source = None
+
+    def _at_exit(self) -> None:
+        with contained("shutting down"):
+            error, link = self.exit_watch.fatal_error(), self._ended_link
+            ending, name = endings.describe_ending(error), self._exception_at_shutdown
+            deadline, self._exception_at_shutdown = monotonic() + EXIT_WAIT_SECONDS, ""
+            was_fatal = name and endings.comes_from(error, name)
+            if self.recorder is not None:
+                self._stop(ending, wait=True)
+            elif link and link.ending and ending.kind == "exception" and was_fatal:
+                link.agent.wait(deadline)  # Another agent delivers the corrected ending.
+                link.end(link.ending._replace(kind="exception", detail=name[:100]))
+            for link in departing_links:
+                link.agent.wait(deadline)
+                link.agent.kill_if_frozen()
+            departing_links.clear()
+
+    def _at_hard_exit(self, error: SystemExit) -> None:
+        if self.recorder is not None:  # It takes no lock: another thread may be stuck with it.
+            self.recorder.link.ending = endings.describe_ending(error)
+            self.recorder.link.publish_status()
+
+    def _at_thread_end(self, error: BaseException | None) -> None:
+        if self.recorder is not None:
+            self._stop(endings.describe_ending(error), wait=True)
+            self._is_off = False  # The worker may be given another training function.
+
+    def _stop(self, ending: Ending, wait: bool) -> None:
         self._had_steps = self.has_reported()
         recorder, self.recorder = self.recorder, None
-        if recorder is not None:
-            self._is_off, self._arguments = True, {}
-            with contained("shutting down"):
-                recorder.close(at_exit, wait)
+        self._is_off, self._arguments = True, {}
+        with contained("shutting down"):
+            if recorder is not None:
+                self._ended_link = recorder.link
+                recorder.close(ending, wait)
+                recorder.link.agent.wait(ending.time + EXIT_WAIT_SECONDS * wait)
                 self._last_figures = recorder.link.read_figures()
-                recorder.link.channel.close()
+                reap_departed_agents()
 
     def _earlier_arguments(self) -> dict[str, Any]:
         arguments = dict(self._arguments)
@@ -88,24 +164,37 @@ class Lifecycle:
             arguments["model"] = chunks if len(chunks) > 1 else chunks[0]
         return arguments
 
-    def _start(self, inspector: JobInspector) -> None:
+    def _make_recorder(self, inspector: JobInspector) -> None:
         try:
-            self.recorder = StepRecorder(inspector, self.source)
+            self.recorder = StepRecorder(inspector, self.source, self._add_exit_hooks)
         except OSError as error:
+            pass_on_interruption(error)
             message = f"The agent could not be started ({error}). Training is not affected."
             return warn_once("agent", message)
-        self._last_figures = {}
-        if not self._has_exit_hook:
-            self._has_exit_hook = True
-            atexit.register(self.stop, at_exit=True)
-            os.register_at_fork(after_in_child=self._forget_parent)
-            workers = sys.modules.get("multiprocessing.util")
-            if workers and sys.modules["multiprocessing"].parent_process():
-                # A forked multiprocessing worker leaves through os._exit, past atexit.
-                workers.Finalize(None, self.stop, kwargs={"at_exit": True}, exitpriority=0)
+        self._last_figures, self._ended_link = {}, None
+
+    def _add_exit_hooks(self) -> None:
+        ray_train.call_when_training_returns(self._at_thread_end)
+        if self._has_exit_hooks:
+            return
+        self._has_exit_hooks = True
+        atexit.register(self._at_exit)
+        endings.call_before_hard_exit(self._at_hard_exit)
+        endings.call_after_each_cell(self.finish_loop)
+        workers = sys.modules.get("multiprocessing.util")
+        if workers and sys.modules["multiprocessing"].parent_process():
+            # A forked multiprocessing worker leaves through os._exit, past atexit.
+            workers.Finalize(None, self._at_exit, exitpriority=0)
+            self.exit_watch.follow_worker()
 
     def _forget_parent(self) -> None:
-        self.recorder, self._is_off, self._is_forked = None, True, True
+        """A fork of a rank that steps is a helper, until it calls `init` itself."""
+        self._is_off = self._is_off or self.has_reported()
+        self.recorder = self.source = self._ended_link = None
+        self._had_steps = self._has_exit_hooks = False
+        self._lock, self.exit_watch = RLock(), endings.ExitWatch()
+        self._inherited_group_id = id(placement.process_group())
+        departing_links.clear()
 
 
 def _make_inspector(arguments: dict[str, Any]) -> JobInspector:
@@ -123,7 +212,7 @@ def _make_inspector(arguments: dict[str, Any]) -> JobInspector:
         inspector = JobInspector(options.Options(**given), problems)
     for name, problem in problems.items():
         warn_on_rank_zero(f"variable {name}", problem)
-    if problem := placement_problem():
+    if problem := placement.placement_problem():
         warn_on_rank_zero("placement", problem)
     return inspector
 

@@ -15,9 +15,17 @@ class StepSource(Framework):
     with `mfu_agent.phase`. Its callbacks must be `guarded`, since these methods may raise.
     """
 
+    _was_attached = False
+
     def attach(self) -> bool:
-        """Comes before the first step. False if reporting is off, or another framework reports."""
-        if LIFECYCLE.ensure_started() is None:
+        """Is called as each step begins. False if reporting is off, or another framework reports.
+
+        A first step that comes without a `dt` is timed from the first call.
+        """
+        if not self._was_attached:  # A new source reports again after `shutdown`.
+            self._was_attached = True
+            LIFECYCLE.start()
+        if LIFECYCLE.recorder is None:
             return False
         # A source of the same type was left behind by a loop that raised.
         if LIFECYCLE.source is not self and isinstance(LIFECYCLE.source, type(self) | None):
@@ -25,18 +33,15 @@ class StepSource(Framework):
         return LIFECYCLE.source is self
 
     def detach(self) -> None:
+        """Says that training has finished, though the process may live on."""
         if LIFECYCLE.source is self:
             LIFECYCLE.set_source(None)
+            LIFECYCLE.finish_loop()
 
     def job_changed(self) -> None:
         """Has the job inspected again before the next step is counted."""
         if LIFECYCLE.source is self and LIFECYCLE.recorder:
             LIFECYCLE.recorder.inspect_soon()
-
-    def start_clock(self) -> None:
-        """The next step that comes without a `dt` is timed from now."""
-        if LIFECYCLE.source is self and LIFECYCLE.recorder:
-            LIFECYCLE.recorder.start_clock()
 
     def report(
         self, tokens: Any, dt: Any, seq_lens: Any = None, squared_lengths: float | None = None

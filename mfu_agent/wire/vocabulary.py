@@ -46,8 +46,6 @@ MAX_REPORT_BYTES = 64 * 1024
 MAX_WORLD_SIZE = 1 << 20
 MAX_NAME_LENGTH = 256
 MAX_REASON_LENGTH = 1000
-MAX_PHASES = 32
-MAX_LABELS = 8
 
 
 def reason_names(mask: int) -> list[str]:

@@ -27,19 +27,23 @@ class OnGpu(torch.Tensor):
 
 
 def test_on_a_gpu_the_copy_starts_with_the_batch_and_is_never_waited_for(monkeypatch):
-    gpu = types.SimpleNamespace(recorded=0, done=False)
+    gpu = types.SimpleNamespace(recorded=0, done=False, capturing=False)
 
     class Event:  # It has no `synchronize` to call.
         def record(self, stream):
             gpu.recorded += 1
 
         def query(self):
+            assert not gpu.capturing
             return gpu.done
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: "stream")
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: gpu.capturing)
     batch = documents.Documents(torch.tensor([[0, 1, 2, 0]]).as_subclass(OnGpu))
     assert gpu.recorded == 1
     assert batch.lengths().tolist() == [[3, 1, 0, 0]]
-    gpu.done = True
+    gpu.done = gpu.capturing = True
+    assert batch.lengths().tolist() == [[3, 1, 0, 0]]
+    gpu.capturing = False
     assert batch.lengths().tolist() == [3, 1]

@@ -62,11 +62,18 @@ class Trainer:
         return wait_for(self._agents, what="an agent")[0]
 
     def _agents(self):
-        try:
-            children = psutil.Process(self.process.pid).children()
-            return [c for c in children if is_running(c) and "sidecar" in " ".join(c.cmdline())]
-        except psutil.Error:
-            return []
+        return agents_of(self.process.pid)
+
+
+def agents_of(pid):
+    """The agents that watch that trainer, whether or not they are still its children."""
+    return [
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if "mfu_agent.sidecar" in " ".join(words := process.info["cmdline"] or ())
+        and str(pid) in words
+        and is_running(process)
+    ]
 
 
 def start_job(processes, world_size, env, ranks=None):

@@ -1,6 +1,7 @@
 """How real processes end or hang is told apart, and the right rank is named."""
 
 import signal
+import sys
 
 import psutil
 import pytest
@@ -83,6 +84,105 @@ def test_shutdown_in_a_finally_block_sees_the_crash(processes, aggregator):
     [trainer] = stepping_job(processes, aggregator, 1)
     trainer.tell("try: raise MemoryError\nfinally: mfu_agent.shutdown()")
     assert "MemoryError" in aggregator.wait_for_finding("rank_lost")["message"]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "try: raise KeyError\nexcept KeyError: mfu_agent.shutdown()",
+        "try:\n try: raise KeyError\n finally: mfu_agent.shutdown()\nexcept KeyError: pass",
+        "os._exit(0)",
+    ],
+    ids=["early stop", "pruned trial", "os._exit"],
+)
+def test_a_good_ending_is_no_failure(processes, aggregator, ending):
+    ranks = stepping_job(processes, aggregator)
+    tell_all(ranks, ending)
+    assert [rank.finish() for rank in ranks] == [[], []]
+    aggregator.wait_for_run(lambda run: run["ranks"]["ended"] == 2, state="finished", findings=[])
+
+
+def test_a_wrapped_os_exit_still_pickles_and_keeps_its_status(processes, aggregator):
+    [trainer] = stepping_job(processes, aggregator, 1)
+    trainer.tell("import pickle; pickle.loads(pickle.dumps(os._exit))(7)")
+    trainer.finish(7)
+    assert "SystemExit(7)" in aggregator.wait_for_finding("rank_lost")["message"]
+
+
+@pytest.mark.parametrize(
+    ("number", "ending", "state"),
+    [
+        (signal.SIGUSR1, "pass", "finished"),
+        (signal.SIGINT, "raise MemoryError", "failed"),
+        (signal.SIGINT, "os.kill(os.getpid(), 9)", "failed"),
+        (signal.SIGTERM, "os.kill(os.getpid(), 9)", "terminated"),  # The grace period ran out.
+    ],
+)
+def test_a_signal_that_the_loop_outlives_does_not_explain_its_ending(
+    processes, aggregator, number, ending, state
+):
+    [trainer] = stepping_job(processes, aggregator, 1)
+    trainer.do(f"import signal; signal.signal({int(number)}, lambda *_: None)")
+    trainer.process.signal_group(number)
+    trainer.tell(f"steps(60); {ending}")
+    trainer.process.stdin.close()
+    aggregator.wait_for_run(state=state, steps=63)
+
+
+def test_a_script_that_exits_with_a_status_under_run_has_failed(processes, aggregator, tmp_path):
+    (tmp_path / "train.py").write_text("import mfu_agent; mfu_agent.report_step(1, 0.01); exit(3)")
+    processes.start(sys.executable, "-m", "mfu_agent", "run", "train.py", env=aggregator.env)
+    assert "SystemExit(3)" in aggregator.wait_for_finding("rank_lost")["message"]
+
+
+_SOURCE = """
+from mfu_agent.trainer.step_source import StepSource
+class Loop(StepSource):
+    reported_scope = "replica"
+
+def train(between=lambda: None):
+    loop = Loop()
+    for _ in range(2):
+        assert loop.attach()
+        time.sleep(0.05)
+        loop.report(1000, None)
+        between()
+    loop.detach()
+"""
+
+
+def test_a_loop_that_returns_has_finished_until_it_resumes_or_crashes(processes, aggregator):
+    trainer = Trainer(processes, {**aggregator.env, **MEASURABLE})
+    trainer.do(f"{_SOURCE}\ntrain()")
+    aggregator.wait_for_run(state="finished", steps=2)
+    trainer.do("steps(1)")
+    aggregator.wait_for_run(state="running", steps=3, attempts=1)
+    trainer.do("train()")
+    aggregator.wait_for_run(state="finished", steps=5, attempts=1)
+    trainer.tell("raise OSError")
+    aggregator.wait_for_run(state="failed")
+
+
+def test_an_integration_reports_after_shutdown_and_across_a_new_run(processes, aggregator):
+    trainer = Trainer(processes, {**aggregator.env, **MEASURABLE, "MFU_AGENT_RUN": "first"})
+    trainer.do(f"{_SOURCE}\nsteps(1); mfu_agent.shutdown()")
+    trainer.do("train(lambda: mfu_agent.init(run='second'))")
+    trainer.finish()
+    aggregator.wait_for_run(name="first", state="finished", steps=2)
+    aggregator.wait_for_run(name="second", state="finished", steps=1)
+
+
+def test_a_notebook_cell_that_ends_or_is_interrupted_is_no_stall(processes, aggregator):
+    trainer = Trainer(processes, {**aggregator.env, **MEASURABLE, "IPYTHONDIR": processes.folder})
+    trainer.do(
+        "from IPython.core.interactiveshell import InteractiveShell\n"
+        "shell = InteractiveShell.instance(user_ns={'steps': steps})\n"
+        "shell.run_cell('steps(2); raise KeyboardInterrupt')"
+    )
+    aggregator.wait_for_run(state="finished", steps=2)
+    trainer.process.kill()  # As a restart of the kernel does.
+    trainer.finish(-signal.SIGKILL)
+    aggregator.wait_for_run(state="finished", findings=[])
 
 
 def test_a_hang_up_under_nohup_is_no_ending(processes, aggregator):

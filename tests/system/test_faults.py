@@ -159,7 +159,7 @@ def test_a_killed_agent_is_started_again_and_loses_nothing(trainer, aggregator):
 
 
 def test_an_agent_killed_while_its_trainer_exits_is_replaced_to_deliver(trainer, aggregator):
-    trainer.do("mfu_agent.trainer.recording.recorder.EXIT_WAIT_SECONDS = 60; steps(2)")
+    trainer.do("mfu_agent.trainer.lifecycle.EXIT_WAIT_SECONDS = 60; steps(2)")
     aggregator.wait_for_run(steps=2)
     agent = trainer.agent()
     agent.suspend()
@@ -199,12 +199,14 @@ def test_a_frozen_agent_loses_nothing_when_the_ring_wraps(trainer, aggregator):
     [
         ("sys.executable = '/no/python'", "could not be started"),
         (
-            "open('grpc.py', 'w').write('raise ImportError(\"broken grpc\")')\n"
-            "os.environ['PYTHONPATH'] = os.getcwd()",
+            "os.mkdir('lib'); sys.path.insert(0, os.path.abspath('lib'))\n"
+            "open('lib/grpc.py', 'w').write('raise ImportError(\"broken grpc\")')",
             "broken grpc",
         ),
+        ("sys.frozen = True", "frozen program"),
         (
-            "import logging, resource; resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))",
+            "import logging, resource, select, signal\n"
+            "resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))",
             "Too many open files",
         ),
     ],
@@ -216,13 +218,13 @@ def test_an_agent_that_cannot_start_costs_one_line(trainer, sabotage, cause):
     assert len(trainer.finish()) == 1
 
 
-def test_a_forked_child_reports_nothing_and_ends_nothing(trainer, aggregator):
+def test_a_forked_helper_reports_nothing_and_ends_nothing(trainer, aggregator):
     trainer.do(
         "steps(2)\n"
         "with mfu_agent.phase('save'):\n"
         "    child = os.fork()\n"
         "if not child:\n"
-        "    mfu_agent.init(run='child'); steps(5); mfu_agent.shutdown(); sys.exit(0)\n"
+        "    steps(5); mfu_agent.shutdown(); sys.exit(0)\n"
         "assert os.waitpid(child, 0)[1] == 0\n"
         "steps(1)"
     )
@@ -266,8 +268,10 @@ time.time = lambda: real() + (-1) ** next(calls) * 86_400 * float(os.environ["SK
 
 
 def test_hosts_whose_clocks_disagree_and_jump_change_nothing(processes, aggregator, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(_JUMPING_CLOCK)
-    env = {**aggregator.env, **MEASURABLE, "PYTHONPATH": tmp_path, "MASTER_PORT": free_port()}
+    site = tmp_path / "site"
+    site.mkdir()
+    (site / "sitecustomize.py").write_text(_JUMPING_CLOCK)
+    env = {**aggregator.env, **MEASURABLE, "PYTHONPATH": site, "MASTER_PORT": free_port()}
     ranks = [start_job(processes, 2, {**env, "SKEW_DAYS": 400 * n + 3}, [n])[0] for n in (0, 1)]
     began = time.time()
     tell_all(ranks, "assert abs(time.time() - time.time()) > 86_400; steps(10)")

@@ -112,6 +112,30 @@ print(torch._dynamo.utils.counters["frames"]["total"])
 """
 
 
+def test_nested_cuda_lengths_never_sync_and_no_event_is_polled_during_capture(trainer, aggregator):
+    trainer.do(_SLOW_GPU)
+    trainer.do(
+        "import collections\n"
+        "three = torch.tensor(3).as_subclass(OnGpu)\n"
+        "for lengths in ([[three, 2], (three,)], collections.deque([[three], three, 2])):\n"
+        "    mfu_agent.report_step(8, 0.01, seq_lens=lengths)\n"
+        "torch.cuda.is_current_stream_capturing = lambda: True\n"
+        "Event.query = lambda self: sys.exit('polled')\n"
+        "mfu_agent.report_step(100, 0.01)\n"
+        "with mfu_agent.phase('capture'): pass\n"
+        "torch.cuda.is_current_stream_capturing, Event.query = lambda: False, lambda self: True"
+    )
+    assert trainer.finish() == []
+    aggregator.wait_for_run(state="finished", steps=3, tokens=116)
+
+
+def test_a_model_parallel_size_that_the_world_cannot_hold_gives_a_reason(trainer, aggregator):
+    trainer.do("mfu_agent.init(model_parallel_size=8); steps(2)")
+    [line] = trainer.finish()
+    run = aggregator.wait_for_run(state="finished", steps=2, mfu=None, model_flops=None)
+    assert "does not divide the world size, 1" in run["reason"] and run["reason"] in line
+
+
 def test_torch_compile_does_not_trace_into_the_reporter(trainer, aggregator):
     trainer.do(_COMPILED)
     [frames] = trainer.finish()

@@ -8,9 +8,7 @@ from mfu_agent.channel.messages import Layout, RankSetup, StepTotals, TrainerSta
 
 @pytest.fixture
 def channel():
-    made = Channel()
-    yield made
-    made.close()
+    return Channel()
 
 
 def totals(step):

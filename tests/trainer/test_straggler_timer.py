@@ -72,6 +72,13 @@ def test_other_hooks_where_gathers_happen_are_left_out(model, monkeypatch):
     assert inspector.take_timing() == (1, 8)
 
 
+@pytest.mark.parametrize("register", ["register_forward_pre_hook", "register_forward_hook"])
+def test_hooks_that_are_removed_in_the_middle_of_a_forward_pass_raise_nothing(model, register):
+    inspector = start(model)
+    getattr(model[1], register)(lambda *_: inspector.close(), prepend=True)  # As a thread might.
+    assert model(rows(2)).shape == (2, 4)
+
+
 def test_copies_and_pickles_hold_no_trace_of_it(model):
     inspector = start(model)
     assert hooks(model) == 2
@@ -124,6 +131,7 @@ def test_on_a_gpu_events_are_polled_and_never_waited_for(model, monkeypatch):
             self.at = next(gpu.milliseconds)
 
         def query(self):
+            assert not gpu.capturing
             return gpu.done
 
         def elapsed_time(self, end):
@@ -140,5 +148,7 @@ def test_on_a_gpu_events_are_polled_and_never_waited_for(model, monkeypatch):
     gpu.capturing = False
     model(rows(2).as_subclass(OnGpu))
     assert inspector.take_timing() is None
-    gpu.done = True
+    gpu.done = gpu.capturing = True
+    assert inspector.take_timing() is None
+    gpu.capturing = False
     assert inspector.take_timing() == (0.0025, 2 * 8)

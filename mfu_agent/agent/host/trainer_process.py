@@ -7,14 +7,20 @@ import os
 import select
 import signal
 import struct
+import threading
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from mfu_agent.channel.process import GROUP_SIGNALS, WAKE_SIGNAL
+from mfu_agent.channel.memory import Channel, holds_channel
+from mfu_agent.channel.process import GROUP_SIGNALS, WAKE_SIGNAL, is_running, read_process_fields
 
-_WARNINGS = ("SIGUSR1", "SIGUSR2")
 _SIGNAL_MEMORY_SECONDS = 1800.0  # A trainer that lives this long after a signal has ignored it.
+_SAME_ENDING_SECONDS = 60.0  # Signals that come this close together belong to one ending.
+_OWN_SIGNAL_SECONDS = 0.25  # For a trainer that signals its whole group to die of that.
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # linux/pidfd.h, from Linux 6.15
+_START_TIME, _MEMORY_SIZE, _EXIT_CODE = 19, 20, 49  # Places in `read_process_fields`.
 
 
 class Death(NamedTuple):
@@ -40,43 +46,35 @@ class Trainer(Protocol):
 
     def is_stopped(self) -> bool: ...
 
+    def has_reporting_child(self) -> bool:
+        """Whether a child of the trainer has an agent of its own."""
+
 
 class TrainerProcess:
-    """The agent's parent. It is watched by pid, since forked workers would keep a pipe open."""
+    """It is watched by its pid, since forked workers would keep a pipe open."""
 
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
+    def __init__(self, pid: int, channel: Channel, on_dismissal: Callable[[], None]) -> None:
+        """`on_dismissal` is called when the trainer terminates the agent, and lives on itself."""
+        self._pid, self._channel, self._on_dismissal = pid, channel, on_dismissal
         self.started = time.monotonic() - self._age_seconds()
         self.died: Death | None = None
+        self.gone = threading.Event()
         self._signal: ReceivedSignal | None = None
-        self._wakeup, writer = os.pipe()
-        os.set_blocking(writer, False)
-        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        signal.signal(WAKE_SIGNAL, lambda *_: None)
-        for number in GROUP_SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN:  # As the trainer's is, under nohup.
-                signal.signal(number, self._record)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)
+        self._news = threading.Event()
         try:
             self._pidfd: int | None = os.pidfd_open(pid)
         except (AttributeError, OSError):
             self._pidfd = None
-        self.wait(0)
+        # A signal that the agent inherits as ignored, as under nohup, ends no trainer either.
+        heeded = {n for n in GROUP_SIGNALS if signal.getsignal(n) != signal.SIG_IGN}
+        self._signals = {*heeded, WAKE_SIGNAL}
+        signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)  # All later threads inherit this.
+        for watch in (self._take_signals, self._await_death):
+            threading.Thread(target=watch, name=watch.__name__, daemon=True).start()
 
     def wait(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self.died is None:
-            left = max(deadline - time.monotonic(), 0.0)
-            if self._pidfd is None:
-                ready = select.select([self._wakeup], [], [], min(left, 0.1))[0]
-            else:
-                ready = select.select([self._wakeup, self._pidfd], [], [], left)[0]
-            if self._wakeup in ready:
-                os.read(self._wakeup, 4096)
-            if self._pidfd in ready or os.getppid() != self._pid:
-                self.died = Death(time.monotonic(), self._exit_code())
-            if ready or time.monotonic() >= deadline:
-                return
+        if self._news.wait(0 if self.died else seconds):
+            self._news.clear()
 
     def signalled(self) -> ReceivedSignal | None:
         if self._signal is None or time.monotonic() - self._signal.time > _SIGNAL_MEMORY_SECONDS:
@@ -84,33 +82,69 @@ class TrainerProcess:
         return self._signal
 
     def is_stopped(self) -> bool:
-        return self._stat()[:1] == ["T"]
+        return read_process_fields(self._pid)[:1] == ["T"]
 
-    def _record(self, number: int, _frame: object) -> None:
-        # The first signal dates the ending, unless it was only a scheduler's early warning.
-        if self._signal is None or self.signalled() is None or self._signal.name in _WARNINGS:
-            self._signal = ReceivedSignal(time.monotonic(), signal.Signals(number).name)
+    def has_reporting_child(self) -> bool:
+        workers = [pid for pid in _children(self._pid) if holds_channel(pid) and not _is_agent(pid)]
+        return any(_is_agent(pid) for worker in workers for pid in _children(worker))
 
-    def _stat(self) -> list[str]:
-        """/proc/PID/stat from its third field on."""
-        try:
-            with open(f"/proc/{self._pid}/stat", errors="replace") as file:
-                return file.read().rpartition(")")[2].split()
-        except OSError:
-            return []
+    def _take_signals(self) -> None:
+        while True:
+            number, sender = _next_signal(self._signals)
+            received = ReceivedSignal(time.monotonic(), signal.Signals(number).name)
+            if sender == self._pid and number == signal.SIGTERM:
+                # The trainer is cleaning up its children, unless it ends its whole group.
+                earlier, self._signal = self._signal, self.signalled() or received
+                if (
+                    not self.gone.wait(_OWN_SIGNAL_SECONDS)
+                    and not self._channel.status.read().ending
+                ):
+                    self._on_dismissal()
+                if not self.died or self._channel.status.read().ending:
+                    self._signal = earlier
+            elif number != WAKE_SIGNAL and not self._is_ending_already(received):
+                self._signal = received
+            self._news.set()
+
+    def _is_ending_already(self, received: ReceivedSignal) -> bool:
+        """The first signal dates an ending. A scheduler's early warning does not."""
+        first = self._signal
+        if first is None or first.name.startswith("SIGUSR"):
+            return False
+        return first.name == received.name and received.time - first.time < _SAME_ENDING_SECONDS
+
+    def _await_death(self) -> None:
+        while self.died is None:
+            if self._pidfd is None:
+                has_died = not is_running(self._pid)
+                time.sleep(0 if has_died else 0.1)
+            else:
+                has_died = bool(select.select([self._pidfd], [], [], 1.0)[0])
+            if has_died:
+                self.died = Death(time.monotonic(), self._exit_code())
+            elif self._has_become_another_program():
+                self.died = Death(time.monotonic(), 0)
+        self.gone.set()
+        self._news.set()
+
+    def _has_become_another_program(self) -> bool:
+        """As by `os.execv`. A dying process frees the channel too, but first its memory."""
+        if not self._channel.is_abandoned():
+            return False
+        return read_process_fields(self._pid)[_MEMORY_SIZE : _MEMORY_SIZE + 1] not in ([], ["0"])
 
     def _age_seconds(self) -> float:
-        stat = self._stat()
-        if not stat:
+        fields = read_process_fields(self._pid)
+        if not fields:
             return 5.0  # Without /proc: enough to believe the first steps.
-        started = int(stat[19]) / os.sysconf("SC_CLK_TCK")
+        started = int(fields[_START_TIME]) / os.sysconf("SC_CLK_TCK")
         return max(time.clock_gettime(time.CLOCK_BOOTTIME) - started, 0.0)
 
     def _exit_code(self) -> int | None:
         """The kernel shows it while the process is a zombie, and newer ones after that too."""
-        stat = self._stat()
-        if stat[:1] == ["Z"] and len(stat) > 49 and int(stat[49]):
-            return os.waitstatus_to_exitcode(int(stat[49]))
+        fields = read_process_fields(self._pid)
+        if fields[:1] == ["Z"] and len(fields) > _EXIT_CODE and int(fields[_EXIT_CODE]):
+            return os.waitstatus_to_exitcode(int(fields[_EXIT_CODE]))
         for _ in range(20 if self._pidfd is not None else 0):
             info = bytearray(struct.pack("=Q56x", _PIDFD_INFO_EXIT))
             try:
@@ -122,3 +156,26 @@ class TrainerProcess:
                 return os.waitstatus_to_exitcode(status)
             time.sleep(0.01)
         return None
+
+
+def _next_signal(numbers: set[int]) -> tuple[int, int | None]:
+    """Waits for one of these blocked signals. Returns it, and its sender where that is known."""
+    if not hasattr(signal, "sigwaitinfo"):
+        return signal.sigwait(numbers), None
+    info = signal.sigwaitinfo(numbers)
+    return info.si_signo, info.si_pid
+
+
+def _children(pid: int) -> list[int]:
+    try:
+        lists = Path(f"/proc/{pid}/task").glob("*/children")
+        return [int(child) for file in lists for child in file.read_text().split()]
+    except OSError:
+        return []
+
+
+def _is_agent(pid: int) -> bool:
+    try:
+        return b"mfu_agent.sidecar" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return False

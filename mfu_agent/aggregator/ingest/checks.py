@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from operator import attrgetter, lt
 
+from mfu_agent.limits import MAX_LABELS, MAX_PHASES
 from mfu_agent.wire import pb
 from mfu_agent.wire import vocabulary as limits
 
@@ -67,8 +68,8 @@ def check_profile(profile: pb.Profile) -> None:
     _check_names([*_profile_names(profile), *profile.labels.values()])
     if len(profile.unavailable_reason) > limits.MAX_REASON_LENGTH:
         raise RefusedError("invalid", f"a reason is over {limits.MAX_REASON_LENGTH} characters")
-    if len(profile.labels) > limits.MAX_LABELS:
-        raise RefusedError("limit", f"a run may have {limits.MAX_LABELS} labels")
+    if len(profile.labels) > MAX_LABELS:
+        raise RefusedError("limit", f"a run may have {MAX_LABELS} labels")
     if not all(_LABEL_NAME.fullmatch(name) for name in profile.labels):
         raise RefusedError("invalid", "a label's name must be letters, digits and underscores")
     for name in set(profile.layout) - set(_LAYOUT_KEYS):
@@ -98,8 +99,8 @@ def check_lists(totals: pb.Totals, before: pb.Totals) -> None:
     if len(totals.step_counts) > _LONGEST_LIST:
         raise RefusedError("invalid", f"a list of totals is over {_LONGEST_LIST} long")
     if phases or before.phase_seconds:
-        if len(phases) > limits.MAX_PHASES:
-            raise RefusedError("limit", f"a rank may name {limits.MAX_PHASES} phases")
+        if len(phases) > MAX_PHASES:
+            raise RefusedError("limit", f"a rank may name {MAX_PHASES} phases")
         seconds = dict(phases)
         _check_names(list(seconds))
         grown = [seconds.get(name, 0.0) - old for name, old in before.phase_seconds.items()]

@@ -28,9 +28,9 @@ class HiddenHooks:
     """
 
     def __init__(self, module: Any, before: Listener, after: Listener | None = None) -> None:
-        self._handles = [module.register_forward_pre_hook(_hook(before), with_kwargs=True)]
+        self._handles = [module.register_forward_pre_hook(_hook(before, 3), with_kwargs=True)]
         if after is not None:
-            hook = _hook(after)
+            hook = _hook(after, 4)
             self._handles.append(module.register_forward_hook(hook, prepend=True, with_kwargs=True))
         self._tables = [weakref.ref(getattr(module, name)) for name in _TABLES]
         for name in _TABLES:
@@ -49,15 +49,17 @@ class HiddenHooks:
                         del vars(table)[name]
 
 
-def _hook(listener: Listener) -> Callable[..., None]:
+def _hook(listener: Listener, argument_count: int) -> Callable[..., None]:
     torch = sys.modules["torch"]
     is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
-    def hook(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *output: Any) -> None:
+    def hook(*arguments: Any) -> None:
         if is_compiling():  # First, so that a model compiled just now gets no graph break.
             return
+        if len(arguments) != argument_count:
+            return  # torch leaves out `kwargs` while another thread adds or removes the hook.
         try:
-            listener(module, args, kwargs)
+            listener(*arguments[:3])
         except Exception as error:
             swallow(error, "running a module hook")
 
@@ -75,7 +77,7 @@ def _hide(table: Any, keys: set[int]) -> None:
     reference = weakref.ref(table)
 
     def theirs() -> dict[int, Any]:
-        return {key: hook for key, hook in (reference() or {}).items() if key not in ours}
+        return {key: hook for key, hook in list((reference() or {}).items()) if key not in ours}
 
     table.__reduce_ex__ = lambda protocol: (OrderedDict, (), None, None, iter(theirs().items()))
     table.values = lambda: theirs().values()

@@ -149,8 +149,8 @@ class JobInspector:
                 self._scope = framework.token_scope(tokens, self._flops.seq_len)
             self.is_unsettled = self._scope is None and tokens is not None
             scope = self._scope or TokenScope("replica")
-        if scope.name == "replica" and world_size > 1:
-            if self._layout is None and not self.options.model_parallel_size:
+        if scope.name == "replica":
+            if world_size > 1 and self._layout is None and not self.options.model_parallel_size:
                 remedy = "set MFU_AGENT_MODEL_PARALLEL_SIZE to TP x PP x CP"
                 message = f"The parallel layout of {framework.name} can't be read: {remedy}."
                 return TokenScope(None, message)

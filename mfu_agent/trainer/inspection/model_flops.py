@@ -8,6 +8,7 @@ from mfu_agent.trainer.frameworks.framework import Framework
 from mfu_agent.trainer.guard import contained
 from mfu_agent.trainer.inspection.flops_rule import FlopsRule
 from mfu_agent.trainer.inspection.modules import Chunks
+from mfu_agent.trainer.interruptions import pass_on_interruption
 from mfu_agent.trainer.options import Options
 
 if TYPE_CHECKING:
@@ -101,6 +102,7 @@ class ModelFlops:
             except flops.UnsupportedModelError as error:
                 self._reason = str(error)
             except ValueError as error:
+                pass_on_interruption(error)
                 self._reason = f"The model can't be read ({error}): set MFU_AGENT_FLOPS_PER_TOKEN."
                 return error
         if reading.problem:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
+from mfu_agent.address import join_address
+from mfu_agent.channel.memory import holds_channel
 from mfu_agent.channel.messages import CudaDevice, Placement
 
 # Rank, world size and local rank. The innermost launcher comes first: srun can start torchrun.
@@ -34,16 +36,44 @@ def find_placement() -> Placement:
         distributed = sys.modules.get("torch.distributed")
         if distributed and getattr(distributed, "is_initialized", bool)():
             rank, size = int(distributed.get_rank()), int(distributed.get_world_size())
-            return Placement(rank, size, found.local_rank)
-    return found
+            return Placement(rank, size, found.local_rank, _find_rendezvous())
+    return found._replace(rendezvous=_find_rendezvous())
 
 
-def awaits_rank() -> bool:
-    """Whether this is a worker, as of mp.spawn, that has yet to join its process group."""
-    workers, distributed = sys.modules.get("multiprocessing"), sys.modules.get("torch.distributed")
-    if not (workers and distributed and workers.parent_process()) or "RANK" in os.environ:
-        return False
-    return not getattr(distributed, "is_initialized", bool)()
+def process_group() -> object | None:
+    """torch.distributed's default group, if this process has joined one or inherited one."""
+    distributed = sys.modules.get("torch.distributed")
+    is_initialized = distributed and getattr(distributed, "is_initialized", bool)()
+    return distributed.group.WORLD if distributed and is_initialized else None
+
+
+def is_child_process() -> bool:
+    """Whether multiprocessing, or a process that reports, started this one.
+
+    Such a child may be a rank. It may also be a loader or a save with its parent's variables.
+    """
+    workers = sys.modules.get("multiprocessing")
+    # While a spawned worker imports the main script, it has no parent process yet.
+    if workers and (workers.parent_process() or hasattr(workers.current_process(), "_inheriting")):
+        return True
+    return holds_channel(os.getppid())
+
+
+def _find_rendezvous() -> str:
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    if c10d is None or process_group() is None:
+        return ""
+    found = str(getattr(c10d, "_default_pg_init_method", None) or "").partition("?")[0]
+    if not found:  # The user made the store.
+        store = c10d._get_default_store()
+        while hasattr(store, "underlying_store"):
+            store = store.underlying_store
+        if hasattr(store, "host") and hasattr(store, "port"):
+            found = f"tcp://{join_address(store.host, store.port)}"
+        elif hasattr(store, "path"):
+            found = f"file://{store.path}"
+    is_from_variables = found.endswith(f":{os.environ.get('MASTER_PORT')}") or found == "env://"
+    return "" if is_from_variables else found[:1000]
 
 
 def placement_problem() -> str:

@@ -7,6 +7,7 @@ from itertools import pairwise
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from mfu_agent.trainer.cuda_events import has_passed, is_capturing
 from mfu_agent.trainer.frameworks.framework import Framework, NotVisibleError, TimedModule
 from mfu_agent.trainer.guard import warn_on_rank_zero
 from mfu_agent.trainer.inspection.hooks import HiddenHooks
@@ -45,7 +46,7 @@ class _Call:
         self._end = self._now()
 
     def is_done(self) -> bool:
-        return self._stream is None or bool(self._end.query())
+        return self._stream is None or has_passed(self._end)
 
     def read(self) -> Timing:
         work = self._work
@@ -106,7 +107,7 @@ class StragglerTimer:
         first = next(iter((*args, *kwargs.values())), None)
         if not module.training or not isinstance(first, torch.Tensor):
             return
-        if first.is_cuda and torch.cuda.is_current_stream_capturing():
+        if first.is_cuda and is_capturing():
             return
         packing = kwargs.get("packed_seq_params")
         offsets = getattr(packing, "cu_seqlens_q", None)

@@ -9,8 +9,10 @@ import time
 from mfu_agent.channel.memory import Channel
 from mfu_agent.channel.messages import CudaDevice, Ending, RankSetup, TrainerStatus, Workload
 from mfu_agent.trainer import guard
+from mfu_agent.trainer.frameworks import ray_train
 from mfu_agent.trainer.inspection.inspector import JobInspector
 from mfu_agent.trainer.inspection.placement import find_cuda_device, find_placement
+from mfu_agent.trainer.interruptions import pass_on_interruption
 from mfu_agent.trainer.recording.agent_process import AgentProcess
 from mfu_agent.trainer.recording.phases import PhaseClock
 
@@ -18,19 +20,26 @@ _KEPT_TIMINGS = 3  # The agent reports their median.
 
 
 class AgentLink:
+    """It begins with no agent, which `agent.keep_alive` starts."""
+
     def __init__(self, inspector: JobInspector, workload: Workload) -> None:
         self.placement = find_placement()
         self.channel = Channel()
         self.phases = PhaseClock()
         self.names_phases = False
         self.dropped_steps = 0
+        self.finished_at: float | None = None
+        self.ending: Ending | None = None
         self._timings: list[float] = []
         self._timing_count = 0
         self._cuda, self._cuda_is_settled = CudaDevice(), False
+        self._launchers_run = None
+        with guard.contained("reading Ray's run name"):
+            self._launchers_run = ray_train.run_name()
         self._incarnation = os.urandom(8).hex()
         self._script = os.path.basename(str((getattr(sys, "argv", None) or [""])[0]))
         self.publish_setup(inspector, workload, has_stepped=False)
-        self.agent = AgentProcess(self.channel.fd)
+        self.agent = AgentProcess(self.channel)
 
     def publish_setup(self, inspector: JobInspector, workload: Workload, has_stepped: bool) -> None:
         if not self._cuda_is_settled:
@@ -38,14 +47,15 @@ class AgentLink:
                 self._cuda = find_cuda_device()
                 # Before a step, the only memory in use may be a checkpoint loaded to GPU 0.
                 self._cuda_is_settled = has_stepped and self._cuda.devices_in_use > 0
-            except Exception:  # CUDA is in trouble. The launcher's variables name the GPU.
+            except Exception as error:  # The launcher's variables will have to name the GPU.
+                pass_on_interruption(error)
                 self._cuda = CudaDevice()
         options = inspector.options
         setup = RankSetup(
             incarnation=self._incarnation,
             placement=self.placement,
             script=self._script,
-            run=options.run,
+            run=options.run or self._launchers_run,
             address=options.address,
             owner=options.owner,
             labels=options.labels or {},
@@ -63,15 +73,14 @@ class AgentLink:
         new = AgentLink(inspector, workload)
         new.phases, new.names_phases = self.phases, self.names_phases
         new.dropped_steps = self.dropped_steps
-        self.end(0.0, at_exit=False)
-        self.channel.close()
+        self.end(Ending("withdrawn", "", time.monotonic()))
         return new
 
     def add_timing(self, seconds_per_work: float) -> None:
         self._timing_count += 1
         self._timings = [*self._timings, seconds_per_work][-_KEPT_TIMINGS:]
 
-    def publish_status(self, ending: Ending | None = None) -> None:
+    def publish_status(self) -> None:
         status = TrainerStatus(
             phase=self.phases.current,
             phase_since=self.phases.since,
@@ -81,7 +90,8 @@ class AgentLink:
             internal_errors=guard.internal_errors,
             timer_seconds_per_work=self._timings,
             timer_samples=self._timing_count,
-            ending=ending,
+            finished_at=self.finished_at,
+            ending=self.ending,
         )
         self.channel.status.write(status)
 
@@ -89,19 +99,21 @@ class AgentLink:
         figures, expires_at = self.channel.figures.read()
         return dict(figures) if time.monotonic() < expires_at else {}
 
-    def end(self, deadline: float, at_exit: bool) -> None:
-        """Says how the trainer ends, and lets the agent deliver that until `deadline`."""
-        # An exit hook can't see the exit status, but an uncaught exception leaves `last_value`
-        # behind. So do errors at an interactive prompt, which ended nothing. `shutdown` in a
-        # `finally` block sees the exception on its way.
-        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        error, now = uncaught if at_exit else sys.exc_info()[1], time.monotonic()
-        is_clean_exit = isinstance(error, SystemExit) and not error.code
-        if error is None or is_clean_exit or isinstance(error, StopIteration | GeneratorExit):
-            self.publish_status(Ending("exited", "", now))
-        elif isinstance(error, KeyboardInterrupt):
-            self.publish_status(Ending("signalled", "SIGINT", now))
-        else:
-            self.publish_status(Ending("exception", type(error).__name__[:100], now))
-        self.agent.keep_alive()
-        self.agent.wait(deadline)
+    def end(self, ending: Ending) -> None:
+        """Has the agent deliver `ending` and leave. Nothing waits for that here."""
+        self.ending = ending
+        self.publish_status()
+        is_in_use = self.channel.newest_step(0) or not self.channel.presence.read().has_withdrawn
+        if self.agent.was_started and is_in_use:
+            self.agent.keep_alive()
+            self.agent.wake()
+        if self not in departing_links:
+            departing_links.append(self)
+
+
+departing_links: list[AgentLink] = []  # Those that have ended, until their agents are reaped.
+
+
+def reap_departed_agents() -> None:
+    """A link that nothing else refers to then frees its channel."""
+    departing_links[:] = [link for link in departing_links if link.agent.is_alive()]

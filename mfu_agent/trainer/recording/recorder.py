@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from _thread import RLock, get_ident
+from collections.abc import Callable
 from time import monotonic, sleep
 from typing import Any, NamedTuple
 
-from mfu_agent.channel.messages import StepTotals
+from mfu_agent.channel.messages import Ending, StepTotals
 from mfu_agent.trainer.frameworks.framework import Framework
 from mfu_agent.trainer.guard import contained, swallow, warn_once
 from mfu_agent.trainer.inspection.inspector import JobInspector
 from mfu_agent.trainer.inspection.placement import find_placement
 from mfu_agent.trainer.recording import values
-from mfu_agent.trainer.recording.agent_link import AgentLink
+from mfu_agent.trainer.recording.agent_link import AgentLink, departing_links, reap_departed_agents
 from mfu_agent.trainer.recording.values import MAX_FLOPS, MAX_SECONDS, MAX_TOKENS, BadValueError
 
 INSPECTION_SECONDS = 3.0
-EXIT_WAIT_SECONDS = 1.9
+_REAPING_SECONDS = 0.2  # Inspections are this close while an earlier run's agent is leaving.
 _COPY_WAIT_SECONDS = 0.4  # The part of the wait at exit that copies from the GPU may take.
 _MAX_WAITING_STEPS = 1024
 
@@ -32,7 +33,10 @@ class _WaitingStep(NamedTuple):
 class StepRecorder:
     """Its methods may raise, so the caller guards them."""
 
-    def __init__(self, inspector: JobInspector, source: Framework | None) -> None:
+    def __init__(
+        self, inspector: JobInspector, source: Framework | None, before_agent: Callable[[], None]
+    ) -> None:
+        self._before_agent = before_agent
         self.destination = inspector.options.destination
         self._lock = RLock()
         self._totals = StepTotals()
@@ -43,16 +47,19 @@ class StepRecorder:
         self._inspector, self._source, self._inspection_due = inspector, source, 0.0
         self._flops, self._workload = inspector.inspect(find_placement().world_size, None)
         self.link = AgentLink(inspector, self._workload)
-        self.link.names_phases = source is not None
-        self._is_closed = False
+        self._is_idle = True  # No step has been reported yet, or the loop has finished.
+        self.set_source(source)
 
     def record(
         self, tokens: Any, dt: Any, seq_lens: Any, flops: Any, squared_lengths: float | None = None
     ) -> None:
         with self._lock:
-            if self._is_closed:
+            if self.link.ending:
                 return
-            now, phases = monotonic(), self.link.phases
+            now = monotonic()
+            if self._is_idle:
+                self._begin_steps()
+            phases = self.link.phases
             if phases.current:
                 phases.disown()
                 self.link.publish_status()
@@ -68,13 +75,27 @@ class StepRecorder:
             else:
                 self._write(tokens, dt, seq_lens, flops, squared_lengths, now)
 
+    def start_agent(self) -> None:
+        with self._lock:
+            # `init` may have run before torch.distributed's, or in a process that is no rank.
+            if not self._totals.steps and find_placement() != self.link.placement:
+                self.link = self.link.replace(self._inspector, self._workload)
+            self._before_agent()
+            self.link.publish_status()
+            self.link.agent.keep_alive()
+
+    def finish_loop(self) -> None:
+        """The loop has returned, so the lack of steps is no stall. A later step resumes the run."""
+        with self._lock:
+            self._write_arrived()
+            if self.link.finished_at is None:
+                self._is_idle, self._clock_started_at = True, None
+                self.link.finished_at = monotonic()
+                self.link.publish_status()
+                self.link.agent.wake()
+
     def has_steps(self) -> bool:
         return bool(self._totals.steps or self._waiting)
-
-    def start_clock(self) -> None:
-        with self._lock:
-            self._clock_started_at = monotonic()
-            self._phase_seconds_at_start = self.link.phases.total_seconds
 
     def inspect_soon(self) -> None:
         self._inspection_due = 0.0
@@ -87,8 +108,11 @@ class StepRecorder:
     def set_source(self, source: Framework | None) -> None:
         with self._lock:
             self._source, self._inspection_due = source, 0.0
+            self._clock_started_at = monotonic() if source else None
+            self._phase_seconds_at_start = self.link.phases.total_seconds
             # An integration names all pauses. Nobody names those that follow it, as a last save.
             self.link.names_phases = source is not None
+            self.link.finished_at = None
             self.link.publish_status()
 
     def enter_phase(self, name: Any) -> bool:
@@ -107,10 +131,9 @@ class StepRecorder:
             self.link.phases.leave(monotonic())
             self.link.publish_status()
 
-    def close(self, at_exit: bool, wait: bool) -> None:
+    def close(self, ending: Ending, wait: bool) -> None:
         began = monotonic()
         with self._lock:
-            self._is_closed = True
             try:
                 self._write_arrived()
                 while wait and self._waiting and monotonic() < began + _COPY_WAIT_SECONDS:
@@ -119,7 +142,12 @@ class StepRecorder:
                 self._inspector.close()
             finally:
                 self.link.dropped_steps += len(self._waiting)
-                self.link.end(began + EXIT_WAIT_SECONDS * wait, at_exit)
+                self.link.end(ending)
+
+    def _begin_steps(self) -> None:
+        self._is_idle, self.link.finished_at = False, None
+        with contained("starting the agent"):
+            self.start_agent()
 
     def _queue(
         self, tokens: Any, dt: Any, seq_lens: Any, flops: Any, squares: float | None, now: float
@@ -157,25 +185,28 @@ class StepRecorder:
             flops = None if flops is None else values.read_number("flops", flops, MAX_FLOPS, True)
         except Exception as error:
             return self._drop(error)
-        counted = None
         try:
             if end >= self._inspection_due:
-                self._inspect(tokens)
-            counted = self._flops.count_step(tokens, lengths, squares, flops)
-        except Exception as error:
-            swallow(error, "counting a step's FLOPs")
-        linear, scores = counted or (0.0, 0.0)
-        scale, before = self._workload.token_scale, self._totals
-        self._totals = StepTotals(
-            before.steps + 1,
-            before.tokens + tokens * scale,
-            before.seconds + dt,
-            before.counted_seconds + (dt if counted and scale else 0.0),
-            before.linear_flops + linear * scale,
-            before.score_flops + scores * scale,
-            end,
-        )
-        self.link.channel.write_step(self._totals)
+                with contained("inspecting the job"):
+                    self._inspect(tokens)
+        finally:  # A signal handler's exception passes through, and must not cost the step.
+            try:
+                counted = self._flops.count_step(tokens, lengths, squares, flops)
+            except Exception as error:
+                counted = None
+                swallow(error, "counting a step's FLOPs")
+            linear, scores = counted or (0.0, 0.0)
+            scale, before = self._workload.token_scale, self._totals
+            self._totals = StepTotals(
+                before.steps + 1,
+                before.tokens + tokens * scale,
+                before.seconds + dt,
+                before.counted_seconds + (dt if counted and scale else 0.0),
+                before.linear_flops + linear * scale,
+                before.score_flops + scores * scale,
+                end,
+            )
+            self.link.channel.write_step(self._totals)
 
     def _drop(self, error: Exception) -> None:
         if isinstance(error, BadValueError):
@@ -188,17 +219,17 @@ class StepRecorder:
 
     def _inspect(self, tokens: float) -> None:
         inspector, self._training_thread = self._inspector, get_ident()
-        self._inspection_due = monotonic() + INSPECTION_SECONDS
-        placement = self.link.placement
-        with contained("finding the rank"):
-            placement = placement if self._totals.steps else find_placement()
-        self._flops, self._workload = inspector.inspect(placement.world_size, tokens, self._source)
+        self._inspection_due = monotonic() + (
+            _REAPING_SECONDS if departing_links else INSPECTION_SECONDS
+        )
+        with contained("updating the agent"):
+            self.start_agent()
+            reap_departed_agents()
+        world_size = self.link.placement.world_size
+        self._flops, self._workload = inspector.inspect(world_size, tokens, self._source)
         if inspector.is_unsettled:
             self.inspect_soon()
-        with contained("updating the agent"):
-            if placement != self.link.placement:  # `init` ran before torch.distributed's.
-                self.link = self.link.replace(inspector, self._workload)
-            self.link.agent.keep_alive()
+        with contained("describing the job to the agent"):
             self.link.publish_setup(inspector, self._workload, has_stepped=True)
         with contained("timing a module"):
             if timing := inspector.take_timing():

@@ -5,6 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from mfu_agent.trainer.cuda_events import HostCopy, has_passed, is_capturing
+from mfu_agent.trainer.interruptions import pass_on_interruption
+
 MAX_TOKENS = 1e13
 MAX_SECONDS = 1e7
 MAX_FLOPS = 1e27
@@ -13,16 +16,6 @@ _PLAIN = frozenset({int, float, type(None)})
 
 class BadValueError(Exception):
     """Carries the name of the argument that is wrong, and a message."""
-
-
-class InFlight:
-    """A CUDA tensor on its way to the host."""
-
-    def __init__(self, tensor: Any) -> None:
-        cuda = sys.modules["torch"].cuda
-        self.tensor = tensor.detach().to("cpu", non_blocking=True)
-        self.event = cuda.Event()
-        self.event.record(cuda.current_stream(tensor.device))
 
 
 def are_plain(tokens: Any, dt: Any, seq_lens: Any, flops: Any) -> bool:
@@ -34,24 +27,32 @@ def are_plain(tokens: Any, dt: Any, seq_lens: Any, flops: Any) -> bool:
 
 def capture(name: str, value: Any) -> Any:
     """`value` as it is now, in a form that `has_arrived` and the readers below take."""
-    tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
     if isinstance(value, list | tuple):
-        if tensor_type and any(isinstance(item, tensor_type) for item in value):
-            return [capture(name, item) for item in value]
-        return tuple(value)
-    if tensor_type and isinstance(value, tensor_type) and value.device.type != "cpu":
+        if _PLAIN.issuperset(map(type, value)):
+            return tuple(value)
+        return [capture(name, item) for item in value]
+    tensor_type: type[Any] | None = getattr(sys.modules.get("torch"), "Tensor", None)
+    if tensor_type and isinstance(value, tensor_type):
+        if value.device.type == "cpu":
+            return tuple(value.flatten().tolist())
         if value.device.type != "cuda":
             raise BadValueError(name, f"{name} is a {value.device.type} tensor: pass a number")
-        if sys.modules["torch"].cuda.is_current_stream_capturing():
+        if is_capturing():
             raise BadValueError(name, f"{name} can't be read while a CUDA graph is captured")
-        return InFlight(value)
-    return value.tolist() if hasattr(value, "tolist") else value
+        return HostCopy(value)
+    if hasattr(type(value), "__cuda_array_interface__"):
+        raise BadValueError(name, f"reading {name} would wait for the GPU: pass a number")
+    if hasattr(value, "tolist"):
+        return capture(name, value.tolist())
+    if name == "seq_lens" and hasattr(value, "__iter__") and not isinstance(value, str | bytes):
+        return capture(name, list(value))
+    return value
 
 
 def has_arrived(value: Any) -> bool:
     if isinstance(value, list):
         return all(map(has_arrived, value))
-    return not isinstance(value, InFlight) or bool(value.event.query())
+    return not isinstance(value, HostCopy) or has_passed(value.event)
 
 
 def read_number(name: str, value: Any, limit: float, zero_ok: bool) -> float:
@@ -63,8 +64,8 @@ def read_number(name: str, value: Any, limit: float, zero_ok: bool) -> float:
         try:
             item = items[0]
             number = float(item.total_seconds() if hasattr(item, "total_seconds") else item)
-        except Exception:
-            pass
+        except Exception as error:
+            pass_on_interruption(error)
     if not (0 < number < limit or (zero_ok and number == 0)):
         wanted = "zero or more" if zero_ok else "above zero"
         raise BadValueError(
@@ -75,8 +76,6 @@ def read_number(name: str, value: Any, limit: float, zero_ok: bool) -> float:
 
 def read_lengths(value: Any, tokens: float) -> list[int]:
     items = _flatten(value, drop_zeros=True)
-    if len(items) == 1 and hasattr(items[0], "__iter__") and not isinstance(items[0], str | bytes):
-        items = list(items[0])
     for item in items:
         if type(item) not in (int, float) or not 0 <= item < MAX_TOKENS or item % 1:
             message = f"seq_lens must be whole numbers, zero or more, not {_show([item])}"
@@ -94,11 +93,9 @@ def read_lengths(value: Any, tokens: float) -> list[int]:
 def _flatten(value: Any, drop_zeros: bool = False) -> list[Any]:
     if type(value) is int:
         return [value]
-    if isinstance(value, InFlight):
+    if isinstance(value, HostCopy):
         # Lengths that were found without a sync come padded with a zero for each token.
-        value = value.tensor[value.tensor != 0] if drop_zeros else value.tensor
-    if hasattr(value, "tolist"):
-        value = value.tolist()
+        value = (value.tensor[value.tensor != 0] if drop_zeros else value.tensor).tolist()
     if isinstance(value, list | tuple):
         return [number for item in value for number in _flatten(item, drop_zeros)]
     return [value]

@@ -40,7 +40,7 @@ class ReportRequest(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., acknowledged: _Optional[_Union[Totals, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., gpu: _Optional[_Union[GpuReading, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., ending: _Optional[_Union[Ending, _Mapping]] = ...) -> None: ...
 
 class ReportResponse(_message.Message):
-    __slots__ = ("sequence", "interval_seconds", "figures")
+    __slots__ = ("sequence", "interval_seconds", "figures", "summary", "summary_is_final")
     class FiguresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -51,13 +51,17 @@ class ReportResponse(_message.Message):
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     INTERVAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FIGURES_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_IS_FINAL_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     interval_seconds: float
     figures: _containers.ScalarMap[str, float]
-    def __init__(self, sequence: _Optional[int] = ..., interval_seconds: _Optional[float] = ..., figures: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    summary: str
+    summary_is_final: bool
+    def __init__(self, sequence: _Optional[int] = ..., interval_seconds: _Optional[float] = ..., figures: _Optional[_Mapping[str, float]] = ..., summary: _Optional[str] = ..., summary_is_final: bool = ...) -> None: ...
 
 class Identity(_message.Message):
-    __slots__ = ("run", "attempt", "incarnation", "rank", "world_size", "hostname", "job_id", "namespace", "user", "simulated", "process_age_seconds", "agent_version")
+    __slots__ = ("run", "attempt", "incarnation", "rank", "world_size", "hostname", "job_id", "namespace", "user", "simulated", "process_age_seconds", "agent_version", "master")
     RUN_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +74,7 @@ class Identity(_message.Message):
     SIMULATED_FIELD_NUMBER: _ClassVar[int]
     PROCESS_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     AGENT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MASTER_FIELD_NUMBER: _ClassVar[int]
     run: str
     attempt: str
     incarnation: str
@@ -82,7 +87,8 @@ class Identity(_message.Message):
     simulated: bool
     process_age_seconds: float
     agent_version: str
-    def __init__(self, run: _Optional[str] = ..., attempt: _Optional[str] = ..., incarnation: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., hostname: _Optional[str] = ..., job_id: _Optional[str] = ..., namespace: _Optional[str] = ..., user: _Optional[str] = ..., simulated: bool = ..., process_age_seconds: _Optional[float] = ..., agent_version: _Optional[str] = ...) -> None: ...
+    master: str
+    def __init__(self, run: _Optional[str] = ..., attempt: _Optional[str] = ..., incarnation: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., hostname: _Optional[str] = ..., job_id: _Optional[str] = ..., namespace: _Optional[str] = ..., user: _Optional[str] = ..., simulated: bool = ..., process_age_seconds: _Optional[float] = ..., agent_version: _Optional[str] = ..., master: _Optional[str] = ...) -> None: ...
 
 class Profile(_message.Message):
     __slots__ = ("model", "attention", "layout", "model_parallel_size", "pipeline_stage", "replica", "global_scope", "stage_weighted", "precision_source", "requested_precision", "recipe", "quantized_weight_ratio", "gpu_uuid", "gpu_name", "boost_hertz", "tensor_cap_hertz", "unavailable_reason", "owner", "labels", "gpu_provisional", "tokens_unknown", "peak_given")
@@ -239,7 +245,7 @@ class GpuReading(_message.Message):
     def __init__(self, sm_clock_hertz: _Optional[float] = ..., step_clock_hertz: _Optional[float] = ..., step_reasons: _Optional[int] = ..., power_watts: _Optional[float] = ..., power_limit_watts: _Optional[float] = ..., default_power_limit_watts: _Optional[float] = ..., temperature_celsius: _Optional[float] = ..., lost: bool = ..., signals: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Activity(_message.Message):
-    __slots__ = ("step_age_seconds", "quiet_seconds", "longest_quiet_seconds", "phase", "names_phases", "stopped", "signal_age_seconds", "timer_seconds_per_work", "timer_samples", "milestone_step", "milestone_tokens")
+    __slots__ = ("step_age_seconds", "quiet_seconds", "longest_quiet_seconds", "phase", "names_phases", "stopped", "signal_age_seconds", "timer_seconds_per_work", "timer_samples", "milestone_step", "milestone_tokens", "internal_errors")
     STEP_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     QUIET_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LONGEST_QUIET_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -251,6 +257,7 @@ class Activity(_message.Message):
     TIMER_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     MILESTONE_STEP_FIELD_NUMBER: _ClassVar[int]
     MILESTONE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    INTERNAL_ERRORS_FIELD_NUMBER: _ClassVar[int]
     step_age_seconds: float
     quiet_seconds: float
     longest_quiet_seconds: float
@@ -262,14 +269,17 @@ class Activity(_message.Message):
     timer_samples: int
     milestone_step: int
     milestone_tokens: float
-    def __init__(self, step_age_seconds: _Optional[float] = ..., quiet_seconds: _Optional[float] = ..., longest_quiet_seconds: _Optional[float] = ..., phase: _Optional[str] = ..., names_phases: bool = ..., stopped: bool = ..., signal_age_seconds: _Optional[float] = ..., timer_seconds_per_work: _Optional[float] = ..., timer_samples: _Optional[int] = ..., milestone_step: _Optional[int] = ..., milestone_tokens: _Optional[float] = ...) -> None: ...
+    internal_errors: int
+    def __init__(self, step_age_seconds: _Optional[float] = ..., quiet_seconds: _Optional[float] = ..., longest_quiet_seconds: _Optional[float] = ..., phase: _Optional[str] = ..., names_phases: bool = ..., stopped: bool = ..., signal_age_seconds: _Optional[float] = ..., timer_seconds_per_work: _Optional[float] = ..., timer_samples: _Optional[int] = ..., milestone_step: _Optional[int] = ..., milestone_tokens: _Optional[float] = ..., internal_errors: _Optional[int] = ...) -> None: ...
 
 class Ending(_message.Message):
-    __slots__ = ("kind", "detail", "age_seconds")
+    __slots__ = ("kind", "detail", "age_seconds", "withdrawn")
     KIND_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
     kind: EndingKind
     detail: str
     age_seconds: float
-    def __init__(self, kind: _Optional[_Union[EndingKind, str]] = ..., detail: _Optional[str] = ..., age_seconds: _Optional[float] = ...) -> None: ...
+    withdrawn: bool
+    def __init__(self, kind: _Optional[_Union[EndingKind, str]] = ..., detail: _Optional[str] = ..., age_seconds: _Optional[float] = ..., withdrawn: bool = ...) -> None: ...

@@ -19,6 +19,7 @@ from mfu_agent.trainer.inspection.precision.products import (
     UnknownPrecisionError,
     dtype_name,
 )
+from mfu_agent.trainer.interruptions import pass_on_interruption
 
 # In Dynamo's record of the global state: the places of devices, and c10's codes for dtypes.
 _GUARD_DEVICES = {"cpu": 0, "cuda": 1}
@@ -125,7 +126,8 @@ def _recorded_by_dynamo(lineage: tuple[Any, ...], device: str) -> str:
             _GUARD_DTYPES[autocast["dtype"][place]] if autocast["enabled"][place] else FLOAT32
             for autocast in (state["autocast_state"] for state in states if state["grad_mode"])
         }
-    except (AttributeError, LookupError, TypeError, ValueError):
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        pass_on_interruption(error)
         return ""  # The record is private to torch, and older releases don't show it.
     names = [name for code in filter(None, forwards) for name in (*code.co_names, code.co_name)]
     if len(found) != 1 or (FLOAT32 in found and any("autocast" in name for name in names)):

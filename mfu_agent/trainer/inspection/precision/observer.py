@@ -29,6 +29,7 @@ from mfu_agent.trainer.inspection.precision.products import (
     UnknownPrecisionError,
 )
 from mfu_agent.trainer.inspection.precision.weight_sums import LAYERS, WeightSums
+from mfu_agent.trainer.interruptions import pass_on_interruption
 from mfu_agent.trainer.options import Options
 
 # Waits are multiples of what the last look cost, so any model spends under 0.01% of its time here.
@@ -83,6 +84,7 @@ class PrecisionObserver:
             mix.reason, mix.pending = str(error), isinstance(error, NotSeenYetError)
             mix.recipe = "custom" if isinstance(error, engine.CustomRecipeError) else mix.recipe
         except _UNREADABLE as error:
+            pass_on_interruption(error)
             mix.reason = f"a library keeps its state in an unknown way ({error!r:.100})"
         if mix.reason:
             mix.linear, mix.scores, mix.stage_weighted = {}, {}, False
@@ -171,7 +173,8 @@ class PrecisionObserver:
 def _spot_check(linears: list[LinearModule]) -> list[Products | None]:
     try:
         return [linear.read(linear.module()) for linear in linears]
-    except (UnknownPrecisionError, *_UNREADABLE):  # A scan will say what is wrong.
+    except (UnknownPrecisionError, *_UNREADABLE) as error:  # A scan will say what is wrong.
+        pass_on_interruption(error)
         return []
 
 

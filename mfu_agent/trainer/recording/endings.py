@@ -1,0 +1,86 @@
+"""Finds out, from inside the training process, how its training ends."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from time import monotonic
+from types import FrameType
+from typing import Any, NoReturn
+
+from mfu_agent.channel.messages import Ending
+
+
+def describe_ending(error: BaseException | None) -> Ending:
+    """The ending of a process that leaves with `error`."""
+    if isinstance(error, SystemExit) and error.code:
+        # torch.multiprocessing turns a worker's exception into an exit status.
+        status = error.code if isinstance(error.code, int) else 1
+        cause = error.__context__
+        detail = type(cause).__name__ if isinstance(cause, Exception) else f"SystemExit({status})"
+        return Ending("exception", detail[:100], monotonic())
+    if isinstance(error, KeyboardInterrupt):
+        return Ending("signalled", "SIGINT", monotonic())
+    if error is None or isinstance(error, SystemExit | GeneratorExit):
+        return Ending("exited", "", monotonic())
+    return Ending("exception", type(error).__name__[:100], monotonic())
+
+
+def comes_from(error: BaseException | None, type_name: str) -> bool:
+    """Whether the process's fatal `error` is, or may follow from, an exception of that type."""
+    for _ in range(100):
+        if error is None:
+            return False
+        if type(error).__name__ == type_name or isinstance(error, SystemExit):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+class ExitWatch:
+    """An exit hook is not told the exit status, so this keeps the traces that it leaves."""
+
+    def __init__(self) -> None:
+        self.script_exit: SystemExit | None = None  # `mfu-agent run` sees the script's own.
+        self._worker_frame: FrameType | None = None
+
+    def follow_worker(self) -> None:
+        """In a multiprocessing worker, keeps the frame that will hold its exit status."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            is_multiprocessing = frame.f_globals.get("__name__") == "multiprocessing.process"
+            if is_multiprocessing and frame.f_code.co_name == "_bootstrap":
+                self._worker_frame = frame
+                return
+            frame = frame.f_back
+
+    def fatal_error(self) -> BaseException | None:
+        """To be called from an exit hook."""
+        if self._worker_frame is not None:
+            # Before Python 3.12.4 a worker runs its exit hooks while its exception is on its way.
+            return sys.exc_info()[1] or SystemExit(self._worker_frame.f_locals.get("exitcode"))
+        # An error at an interactive prompt leaves `last_value` behind too, but ended nothing.
+        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        return self.script_exit or uncaught
+
+
+def call_before_hard_exit(listener: Callable[[SystemExit], None]) -> None:
+    """Wraps `os._exit`, which runs no exit hook, and which can look like a kill from outside."""
+    hard_exit = os._exit
+
+    def _exit(status: Any) -> NoReturn:
+        try:
+            listener(SystemExit(status))
+        finally:
+            hard_exit(status)
+
+    _exit.__module__, _exit.__qualname__ = "os", "_exit"  # It still pickles as `os._exit`.
+    os._exit = _exit
+
+
+def call_after_each_cell(listener: Callable[[], None]) -> None:
+    """In a notebook, a loop that has returned or been interrupted leaves its process alive."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if shell is not None:
+        shell.events.register("post_run_cell", lambda _result: listener())
