@@ -21,6 +21,7 @@ from mfu_agent.flops import (
     breakdown,
     read_recompute,
 )
+from mfu_agent.flops.megatron.reader import megatron_settings
 from mfu_agent.text import printable
 
 
@@ -40,6 +41,7 @@ _COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
 @click.command("flops")
 @click.argument("model", required=False)
 @click.option("--seq-len", **_COUNT, help="Tokens in a training sequence.")
+@click.option("--vocab-size", **_COUNT, help="The tokenizer's size, for Megatron's arguments.")
 @click.option(
     "--attention",
     type=click.Choice(ATTENTION_CONVENTIONS),
@@ -76,12 +78,15 @@ _COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
 def command(
     model: str | None, gemm: tuple[int, int, int] | None, as_json: bool, **options: Any
 ) -> None:
-    """Count a model's training FLOPs. MODEL is a config.json, its folder or a hub id.
+    """Count a model's training FLOPs.
+
+    MODEL is a config.json, its folder or a hub id, or Megatron's arguments as a log or as JSON.
 
     \b
     Examples:
       mfu-agent flops config.json --seq-len 8192
       mfu-agent flops config.json --seq-len 8192 --device h100 --gpus 8 --tokens-per-second 64000
+      mfu-agent flops megatron.log
       mfu-agent flops --gemm 100 6912 5120
     """
     try:
@@ -113,7 +118,14 @@ def _model_report(model: str, options: dict[str, Any]) -> dict[str, Any]:
     peak = _peak(options)
     attention, trusted = options["attention"], options["trust_remote_code"]
     source = load_source(model, trust_remote_code=trusted)
+    is_megatron = isinstance(source, dict) and megatron_settings(source) is not None
+    if options["vocab_size"]:
+        if not (is_megatron and isinstance(source, dict)):
+            raise click.UsageError("--vocab-size is for Megatron's arguments alone.")
+        source = {**source, "vocab_size": options["vocab_size"], "padded_vocab_size": None}
     finder = ShapeFinder(source, attention, trust_remote_code=trusted)
+    if is_megatron and isinstance(finder.read_result, ValueError):
+        raise ValueError(f"{finder.read_result.reason}.")  # No length or trace would help.
     seq_len = options["seq_len"] or getattr(finder.read_result, "seq_len", None)
     if seq_len is None:
         raise click.UsageError("Give --seq-len: attention's cost depends on the training length.")
@@ -123,6 +135,12 @@ def _model_report(model: str, options: dict[str, Any]) -> dict[str, Any]:
     notes = list(shape.notes)
     if seq_len > (shape.max_seq_len or seq_len):
         notes.append(f"--seq-len is over the config's limit of {shape.max_seq_len}")
+    if is_megatron and attention != "full":
+        more = StepCounter(shape, "full").per_token(seq_len).model / flops.model - 1
+        notes.append(
+            "older Megatron releases and forks count full attention in the TFLOP/s that they log, "
+            f"which is {more:+.1%} here: --attention full counts as they do"
+        )
     report = {
         "model": shape.name,
         "layers": len(shape.layers),

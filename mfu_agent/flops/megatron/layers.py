@@ -17,7 +17,7 @@ def mtp_depths(keys: Keys) -> int:
 def gpt_layers(keys: Keys, causal: bool = True) -> list[Layer]:
     count = keys.layer_count("num_layers")
     sparse = linear = [False] * count
-    if keys.optional("num_experts", minimum=0):
+    if _has_experts(keys):
         sparse = _layer_flags(keys, "moe_layer_freq", count, first=0, on_multiples=True)
     if keys.text("experimental_attention_variant"):
         linear = _layer_flags(keys, "linear_attention_freq", count, first=1, on_multiples=False)
@@ -28,6 +28,15 @@ def gpt_layers(keys: Keys, causal: bool = True) -> list[Layer]:
         + (_mixture(keys) if sparse[i] else _mlp(keys))
         for i in range(count)
     ]
+
+
+def _has_experts(keys: Keys) -> bool:
+    if not keys.is_list("num_experts"):
+        return bool(keys.optional("num_experts", minimum=0))
+    # Megatron-DeepSpeed has a list there, which is [1] for a dense model.
+    if any(count > 1 for count in keys.numbers("num_experts") or ()):
+        raise UnsupportedModelError("The FLOPs of Megatron-DeepSpeed's experts are not modelled")
+    return False
 
 
 def t5_layers(keys: Keys, source: object, share: float) -> list[Layer]:
@@ -121,11 +130,20 @@ def _head_dim(keys: Keys) -> int:
     )
 
 
-def _attention(keys: Keys, mask: Mask) -> Layer:
-    heads, head_dim = keys.size("num_attention_heads"), _head_dim(keys)
+def _key_value_heads(keys: Keys) -> int | None:
     # Args hold num_query_groups=1 even while the flag that enables it is off.
     grouped = keys.get("group_query_attention") is None or keys.flag("group_query_attention")
-    kv_heads = (keys.optional("num_query_groups") if grouped else None) or heads
+    if grouped and (groups := keys.optional("num_query_groups")):
+        return groups
+    # These are the keys of BigCode's fork, of Megatron-DeepSpeed and of Megatron-LLM.
+    if keys.get("attention_head_type") == "multiquery":
+        return 1
+    return keys.optional("num_key_value_heads") or keys.optional("num_attention_heads_kv")
+
+
+def _attention(keys: Keys, mask: Mask) -> Layer:
+    heads, head_dim = keys.size("num_attention_heads"), _head_dim(keys)
+    kv_heads = _key_value_heads(keys) or heads
     gate_width = heads * head_dim if keys.flag("attention_output_gate") else 0
     return blocks.attention(
         keys.size("hidden_size"), heads, kv_heads, head_dim, mask, gate_width=gate_width
@@ -148,7 +166,8 @@ def _latent(keys: Keys, mask: Mask) -> Layer:
 
 
 def _gated(keys: Keys) -> bool:
-    return any(keys.flag(key) for key in ("gated_linear_unit", "swiglu", "quick_geglu"))
+    flags = ("gated_linear_unit", "swiglu", "quick_geglu")
+    return any(map(keys.flag, flags)) or keys.is_set("glu_activation")  # BigScience's fork.
 
 
 def _mlp_width(keys: Keys) -> int:

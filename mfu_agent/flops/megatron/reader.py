@@ -47,6 +47,14 @@ _MEGATRON_ONLY_KEYS = (
     "gated_linear_unit",
     "group_query_attention",
 )
+# A transformers config has none of these, so they tell a fork's args with a `model_type` from one.
+_LAUNCH_KEYS = ("micro_batch_size", "global_batch_size", "tensor_model_parallel_size")
+# The values of a fork's `model_type` whose layers Megatron's own arguments describe in full.
+_PLAIN_FORK_TYPES = re.compile(
+    r"gpt\d?|gpt_oss|llama[23]?|mistral|mixtral|qwen[23]?(_moe)?|deepseek(_v[23])?|grok\d?"
+    r"|encoder_or_decoder"
+)
+_HYBRID_FORK_TYPES = ("mamba", "hybrid")
 _UNMODELLED = (
     "heterogeneous_block_specs",
     "heterogeneous_layers_config_path",
@@ -66,6 +74,12 @@ _UNMODELLED = (
     "vision_config",
     "vision_model_type",
     "attention_chunk_size",
+    # DeepSeek-V4, in Megatron and in forks.
+    "csa_compress_ratios",
+    "compress_ratios",
+    "num_hash_layers",
+    # MegaBlocks' experts.
+    "moe_num_experts",
 )
 # Megatron-Bridge's other families build layers of their own, which their configs don't describe.
 _BRIDGE_FAMILY = re.compile(r"megatron\.bridge\.models\.(\w+)\.")
@@ -91,8 +105,7 @@ class _ChainedAttributes:
 
 def megatron_settings(source: object) -> object | None:
     """The object to read Megatron's keys from, or None if `source` is not Megatron's."""
-    model_type = Keys(source).get("model_type")
-    if isinstance(model_type, str) and not model_type.startswith("ModelType."):
+    if _named_type(source) is not None and not _is_launch_arguments(source):
         return None
     if not isinstance(source, Mapping):
         for name in ("transformer", "config"):
@@ -100,17 +113,32 @@ def megatron_settings(source: object) -> object | None:
             if hasattr(inner, "kv_channels") and not hasattr(inner, "auto_map"):
                 return _ChainedAttributes(source, inner)
     found = any(Keys(source).get(key) is not None for key in _MEGATRON_ONLY_KEYS)
-    return source if found else None
+    return source if found or _is_launch_arguments(source) else None
+
+
+def _named_type(source: object) -> str | None:
+    """The `model_type` of transformers or of a fork. Megatron's own is an enum."""
+    name = Keys(source).get("model_type")
+    return name if isinstance(name, str) and not name.startswith("ModelType.") else None
+
+
+def _is_launch_arguments(source: object) -> bool:
+    keys = Keys(source, aliases=_ALIASES)
+    is_exported = any(keys.get(key) is not None for key in ("architectures", "auto_map"))
+    has_launch_key = any(keys.get(key) is not None for key in _LAUNCH_KEYS)
+    has_sizes = all(keys.get(key) is not None for key in ("num_layers", "hidden_size"))
+    return has_launch_key and has_sizes and not is_exported
 
 
 def read_megatron(source: object, settings: object) -> ModelShape:
     keys = Keys(settings, _DEFAULTS, _ALIASES)
     classes = " ".join(cls.__name__ for cls in type(source).__mro__)
     pattern = keys.text("hybrid_layer_pattern")
+    _refuse_own_type(_named_type(settings), pattern)
     _refuse_unmodelled(keys, classes, pattern)
     _refuse_own_layers(getattr(source, "config", source))
     hidden = keys.size("hidden_size")
-    logits = blocks.logits(hidden, _vocabulary(keys, source))
+    logits = blocks.logits(hidden, _vocabulary(keys))
     head: Layer = (logits,)
     notes: tuple[str, ...] = ()
     if pattern:
@@ -137,6 +165,16 @@ def read_megatron(source: object, settings: object) -> ModelShape:
         seq_len=keys.optional("seq_length"),
         notes=notes,
     )
+
+
+def _refuse_own_type(name: str | None, pattern: str | None) -> None:
+    if name is None or _PLAIN_FORK_TYPES.fullmatch(name.lower()):
+        return
+    if not (pattern and name.lower() in _HYBRID_FORK_TYPES):
+        raise UnsupportedModelError(
+            f"The layers that this Megatron fork builds for model_type {shown(name)} are not "
+            "modelled, and a plain GPT's FLOPs would be wrong for them"
+        )
 
 
 def _refuse_unmodelled(keys: Keys, classes: str, pattern: str | None) -> None:
@@ -168,17 +206,19 @@ def _refuse_own_layers(config: object) -> None:
             raise UnsupportedModelError(f"The layers of {cls.__name__} are not modelled")
 
 
-def _vocabulary(keys: Keys, source: object) -> int:
+def _vocabulary(keys: Keys) -> int:
     """The padded vocabulary, which is what the output layer multiplies by."""
     if padded := keys.optional("padded_vocab_size"):
         return padded
     if keys.get("vocab_size") is None:
         raise ValueError(
-            f"{type(source).__name__} states no padded_vocab_size or vocab_size: "
-            "pass the model, or set vocab_size on it."
+            "Megatron's settings state no padded_vocab_size or vocab_size: pass the model, or "
+            "set vocab_size. `mfu-agent flops` takes --vocab-size N, or a log that has "
+            "Megatron's 'padded vocab' line."
         )
     size = keys.size("vocab_size")
-    is_args = keys.get("should_pad_vocab") is None and keys.get("swiglu") is not None
+    has_args_key = any(keys.get(key) is not None for key in ("swiglu", "micro_batch_size"))
+    is_args = keys.get("should_pad_vocab") is None and has_args_key
     if keys.flag("should_pad_vocab") or is_args:
         step = keys.size("make_vocab_size_divisible_by") * keys.size("tensor_model_parallel_size")
         return round_up(size, step)
