@@ -186,9 +186,11 @@ class Fleet:
         taken = [records[step] for step in sorted({recent, newest}) if step > last]
         rank.advance(self._samples[index], taken, self.now)
         self._samples[index].clear()
-        stream, attempt = self._streams[index]
+        stream = self._streams[index]
+        attempt = self.cluster.attempt_of(stream)
+        assert attempt is not None
         interval = attempt.interval_seconds
         due = self._schedules[index].is_due(self.now, interval, rank.gpu)
         if due or rank.died:
-            self.cluster.receive(stream, attempt, rank.report(self.now))
+            self.cluster.receive(stream, rank.report(self.now))
             self._due[index] = math.inf if rank.died else self.now + interval

@@ -49,7 +49,7 @@ class Recording:
         for rank, report in enumerate(self.run.reports):
             sent = pb.ReportRequest.FromString(report.SerializeToString())
             if rank < len(self._members):
-                self._cluster.receive(*self._members[rank], sent)
+                self._cluster.receive(self._members[rank], sent)
             else:
                 first = self.run.introduce(rank, self._acknowledged[rank])
                 self._members.append(self._cluster.connect(first))

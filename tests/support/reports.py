@@ -72,13 +72,13 @@ class Bench:
         for script in scripts:
             report = script.report()
             if script in self._streams:
-                self.cluster.receive(*self._streams[script], report)
+                self.cluster.receive(self._streams[script], report)
             else:
                 self._streams[script] = self.cluster.connect(report)
             script.acknowledged = report.totals
 
     def cut(self, script):
-        self.cluster.disconnect(self._streams.pop(script)[0])
+        self.cluster.disconnect(self._streams.pop(script))
 
     def review(self):
         list(self.cluster.review())

@@ -28,6 +28,7 @@ class AttemptSnapshot:
     outcome: Outcome | None  # None until the attempt has ended.
     name_clashes: Sequence[str]
     settled: bool  # All ranks have had time to report a first step.
+    is_mixed_up: bool = False  # Some of its ranks may belong to another job.
 
 
 @dataclass

@@ -74,6 +74,8 @@ _ROWS = (
     Kind("agent_unreachable", absences.SilenceDetector, "Ranks have gone quiet", "warning",
          "an agent went quiet with no ending. Training may be going on.",
          explains_missing_mfu=True),
+    Kind("ending_unknown", absences.LossDetector, "The ending is not known", "info",
+         "all ranks were [killed at once](#endings), and none reported a fault"),
     Kind("ranks_missing", absences.SilenceDetector, "Not all ranks report", "info",
          "some ranks report no steps"),
     Kind("steps_dropped", measurement.SetupDetector, "Steps were dropped", "info",

@@ -13,6 +13,7 @@ from google.protobuf.wrappers_pb2 import Int32Value, StringValue
 
 from mfu_agent.aggregator.ingest.checks import RefusedError
 from mfu_agent.aggregator.state.cluster import Cluster
+from mfu_agent.aggregator.state.rank import Rank
 from mfu_agent.wire import pb
 from mfu_agent.wire.connection import HEALTH_SERVICE, REFUSAL_STATUS, SERVICE
 from mfu_agent.wire.vocabulary import MAX_REPORT_BYTES
@@ -79,31 +80,37 @@ class Ingest:
             return
         report = _parse(data)
         known_ranks = cluster.rank_count
-        rank, attempt = cluster.connect(report)
+        rank = cluster.connect(report)
         try:
-            if cluster.rank_count != known_ranks and len(attempt.ranks) in (1, attempt.world_size):
+            attempt = cluster.attempt_of(rank)
+            is_new = cluster.rank_count != known_ranks
+            if attempt and is_new and len(attempt.ranks) in (1, attempt.world_size):
                 cluster.refresh()  # A new attempt is shown without waiting for the next review.
             while True:
-                last_to_leave = len(attempt.departed) == len(attempt.ranks)
-                if rank.departure and (rank is attempt.lead or last_to_leave):
-                    cluster.refresh()  # The last answer, and the API, get the final figures.
-                response = pb.ReportResponse(
-                    sequence=report.sequence, interval_seconds=attempt.interval_seconds
-                )
                 heard_at = rank.heard_at
-                # Protobuf reads two concatenated messages as one merged message.
-                await context.write(response.SerializeToString() + attempt.figures_message)
+                await context.write(self._answer(rank, report.sequence))
                 data = await context.read()
                 if data is _EOF:
                     return
                 report = _parse(data)
-                cluster.receive(rank, attempt, report)
+                cluster.receive(rank, report)
                 if rank.heard_at - heard_at < _LEAST_GAP_SECONDS:
                     await asyncio.sleep(_LEAST_GAP_SECONDS)
         except (grpc.aio.BaseError, RuntimeError):
             return  # The agent left while it was being answered.
         finally:
             cluster.disconnect(rank)
+
+    def _answer(self, rank: Rank, sequence: int) -> bytes:
+        response, attempt = pb.ReportResponse(sequence=sequence), self._cluster.attempt_of(rank)
+        if attempt is None:  # The process has withdrawn.
+            return response.SerializeToString()
+        response.interval_seconds = attempt.interval_seconds
+        last_to_leave = len(attempt.departed) == len(attempt.ranks)
+        if rank.departure and (rank is attempt.lead or last_to_leave):
+            self._cluster.refresh()  # The last answer, and the API, get the final figures.
+        # Protobuf reads two concatenated messages as one merged message.
+        return response.SerializeToString() + attempt.figures_message
 
     async def _check(self, request: StringValue, context: Any) -> Int32Value:
         if request.value not in ("", SERVICE):

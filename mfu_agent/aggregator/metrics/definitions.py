@@ -41,6 +41,8 @@ _ROWS = (
     ("mfu_tokens_total", _RUN, "Tokens trained on."),
     ("mfu_steps_total", _RUN, "Optimizer steps."),
     ("mfu_dropped_steps_total", _RUN, "Steps dropped for bad input, on the rank with most."),
+    ("mfu_internal_errors_total", _RUN,
+     "Faults of mfu_agent's own that the training processes contained."),
     ("mfu_model_flops_total", _RUN, "Model FLOPs, forward and backward."),
     ("mfu_used_flops_total", ("run", "basis"), "The numerator of MFU, in 16-bit equivalents."),
     ("mfu_available_flops_total", ("run", "basis"), "The denominator of MFU."),

@@ -51,7 +51,9 @@ def run_series(run: Run, now: float, unix_now: float) -> Iterator[Sample]:
     own = {f"label_{name}": text for name, text in attempt.lead.profile.labels.items()}
     yield "mfu_run_info", labels({**run.info(), **own}), 1
     yield "mfu_run_state", label("state", attempt.state), 1
-    yield from _counters(run.counters(), attempt)
+    yield "mfu_internal_errors_total", "", run.internal_errors()
+    if not attempt.is_mixed_up:
+        yield from _counters(run.counters(), attempt)
     for finding in run.findings(now):
         kind = KINDS[finding.kind]
         if attempt.ended_at and not kind.outlives_attempt:

@@ -7,7 +7,7 @@ import math
 from mfu_agent.aggregator.errors import ErrorGuard
 from mfu_agent.aggregator.figures.periods import Periods
 from mfu_agent.aggregator.figures.ratios import Figures, Loss, break_down, compute_figures
-from mfu_agent.aggregator.figures.sums import Sums
+from mfu_agent.aggregator.figures.sums import Sums, read_sums
 from mfu_agent.aggregator.figures.totals import AttemptTotals
 from mfu_agent.aggregator.findings.detector import AttemptSnapshot
 from mfu_agent.aggregator.findings.diagnosis import Diagnosis
@@ -20,6 +20,10 @@ from mfu_agent.wire import pb
 
 _REJOIN_SECONDS = 30.0  # For the ranks to come back after an aggregator's restart.
 _SETTLE_SECONDS = 20.0  # After one rank's first step, for the other ranks to report theirs.
+_RELAUNCH_SECONDS = (
+    5.0  # A stream that closed this long before a process began is another launch's.
+)
+_LATE_AGENT_SECONDS = 10.0  # A short job can end before its last agent has started.
 
 
 class Attempt:
@@ -30,11 +34,14 @@ class Attempt:
         self.lead = first  # The lowest rank that steps. It times steps and phases for all.
         self.began_at = now
         self.stepped_at = -math.inf  # When the newest step ended.
+        self.first_step_at = math.inf  # When the first step was reported.
         self.reviewed_at = -math.inf
         self.ended_at: float | None = None
         self.retired_at: float | None = None  # When a newer attempt took its place.
         self.failing_since: float | None = None  # Every review since has met an internal error.
         self.dropped = False  # The cluster has forgotten this attempt.
+        self.is_mixed_up = False  # Some of its ranks may belong to another job.
+        self.internal_errors = 0  # Faults that its training processes have contained.
         self.changed = False  # A report has come since the last review.
         self.interval_seconds = 1.0  # How often its agents are told to report.
         self.name_clashes: list[str] = []  # Other live runs that were given the same name.
@@ -48,7 +55,6 @@ class Attempt:
         self._publish(Figures(), [])
 
         self._settings, self._guard = settings, guard
-        self._first_step_at = math.inf
         self._resumed = self._in_order = False
 
     @property
@@ -67,36 +73,78 @@ class Attempt:
         """How many ranks report, or are about to."""
         return self.world_size if now - self.began_at < 2 * _REJOIN_SECONDS else len(self.ranks)
 
+    @property
+    def has_stepped(self) -> bool:
+        return self.stepped_at > -math.inf
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the attempt has ended, and the last review expected no further rank."""
+        wait = _LATE_AGENT_SECONDS if len(self.ranks) < self.world_size else 0
+        return self.ended_at is not None and self.reviewed_at >= self.ended_at + wait
+
+    def has_live_ranks(self, now: float) -> bool:
+        return any(rank.is_live(now, self.interval_seconds) for rank in self.ranks.values())
+
     def is_alive(self, now: float) -> bool:
         """Whether this attempt could go on beside a newer one."""
-        if self.state != RUNNING or self.departed:
-            return False
-        patience = 3 + 2 * self.interval_seconds
-        return any(not r.closed_at and now - r.heard_at < patience for r in self.ranks.values())
+        return self.state == RUNNING and not self.departed and self.has_live_ranks(now)
 
-    def admits(self, identity: pb.Identity, now: float) -> bool:
-        """Whether a new rank belongs here. A relaunch can repeat an attempt's key."""
-        same_launch = (identity.attempt, identity.world_size) == (self.key, self.world_size)
-        if not same_launch or identity.rank in self.ranks:
+    def admits(self, rank: Rank) -> bool:
+        """Whether a new rank with this attempt's key can belong here. A relaunch repeats a key."""
+        if rank.number in self.ranks:
             return False
-        grace = _REJOIN_SECONDS if self.state == FINISHED else 0
-        return self.ended_at is None or now - identity.process_age_seconds < self.ended_at + grace
+        if self.ended_at is not None:
+            grace = _REJOIN_SECONDS if self.state == FINISHED else 0
+            return rank.started_at < self.ended_at + grace
+        # A process that started after all known ranks were lost belongs to a relaunch.
+        return any(
+            r.departure or not r.closed_at or rank.started_at < r.closed_at + _RELAUNCH_SECONDS
+            for r in self.ranks.values()
+        )
 
     def join(self, rank: Rank, now: float) -> None:
-        self.ranks[rank.number] = rank
+        """Takes in all that the rank has reported. The rank succeeds any that has its number."""
+        predecessor, self.ranks[rank.number] = self.ranks.get(rank.number), rank
         self._in_order = False
         if rank.offset.steps:
             self._resumed = True
             self.periods.resume(rank)
-            self.stepped_at = max(self.stepped_at, now - rank.activity.step_age_seconds)
+            self._note_step(rank, now)
+        self.add(rank, rank.sums.since(read_sums(rank.offset)), now)
+        if predecessor is not None:
+            self.departed.discard(predecessor)
+            if predecessor.sums.steps:
+                rank.inherit(predecessor)
+            if predecessor is self.lead:
+                self.lead = rank
+
+    def release(self, leaving: list[Rank], now: float) -> None:
+        """Forgets ranks that do not belong here, and all that they have reported."""
+        for rank in leaving:
+            del self.ranks[rank.number]
+            self.departed.discard(rank)
+        self.changed = True
+        if self.ranks and any(rank.sums.steps or rank is self.lead for rank in leaving):
+            staying, self.ranks = list(self.ranks.values()), {}
+            self.lead, self.stepped_at = staying[0], -math.inf
+            self.periods = Periods(self._settings.window_seconds, self.lead, now)
+            for rank in staying:
+                self.join(rank, now)
 
     def add(self, rank: Rank, added: Sums, now: float) -> None:
         self.periods.add(added, now)
         self.changed = True
         if rank.departure:
             self.departed.add(rank)
+        elif self.departed:
+            self.departed.discard(rank)
         if added.steps:
-            self.stepped_at = max(self.stepped_at, now - rank.activity.step_age_seconds)
+            self._note_step(rank, now)
+
+    def _note_step(self, rank: Rank, now: float) -> None:
+        self.stepped_at = max(self.stepped_at, rank.heard_at - rank.activity.step_age_seconds)
+        self.first_step_at = min(self.first_step_at, now)
 
     def review(self, name: str, now: float, *, final: bool = False) -> None:
         """Brings everything up to date. With `final`, no rank is waited for."""
@@ -105,7 +153,7 @@ class Attempt:
             self._count(now, final)
             self.reviewed_at, state = now, self.state
             if self.retired_at is None:  # A retired attempt keeps the findings that it ended with.
-                self.diagnosis.review(self._snapshot(name, now))
+                self.diagnosis.review(self._snapshot(name, now, final))
             if self.state != state:  # A stall has begun or ended.
                 self._measure(now)
             self.failing_since = None
@@ -118,15 +166,16 @@ class Attempt:
             self.ranks, self._in_order = dict(sorted(self.ranks.items())), True
         ranks, interval = self.ranks.values(), self.interval_seconds
         groups = self.rank_groups = group_ranks(ranks, self.world_size, interval, now)
-        if groups.stepped:
-            self._first_step_at = min(self._first_step_at, now)
+        self.internal_errors = max(self.internal_errors, sum(r.internal_errors for r in ranks))
         self._choose_lead()
         silent = [rank for rank in ranks if not rank.departure] if final else groups.silent
         patience = -math.inf if final else self._settings.unreachable_seconds
+        state = self.state
         self.outcome = judge_attempt(
             ranks, silent, self.stepped_at - 2 - 2 * interval, patience, now
         )
-        self.ended_at = (self.ended_at or now) if self.outcome else None
+        if self.state != state:
+            self.ended_at = now if self.outcome else None
         # The rank that an earlier aggregator acknowledged furthest may not be back yet.
         hold = self.is_rejoining and not self.ended_at
         self.accounts.update(groups, self.lead, self.periods.sums, resumed=self._resumed, hold=hold)
@@ -148,7 +197,11 @@ class Attempt:
         known_share = None if lead.profile.tokens_unknown else token_share
         dt_believed = lead.last_added.step_seconds > 0 or not lead.last_added.steps
         figures, losses = Figures(), []
-        if dt_believed and (self.ended_at or groups.running or groups.ended):
+        if (
+            dt_believed
+            and not self.is_mixed_up
+            and (self.ended_at or groups.running or groups.ended)
+        ):
             figures = compute_figures(sums, timeline, known_share, groups.stages_balanced)
         if stalled:
             figures = figures.stalled()
@@ -161,8 +214,8 @@ class Attempt:
         # Every rank's answer carries the same figures, so they are serialized once.
         self.figures_message = pb.ReportResponse(figures=figures.headlines()).SerializeToString()
 
-    def _snapshot(self, name: str, now: float) -> AttemptSnapshot:
-        settled = now - self._first_step_at > _SETTLE_SECONDS + 2 * self.interval_seconds
+    def _snapshot(self, name: str, now: float, final: bool) -> AttemptSnapshot:
+        settled = now - self.first_step_at > _SETTLE_SECONDS + 2 * self.interval_seconds
         return AttemptSnapshot(
             run=name,
             now=now,
@@ -172,5 +225,6 @@ class Attempt:
             figures=self.figures,
             outcome=self.outcome,
             name_clashes=self.name_clashes,
-            settled=settled or self.outcome is not None,
+            settled=settled or final or self.is_over,
+            is_mixed_up=self.is_mixed_up,
         )

@@ -14,7 +14,9 @@ from mfu_agent.aggregator.figures.sums import quotient
 from mfu_agent.aggregator.ingest.checks import RefusedError, check_identity
 from mfu_agent.aggregator.run_states import RUNNING
 from mfu_agent.aggregator.settings import Settings
+from mfu_agent.aggregator.state import launches
 from mfu_agent.aggregator.state.attempt import Attempt
+from mfu_agent.aggregator.state.launches import PENDING_SECONDS, Relation
 from mfu_agent.aggregator.state.rank import Rank
 from mfu_agent.aggregator.state.run import MAX_RETIRED, Run
 from mfu_agent.wire import pb
@@ -23,7 +25,6 @@ log = logging.getLogger(__name__)
 
 _LONGEST_INTERVAL_SECONDS = 120
 _MAX_PENDING = 16
-_PENDING_SECONDS = 30.0
 _LATE_STEP_SECONDS = 10.0
 _REVIEWS_PER_INTERVAL = 5
 _RUNS_REVIEWED_PER_SECOND = 400
@@ -52,7 +53,7 @@ class Cluster:
     def rank_count(self) -> int:
         return len(self._members)
 
-    def connect(self, first: pb.ReportRequest) -> tuple[Rank, Attempt]:
+    def connect(self, first: pb.ReportRequest) -> Rank:
         """Takes a stream's first report. Raises RefusedError."""
         now, identity = self.clock(), first.identity
         check_identity(identity)
@@ -63,33 +64,43 @@ class Cluster:
             rank, attempt = self._members[key]
             if (identity.rank, identity.world_size) != (rank.number, attempt.world_size):
                 raise RefusedError("invalid", "an incarnation can't change its rank or world")
-            self.receive(rank, attempt, first)
+            self.receive(rank, first)
         else:
             rank = Rank(first, now)
-            added = rank.take(first, now)
-            assert added is not None
-            self._make_room(identity.run)
-            attempt = self._place(rank, now)
-            attempt.join(rank, now)
-            attempt.add(rank, added, now)
-            self._members[key] = (rank, attempt)
+            rank.take(first, now)
+            if not rank.is_withdrawn:
+                self._make_room(identity.run)
+                self._admit(rank, now)
             self.reports += 1
-            if len(attempt.ranks) == 1:  # A large run must not begin by reporting every second.
-                budget = self.settings.reports_per_second
-                attempt.interval_seconds = _report_interval(attempt.world_size, budget)
         rank.streams += 1
         rank.closed_at = None
-        return rank, attempt
+        return rank
 
-    def receive(self, rank: Rank, attempt: Attempt, report: pb.ReportRequest) -> None:
+    def receive(self, rank: Rank, report: pb.ReportRequest) -> None:
         """Raises RefusedError."""
-        if attempt.dropped:
+        attempt = self.attempt_of(rank)
+        if attempt is None:
             raise RefusedError("superseded", "the aggregator no longer holds this attempt")
         now = self.clock()
         added = rank.take(report, now)
         self.reports += 1
-        if added is not None:
+        if rank.is_withdrawn:
+            run = self.run_of(attempt)
+            del self._members[_key(rank)]
+            self._release(run, attempt, [rank], now)
+        elif added is not None:
             attempt.add(rank, added, now)
+
+    def attempt_of(self, rank: Rank) -> Attempt | None:
+        """A rank can move to another attempt. None once the rank has been forgotten."""
+        member, attempt = self._members.get(_key(rank), (None, None))
+        return attempt if member is rank else None
+
+    def run_of(self, attempt: Attempt) -> Run:
+        named = self.runs.get(attempt.lead.identity.run)
+        # An attempt that is shown as "NAME#2" can outlive the run that has its name.
+        runs = itertools.chain([named] if named else [], self.runs.values())
+        return next(r for r in runs if attempt in (r.current, *r.pending, *r.retired))
 
     def disconnect(self, rank: Rank) -> None:
         rank.streams -= 1
@@ -144,28 +155,54 @@ class Cluster:
             else:
                 raise RefusedError("limit", problem)
 
-    def _place(self, rank: Rank, now: float) -> Attempt:
-        identity = rank.identity
-        run = self.runs.get(identity.run)
-        if run is not None:
-            for attempt in (
-                *run.pending[::-1],
-                *(clash.current for clash in run.name_clashes),
-                run.current,
-            ):
-                if not attempt.dropped and attempt.admits(identity, now):
-                    return attempt
-        attempt = Attempt(rank, self.settings, self.guard, now)
+    def _admit(self, rank: Rank, now: float) -> None:
+        run, strangers = self.runs.get(rank.identity.run), []
+        for attempt in launches.with_key(rank, run.open_attempts()) if run else ():
+            if strangers := launches.find_strangers(rank, attempt, now):
+                self._check_pending_limit(self.runs[rank.identity.run])
+                attempt.release(strangers, now)
+                self._place(strangers, now, unlike=attempt)
+                break
+        self._place([rank], now)
+
+    def _place(self, ranks: list[Rank], now: float, unlike: Attempt | None = None) -> None:
+        """Puts ranks of one launch into an attempt that has room for them all, or a new one."""
+        first, run = ranks[0], self.runs.get(ranks[0].identity.run)
+        for attempt in launches.with_key(first, run.open_attempts()) if run else ():
+            if attempt is not unlike and all(map(attempt.admits, ranks)):
+                break
+        else:
+            attempt = self._open_attempt(first, now)
+        for rank in ranks:
+            attempt.join(rank, now)
+            self._members[_key(rank)] = (rank, attempt)
+
+    def _open_attempt(self, first: Rank, now: float) -> Attempt:
+        name, attempt = first.identity.run, Attempt(first, self.settings, self.guard, now)
+        budget = self.settings.reports_per_second  # A large run must not begin at one a second.
+        attempt.interval_seconds = _report_interval(attempt.world_size, budget)
+        run = self.runs.get(name)
         if run is None:
-            self.runs[identity.run] = Run(identity.run, attempt)
-            log.info("run %s: began, with %d ranks", identity.run, identity.world_size)
-        elif not run.current.is_alive(now):
-            self._begin(run, attempt, now)
-        elif len(run.pending) < _MAX_PENDING:
+            self.runs[name] = Run(name, attempt)
+            log.info("run %s: began, with %d ranks", name, attempt.world_size)
+        elif run.current.has_live_ranks(now):
+            self._check_pending_limit(run)
             run.pending.append(attempt)
         else:
-            raise RefusedError("limit", f"over {_MAX_PENDING} launches at once share this name")
+            self._begin(run, attempt, now)
         return attempt
+
+    def _check_pending_limit(self, run: Run) -> None:
+        if len(run.pending) >= _MAX_PENDING:
+            raise RefusedError("limit", f"over {_MAX_PENDING} launches at once share this name")
+
+    def _release(self, run: Run, attempt: Attempt, ranks: list[Rank], now: float) -> None:
+        """Takes ranks out of an attempt. An attempt that is left with none never was."""
+        attempt.release(ranks, now)
+        if not attempt.ranks:
+            attempt.dropped = True
+            if not run.withdraw(attempt):
+                self._remove(run)
 
     def _begin(self, run: Run, attempt: Attempt, now: float) -> None:
         run.begin(attempt, now)
@@ -178,7 +215,10 @@ class Cluster:
             clash for clash in run.name_clashes if self.runs.get(clash.name) is clash
         ]
         for attempt in list(run.pending):
-            self._place_pending(run, attempt, now)
+            if attempt.has_stepped:
+                self._place_pending(run, attempt, now)
+            else:
+                self._place_stepless(run, attempt, now)
         for member in (run, *run.name_clashes) if run.name_clashes else ():
             others = (r for r in (run, *run.name_clashes) if r is not member)
             member.current.name_clashes = [r.name for r in others if not r.current.ended_at]
@@ -189,11 +229,12 @@ class Cluster:
             # An attempt that still steps was only cut off. It reconnects as a run of its own.
             lives = attempt.stepped_at > retired_at + _LATE_STEP_SECONDS
             if lives or now - retired_at > self.settings.retention_seconds:
-                self._forget(run, attempt)
+                run.forget(attempt, will_return=lives)
+                self._drop(attempt)
         attempt = run.current
         if attempt.failing_since and now - attempt.failing_since > self.settings.retention_seconds:
             self._remove(run)  # It could never end otherwise. Its live agents connect again.
-        elif attempt.ended_at and attempt.reviewed_at >= attempt.ended_at and not attempt.changed:
+        elif attempt.ended_at and attempt.is_over and not attempt.changed:
             last_heard = max(attempt.ended_at, attempt.stepped_at)
             if now - last_heard > self.settings.retention_seconds and not run.pending:
                 self._remove(run)
@@ -210,13 +251,56 @@ class Cluster:
         by_ranks = attempt.interval_seconds / _REVIEWS_PER_INTERVAL
         return min(max(by_ranks, len(self.runs) / _RUNS_REVIEWED_PER_SECOND), 4.0)
 
-    def _place_pending(self, run: Run, attempt: Attempt, now: float) -> None:
-        """Decides whether a newer attempt follows the current one or runs beside it."""
-        if not run.current.is_alive(now):
+    def _place_stepless(self, run: Run, attempt: Attempt, now: float) -> None:
+        """A process that has not stepped may be a helper, so it replaces no attempt that lives."""
+        interval = attempt.interval_seconds
+        if all(r.departure or r.is_silent(now, interval) for r in attempt.ranks.values()):
+            run.pending.remove(attempt)
+            self._drop(attempt)
+            return
+        patience = PENDING_SECONDS + 2 * run.current.interval_seconds
+        if all(now - rank.heard_at > patience for rank in run.current.ranks.values()):
             run.pending.remove(attempt)
             self._begin(run, attempt, now)
-        elif run.current.stepped_at > attempt.began_at + 1 or (
-            now - attempt.began_at > _PENDING_SECONDS + 2 * run.current.interval_seconds
+
+    def _merge(self, run: Run, newer: Attempt, older: Attempt, now: float) -> None:
+        """Moves the ranks that step. A live process that held such a rank's number is set aside."""
+        moving = [rank for rank in newer.ranks.values() if rank.sums.steps]
+        newer.release(moving, now)
+        for rank in moving:
+            holder = older.ranks.get(rank.number)
+            older.join(rank, now)
+            self._members[_key(rank)] = (rank, older)
+            if holder and not holder.sums.steps and holder.is_live(now, older.interval_seconds):
+                newer.join(holder, now)
+                newer.lead = holder
+                self._members[_key(holder)] = (holder, newer)
+            elif holder:
+                del self._members[_key(holder)]
+        newer.stepped_at, newer.first_step_at = -math.inf, math.inf
+        if not newer.ranks:
+            run.pending.remove(newer)
+
+    def _place_pending(self, run: Run, attempt: Attempt, now: float) -> None:
+        """Decides whether a newer attempt is part of an older one, follows it or runs beside it."""
+        for other in launches.with_key(attempt.lead, run.open_attempts()):
+            if other is not attempt and launches.may_be_mixed_up(attempt, other, now):
+                attempt.is_mixed_up = other.is_mixed_up = True
+            if other not in run.pending:
+                relation = launches.relate(attempt, other, now)
+                if relation is Relation.SAME_JOB:
+                    self._merge(run, attempt, other, now)
+                if relation is not Relation.SEPARATE:
+                    return
+        current = run.current
+        if not current.has_stepped and not current.ended_at and current.has_live_ranks(now):
+            run.pending[run.pending.index(attempt)], run.current = current, attempt
+            current.began_at = now
+        elif not current.is_alive(now):
+            run.pending.remove(attempt)
+            self._begin(run, attempt, now)
+        elif current.stepped_at > attempt.began_at + 1 or (
+            now - attempt.began_at > PENDING_SECONDS + 2 * current.interval_seconds
         ):
             spare = next((clash for clash in run.name_clashes if clash.current.ended_at), None)
             if spare is not None:
@@ -233,9 +317,11 @@ class Cluster:
     def _credit(self, attempt: Attempt) -> None:
         """Adds the growth of the attempt's FLOPs to the cluster's counters."""
         before, flops = attempt.credited_flops, attempt.accounts.counters.flops
-        for key in flops if _is_real(attempt) else ():
-            self.flops[key] = self.flops.get(key, 0.0) + (flops[key] - before.get(key, 0.0))
-        before.update(flops)
+        for key, value in flops.items():
+            growth = max(value - before.get(key, 0.0), 0.0)  # Ranks can move to another attempt.
+            before[key] = max(value, before.get(key, 0.0))
+            if _is_real(attempt):
+                self.flops[key] = self.flops.get(key, 0.0) + growth
 
     def _share_out_reports(self) -> None:
         """Sets report intervals: small runs get 1 s, and larger runs share the budget left."""
@@ -261,7 +347,11 @@ class Cluster:
     def _drop(self, attempt: Attempt) -> None:
         attempt.dropped = True
         for rank in attempt.ranks.values():
-            del self._members[rank.identity.run, rank.identity.incarnation]
+            del self._members[_key(rank)]
+
+
+def _key(rank: Rank) -> tuple[str, str]:
+    return rank.identity.run, rank.identity.incarnation
 
 
 def _report_interval(ranks: int, reports_per_second: float) -> float:

@@ -14,6 +14,7 @@ from mfu_agent.wire import pb
 _EXITED, _EXCEPTION = pb.ENDING_KIND_EXITED, pb.ENDING_KIND_EXCEPTION
 _SIGNALLED, _KILLED = pb.ENDING_KIND_SIGNALLED, pb.ENDING_KIND_KILLED
 _SETTLE_SECONDS = 3.0  # For the news of all ranks to arrive.
+_TOGETHER_SECONDS = 2.0  # Whoever kills all ranks of a job does so within this time.
 _COLLATERAL_SECONDS = 5.0  # A signal reaches the ranks of a job within this time.
 # Corrects the order of departures. An agent notices a death after the peers have seen the sockets
 # close, and a launcher sends its signal only after a rank has failed.
@@ -29,6 +30,7 @@ class RankDeparture(NamedTuple):
 class Outcome:
     state: str
     first_to_leave: RankDeparture | None = None  # Only for an attempt that failed.
+    is_known: bool = True  # False if the ranks may have finished as well as failed.
 
 
 def judge_attempt(
@@ -38,10 +40,37 @@ def judge_attempt(
 
     An attempt whose ranks have all been silent for `patience` seconds has failed.
     """
+    if _were_killed_together(ranks, silent):
+        return Outcome(TERMINATED, is_known=False)
     outcome = _judge_departures(ranks, set(silent), stepped_at, now)
     if outcome is None and len(silent) == len(ranks):
         return Outcome(FAILED) if now - max(rank.heard_at for rank in ranks) > patience else None
     return outcome
+
+
+def _were_killed_together(ranks: Collection[Rank], silent: list[Rank]) -> bool:
+    """Whether no rank left first, or showed a fault: Ray ends its workers so when they are done.
+
+    An agent that died too did not report the last steps, so only the others' steps are compared.
+    """
+    times = [r.closed_at for r in silent if r.closed_at and not _was_signalled(r)]
+    steps = set()
+    for rank in ranks:
+        left = rank.departure
+        if left and left.kind == _KILLED and left.detail in ("SIGKILL", ""):
+            times.append(left.time)
+            steps |= {rank.sums.steps + rank.sums.dropped_steps} if _is_in_step(rank) else set()
+    are_all = len(times) == len(ranks) > 1
+    return are_all and len(steps) <= 1 and max(times) - min(times) <= _TOGETHER_SECONDS
+
+
+def _was_signalled(rank: Rank) -> bool:
+    return rank.activity.HasField("signal_age_seconds")
+
+
+def _is_in_step(rank: Rank) -> bool:
+    """Whether its steps must equal its peers'. A rank with none only called `init`."""
+    return bool(rank.sums.steps + rank.sums.dropped_steps) and not rank.has_restarted
 
 
 def _judge_departures(
@@ -49,7 +78,7 @@ def _judge_departures(
 ) -> Outcome | None:
     left = [RankDeparture(rank, rank.departure) for rank in ranks if rank.departure]
     for rank in silent:
-        if rank.activity.HasField("signal_age_seconds"):
+        if _was_signalled(rank):
             when = rank.heard_at - rank.activity.signal_age_seconds
             left.append(RankDeparture(rank, Departure(_SIGNALLED, "", when)))
     if not left:
@@ -60,10 +89,9 @@ def _judge_departures(
     if all(departure.kind == _EXITED for _, departure in left):
         if not all_gone:
             return None
-        # A rank that never stepped only called `init`.
-        if len({r.sums.steps + r.sums.dropped_steps for r, _ in left} - {0}) <= 1:
+        stepped = [each for each in left if _is_in_step(each.rank)]
+        if len({r.sums.steps + r.sums.dropped_steps for r, _ in stepped}) <= 1:
             return Outcome(FINISHED)
-        stepped = [each for each in left if each.rank.sums.steps] or left
         return Outcome(FAILED, min(stepped, key=lambda e: (e.rank.sums.steps, e.departure.time)))
 
     # An agent that was lost while the steps went on says nothing of its trainer.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple
 
 from mfu_agent.aggregator.figures.sums import Sums, read_sums
@@ -46,6 +47,8 @@ class Rank:
         self.identity = first.identity
         self._take_profile(pb.Profile())
         self.number, self.hostname = first.identity.rank, first.identity.hostname
+        self.master = first.identity.master
+        self.started_at, self.joined_at = now - first.identity.process_age_seconds, now
         self.offset = self.totals = first.acknowledged
         self.sums = read_sums(self.offset)
         check_numbers(self.sums, IMPOSSIBLE_TOTAL)
@@ -60,7 +63,10 @@ class Rank:
         self.streams = 0
         self.heard_at = now
         self.closed_at: float | None = None
-        self.departure: Departure | None = None
+        self.departure: Departure | None = None  # As of the newest report: training may resume.
+        self.is_withdrawn = False  # The process has turned out not to be this rank.
+        self.internal_errors = self._inherited_errors = 0
+        self._inherited: pb.Totals | None = None  # From the processes that were this rank before.
 
     def take(self, report: pb.ReportRequest, now: float) -> Sums | None:
         """Returns what the report adds, or None if it is an old one. Raises RefusedError."""
@@ -68,6 +74,8 @@ class Rank:
             self.heard_at = now
             return None
         totals = report.totals
+        if self._inherited is not None:
+            totals = _add_totals(totals, self._inherited)
         sums = read_sums(totals)
         added = sums.since(self.sums)
         check_numbers(added, IMPOSSIBLE_TOTAL)
@@ -85,10 +93,33 @@ class Rank:
             self._throttles_when_cool = throttles
         if added.steps:
             self.last_added = added
-        if self.departure is None and report.HasField("ending"):
+        self.internal_errors = self._inherited_errors + self.activity.internal_errors
+        self.departure = None
+        if report.HasField("ending"):
             ending = report.ending
             self.departure = Departure(ending.kind, ending.detail, now - ending.age_seconds)
+            self.is_withdrawn = ending.withdrawn and not sums.steps
         return added
+
+    def inherit(self, predecessor: Rank) -> None:
+        """Continues the totals of the process that had this rank's number before."""
+        self._inherited, self._inherited_errors = predecessor.totals, predecessor.internal_errors
+        self.totals = _add_totals(self.totals, predecessor.totals)
+        self.offset = _add_totals(self.offset, predecessor.offset)
+        self.sums = read_sums(self.totals)
+        self.throttle_offsets = self.offset.throttle_seconds[:]
+        self._throttles_when_cool = self.throttle_seconds = self.totals.throttle_seconds[:]
+        self.internal_errors += self._inherited_errors
+
+    @property
+    def has_restarted(self) -> bool:
+        """Whether the rank restarted alone, so that it may have missed some of its peers' steps."""
+        return self._inherited is not None
+
+    def is_live(self, now: float, interval_seconds: float) -> bool:
+        """Whether the trainer goes on, as far as a fresh report can tell."""
+        is_fresh = now - self.heard_at < 3 + 2 * interval_seconds
+        return is_fresh and not self.closed_at and not self.departure
 
     def is_silent(self, now: float, interval_seconds: float) -> bool:
         """Whether the agent can't be reached, and never said that the trainer ended."""
@@ -130,3 +161,23 @@ class Rank:
         # The clock of its recent steps, as far as tensor cores gain from it. 0 if unknown.
         self.tensor_clock_hz = self._cap_hz if 0 < self._cap_hz < clock else clock
         self.boost_ratio = clock / self.boost_hz if clock and self.boost_hz else None
+
+
+def _add_totals(newer: pb.Totals, older: pb.Totals) -> pb.Totals:
+    """Adds each number, list and map. A count that would overflow its field stops short of that."""
+
+    def add(first: float, second: float) -> float:
+        return min(first + second, 2**63) if isinstance(first + second, int) else first + second
+
+    total = pb.Totals()
+    total.CopyFrom(newer)
+    for field, old in older.ListFields():
+        new = getattr(total, field.name)
+        if isinstance(old, int | float):
+            setattr(total, field.name, add(new, old))
+        elif hasattr(old, "items"):
+            for key, value in old.items():
+                new[key] = add(new[key], value)
+        else:
+            new[:] = [add(*pair) for pair in zip_longest(new, old, fillvalue=0)]
+    return total

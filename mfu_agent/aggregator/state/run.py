@@ -29,6 +29,7 @@ class Run:
         self._logged_state = RUNNING
         self._old_totals = RunTotals()
         self._old_counters = RunTotals()
+        self._old_internal_errors = 0
 
     def begin(self, attempt: Attempt, now: float) -> None:
         self.current.review(self.name, now, final=True)
@@ -41,10 +42,34 @@ class Run:
             "run %s: attempt %d began, with %d ranks", self.name, self.attempts, attempt.world_size
         )
 
-    def forget(self, attempt: Attempt) -> None:
-        """Forgets a retired attempt, and keeps its totals."""
+    def open_attempts(self) -> list[Attempt]:
+        """The attempts that a new rank with this name may belong to, newest first."""
+        clashes = (clash.current for clash in self.name_clashes)
+        return [a for a in (*self.pending[::-1], *clashes, self.current) if not a.dropped]
+
+    def withdraw(self, attempt: Attempt) -> bool:
+        """Undoes an attempt that has no rank left. False if nothing remains of the run."""
+        if attempt in self.pending:
+            self.pending.remove(attempt)
+        elif attempt in self.retired:
+            self.retired.remove(attempt)
+            self.attempts -= 1
+        elif self.retired:
+            self.current = self.retired.pop()
+            self.current.retired_at, self.current.changed = None, True
+            self.attempts -= 1
+        elif self.pending:
+            self.current = self.pending.pop(0)
+        else:
+            return False
+        return True
+
+    def forget(self, attempt: Attempt, *, will_return: bool = False) -> None:
+        """Forgets a retired attempt. One whose ranks will return brings its own totals back."""
         self.retired.remove(attempt)
-        self._old_totals = add_up([self._old_totals, attempt.accounts.totals])
+        if not will_return:
+            self._old_totals = add_up([self._old_totals, attempt.accounts.totals])
+        self._old_internal_errors += attempt.internal_errors
         self._old_counters = add_up([self._old_counters, attempt.accounts.counters])
 
     def log_state(self) -> None:
@@ -59,6 +84,10 @@ class Run:
     def counters(self) -> RunTotals:
         held = (attempt.accounts.counters for attempt in (*self.retired, self.current))
         return add_up([self._old_counters, *held])
+
+    def internal_errors(self) -> int:
+        held = (attempt.internal_errors for attempt in (*self.retired, self.current))
+        return self._old_internal_errors + sum(held)
 
     def findings(self, now: float) -> list[Finding]:
         """The open findings, worst first."""

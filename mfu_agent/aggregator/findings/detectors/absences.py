@@ -15,6 +15,11 @@ from mfu_agent.aggregator.run_states import FAILED
 from mfu_agent.aggregator.state.endings import describe_departure
 
 _MAX_NAMED = 8
+_UNKNOWN_ENDING = (
+    "All ranks were killed or cut off at once, and none reported a fault. Ray ends workers so "
+    "when their work is done, and so does SIGKILL to a whole job: read the launcher's log. To "
+    "have a finish recorded, call mfu_agent.shutdown() after the last step."
+)
 
 
 class LossDetector(Detector):
@@ -22,7 +27,7 @@ class LossDetector(Detector):
         groups, outcome = attempt.ranks, attempt.outcome
         ranks = (*groups.running, *groups.starting, *groups.silent, *groups.ended)
         lost = sorted((rank for rank in ranks if rank.gpu_lost), key=lambda rank: rank.number)
-        if lost and (outcome is None or outcome.state == FAILED):
+        if lost and (outcome is None or outcome.state == FAILED or not outcome.is_known):
             named = "; ".join(rank.describe() for rank in lost[:_MAX_NAMED])
             named += f" and {len(lost) - _MAX_NAMED} more" if len(lost) > _MAX_NAMED else ""
             message = (
@@ -36,6 +41,8 @@ class LossDetector(Detector):
                 f"{describe_departure(departure)}. Read that rank's log first."
             )
             yield finding_for_ranks("rank_lost", "critical", message, [rank])
+        elif outcome and not outcome.is_known:
+            yield Finding("ending_unknown", "info", _UNKNOWN_ENDING)
 
 
 class SilenceDetector(Detector):

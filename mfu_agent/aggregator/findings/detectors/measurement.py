@@ -18,12 +18,18 @@ _UNSEEN_STAGES = (
     "The FP8 share differs by pipeline stage, and not all stages show theirs, so only "
     "mfu_bf16_ratio is given: call report_step on every rank, or set MFU_AGENT_PRECISION."
 )
+_MIXED_UP = (
+    "Two jobs started together with one name and one rendezvous, so their ranks can't be told "
+    "apart, and neither has figures: give each its own MFU_AGENT_RUN or MASTER_PORT."
+)
 
 
 class SetupDetector(Detector):
     def detect(self, attempt: AttemptSnapshot, evidence: Evidence) -> Iterator[Finding]:
         groups = attempt.ranks
-        if ranks := [rank for rank in groups.stepped if rank.unavailable_reason]:
+        if attempt.is_mixed_up:
+            yield Finding("mfu_unavailable", "warning", _MIXED_UP, reason="mixed_up")
+        elif ranks := [rank for rank in groups.stepped if rank.unavailable_reason]:
             message, numbers = ranks[0].unavailable_reason, tuple(rank.number for rank in ranks)
             if len(ranks) < len(groups.stepped):
                 message = f"On {name_ranks(numbers)}: {message}"
