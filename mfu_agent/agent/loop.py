@@ -7,6 +7,7 @@ import math
 import os
 import threading
 import time
+import zlib
 from collections.abc import Callable, Sequence
 
 from mfu_agent import __version__
@@ -40,6 +41,8 @@ DELIVERY_SECONDS = 3.0
 _RECORDS_PER_SECOND = 20  # Faster steps are weighed in groups, which keeps the agent's cost flat.
 _FIRST_SAMPLE_SECONDS = 5.0
 _PATIENCE_SECONDS = 10.0
+_SUMMARY_SECONDS = 1.5  # For the other ranks to end too.
+_SUMMARY_RETRY_SECONDS = 0.05
 
 
 class Agent:
@@ -65,14 +68,32 @@ class Agent:
         self._milestone = StepTotals()
         self._signalled = False
         self._finished_at: float | None = None
+        self._response = pb.ReportResponse()  # The newest.
+        self._announcing: threading.Thread | None = None
         self._saving = threading.Lock()
         # What an earlier agent of this rank left, if there was one.
         self._state = channel.agent_state.read()
         if self._state.ledger:
             self._ledger.restore(self._state.ledger)
 
-    def run(self, addresses: Sequence[str], credentials: ClientCredentials) -> None:
-        """Reports until the trainer ends, and then delivers that."""
+    @property
+    def has_withdrawn(self) -> bool:
+        """Whether the trainer turned out not to be this rank."""
+        ending = self._channel.status.read().ending
+        is_launcher = self._channel.presence.read().has_withdrawn
+        return is_launcher or (ending is not None and ending.kind == "withdrawn")
+
+    def run(
+        self,
+        addresses: Sequence[str],
+        credentials: ClientCredentials,
+        log_by: Callable[[], float] | None = None,
+    ) -> None:
+        """Reports until the trainer ends, and then delivers that.
+
+        With `log_by`, which tells when the job's log closes, the agent also logs where it reports
+        and the aggregator's summary.
+        """
         acknowledged = pb.Totals.FromString(self._state.acknowledged_totals)
         uplink = Uplink(addresses, credentials, self._identify, acknowledged, self._on_response)
         try:
@@ -81,18 +102,54 @@ class Agent:
                     uplink.refused or time.monotonic() - uplink.failing_since > _PATIENCE_SECONDS
                 ):
                     self._warn_unreachable(addresses[0], uplink, "Totals are kept until it does.")
+                elif log_by and not uplink.failing_since:
+                    self._announce(addresses[0])
                 self._trainer.wait(TICK_SECONDS)
-            # The trainer waits 2 s at most, and its last line of output should be ours to read.
-            if not uplink.flush(1.0):
-                if uplink.problem and not self._state.acknowledged_totals:
-                    self._warn_unreachable(addresses[0], uplink, "Nothing was reported.")
-                if not uplink.flush(DELIVERY_SECONDS - 1.0):
-                    self._warn_unreachable(
-                        addresses[0], uplink, "The last steps were not reported."
-                    )
+            if self._deliver(addresses[0], uplink) and log_by and not self.has_withdrawn:
+                self._announce(addresses[0])
+                self._log_summary(uplink, log_by())
         finally:
             uplink.close()
             self._sampler.stop()
+
+    def _deliver(self, address: str, uplink: Uplink) -> bool:
+        # The trainer waits 2 s at most, and its last line of output should be ours to read.
+        if uplink.flush(1.0):
+            return True
+        if self.has_withdrawn:
+            return uplink.flush(DELIVERY_SECONDS - 1.0)
+        if uplink.problem and not self._state.acknowledged_totals:
+            self._warn_unreachable(address, uplink, "Nothing was reported.")
+        # After a short run, rank 0's agent may still be starting the job's own aggregator.
+        is_early = not (self._setup.address or self._state.acknowledged_totals)
+        if uplink.flush(_PATIENCE_SECONDS if is_early else DELIVERY_SECONDS - 1.0):
+            return True
+        self._warn_unreachable(address, uplink, "The last steps were not reported.")
+        return False
+
+    def _announce(self, address: str) -> None:
+        """A process that is alone and has not stepped may only be about to spawn the ranks."""
+        is_rank = self._world_size > 1 or self._ledger.totals.steps
+        if is_rank and self._is_first_mention("address"):
+            # Reports must go on if the job's stderr is a full pipe.
+            line = ("run %s is reported to %s", self._job.run, address)
+            self._announcing = threading.Thread(target=log.info, args=line, daemon=True)
+            self._announcing.start()
+
+    def _log_summary(self, uplink: Uplink, log_by: float) -> None:
+        """Asks again until the other ranks have ended too. An older aggregator sends none."""
+        deadline = min(log_by, time.monotonic() + _SUMMARY_SECONDS)
+        while self._response.summary and not self._response.summary_is_final:
+            if time.monotonic() + _SUMMARY_RETRY_SECONDS >= deadline:
+                break
+            time.sleep(_SUMMARY_RETRY_SECONDS)
+            self._tick(uplink)
+            uplink.flush(deadline - time.monotonic())
+        if self._announcing:
+            self._announcing.join(0.1)
+        summary = clean(self._response.summary, MAX_REASON_LENGTH)
+        if summary and self._is_first_mention(f"summary {zlib.crc32(summary.encode())}"):
+            log.info("%s", summary)
 
     def _tick(self, uplink: Uplink) -> bool:
         """True once the trainer has ended."""
@@ -220,9 +277,11 @@ class Agent:
             simulated=self._simulated,
             process_age_seconds=time.monotonic() - self._trainer.started,
             agent_version=__version__,
+            master=job.master,
         )
 
     def _on_response(self, response: pb.ReportResponse, totals: pb.Totals) -> None:
+        self._response = response
         self._save(lambda state: state._replace(acknowledged_totals=totals.SerializeToString()))
         fresh_seconds = math.inf if self._finished_at else 3 * response.interval_seconds + 5
         expires_at = time.monotonic() + fresh_seconds
@@ -233,10 +292,16 @@ class Agent:
             self._state = change(self._state)
             self._channel.agent_state.write(self._state)
 
-    def _warn_once(self, key: str, message: str) -> None:
+    def _is_first_mention(self, key: str) -> bool:
+        """True once for each key, even if the agent is restarted."""
         logged = self._state.logged_keys
-        if message and key not in logged and len(logged) < 20:
-            self._save(lambda state: state._replace(logged_keys=[*logged, key]))
+        if key in logged or len(logged) >= 20:
+            return False
+        self._save(lambda state: state._replace(logged_keys=[*logged, key]))
+        return True
+
+    def _warn_once(self, key: str, message: str) -> None:
+        if message and self._is_first_mention(key):
             log.warning("%s", message)
 
     def _warn_unreachable(self, address: str, uplink: Uplink, outcome: str) -> None:

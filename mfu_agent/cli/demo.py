@@ -19,12 +19,12 @@ from mfu_agent.aggregator.security import Security
 from mfu_agent.aggregator.server import ListenError, ServerThread
 from mfu_agent.aggregator.settings import Settings
 from mfu_agent.aggregator.state.cluster import Cluster
+from mfu_agent.aggregator.summary import summarise
 from mfu_agent.cli.params import Address
 from mfu_agent.cli.terminal import view
 from mfu_agent.cli.terminal.cells import is_interactive, open_console, print_lines
 from mfu_agent.cli.terminal.screen import open_screen
 from mfu_agent.logs import log_to_stderr
-from mfu_agent.sidecar.embedded import summarise
 from mfu_agent.simulation.job import RANKS, RUN, SimulatedJob
 
 _FRAME_SECONDS = 0.5

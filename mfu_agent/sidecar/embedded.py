@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import logging
+import math
 import socket
 import time
 from collections.abc import Mapping
-from typing import Any
 
 from mfu_agent.address import HTTP_PORT, join_address, split_address
 from mfu_agent.agent.host.job import Job
 from mfu_agent.aggregator.findings import Finding
 from mfu_agent.aggregator.findings.kinds import KINDS
 from mfu_agent.aggregator.http import views
-from mfu_agent.aggregator.run_states import LIVE_STATES
 from mfu_agent.aggregator.security import Security
 from mfu_agent.aggregator.server import ServerThread
 from mfu_agent.aggregator.settings import Settings
 from mfu_agent.aggregator.state.cluster import Cluster
+from mfu_agent.aggregator.summary import summarise
 from mfu_agent.wire.credentials import HTTP_TOKEN_VARIABLE, read_token
 
 log = logging.getLogger("mfu_agent")
@@ -31,7 +31,7 @@ class EmbeddedAggregator:
         self, job: Job, token: str, environ: Mapping[str, str], handler: logging.Handler
     ) -> None:
         """Raises ListenError if it can't listen anywhere."""
-        self._began = time.monotonic()
+        self._logged: set[str] = set()
         handler.addFilter(_belongs_in_job_log)
         try:
             settings = Settings.from_environment(environ)
@@ -48,6 +48,7 @@ class EmbeddedAggregator:
         host = "127.0.0.1" if job.one_node else everywhere
         self._thread.listen(server.listen_grpc, host, job.ports)
         self.address = join_address("127.0.0.1", split_address(server.grpc_address)[1])
+        self._began = time.monotonic()
 
         try:
             host, port = split_address(environ.get("MFU_AGENT_HTTP") or "127.0.0.1", HTTP_PORT)
@@ -61,12 +62,16 @@ class EmbeddedAggregator:
             line += f". Warning: {exposed}"
         log.log(logging.WARNING if exposed else logging.INFO, "%s", line)
 
-    def finish(self) -> None:
-        """Waits briefly for the other ranks, and logs a summary."""
+    def finish(self, log_by: float = math.inf) -> None:
+        """Waits briefly for the other ranks, and logs a summary.
+
+        The job's log may close after `log_by`. Ranks that come later get a second summary.
+        """
         deadline = time.monotonic() + _LINGER_SECONDS
-        while time.monotonic() < deadline and not self._thread.call(self._all_ended):
-            time.sleep(0.05)
-        self._thread.call(self._summarise)
+        for limit in (min(log_by, deadline), deadline):
+            while time.monotonic() < limit and not self._thread.call(self._all_ended):
+                time.sleep(0.02)
+            self._thread.call(self._summarise)
         time.sleep(0.05)  # The last acknowledgements are on their way out.
 
     def _all_ended(self) -> bool:
@@ -87,27 +92,9 @@ class EmbeddedAggregator:
             # Ranks that are still at work have not failed.
             still_going = any(not r.departure and r.streams for r in run.current.ranks.values())
             run.current.review(run.name, now, final=not still_going)
-            log.info("%s", summarise(views.describe_run(run, now)))
-
-
-def summarise(run: Mapping[str, Any]) -> str:
-    parts = [f"{run['steps']:,} steps"]
-    for key, wording in (
-        ("tokens", "{:,} tokens"),
-        ("tokens_per_second", "{:,.0f} tokens/s"),
-        ("mfu", "MFU {:.1%}"),
-        ("mfu_datasheet", "{:.1%} of the datasheet peak"),
-        ("goodput", "goodput {:.0%}"),
-    ):
-        if run[key] is not None:
-            parts.append(wording.format(run[key]))
-    if run["mfu_datasheet"] is None:
-        bf16 = run["mfu_bf16"]
-        parts.append("no MFU" if bf16 is None else f"{bf16:.1%} of the 16-bit peak")
-    if run["coverage"] < 1 and run["steps"]:
-        parts.append(f"from {run['coverage']:.0%} of the ranks")
-    state = "left by rank 0" if run["state"] in LIVE_STATES else run["state"]
-    return f"run {run['run']} {state}: {', '.join(parts)}"
+            if (line := summarise(views.describe_run(run, now))) not in self._logged:
+                self._logged.add(line)
+                log.info("%s", line)
 
 
 def _belongs_in_job_log(record: logging.LogRecord) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 
 from mfu_agent.address import join_address, split_addresses
@@ -11,9 +12,11 @@ from mfu_agent.channel.memory import Channel
 from mfu_agent.channel.messages import AgentPresence
 from mfu_agent.channel.process import CANNOT_RUN, CHANNEL_FD
 from mfu_agent.logs import log_to_stderr
-from mfu_agent.sidecar.watchdog import hand_over, start_watchdog
+from mfu_agent.sidecar.watchdog import hand_over, log_deadline, start_watchdog
 
 log = logging.getLogger("mfu_agent")
+
+_LOGGING_SECONDS = 0.2  # A last line is due this long before the job's log closes.
 
 
 def main(trainer_pid: int) -> None:
@@ -64,7 +67,10 @@ def _run(channel: Channel, trainer: TrainerProcess, pid: int, handler: logging.H
 
     setup = channel.setup.read()
     rank, world_size = setup.placement.rank, setup.placement.world_size
-    job = find_job(os.environ, world_size, setup.script, setup.run, pid)
+    # The embedded aggregator of this process's last run may linger. A shared one sorts runs itself.
+    earlier_runs = 0
+    init_method = setup.placement.rendezvous
+    job = find_job(os.environ, world_size, setup.script, setup.run, pid, init_method, earlier_runs)
     credentials = read_client_credentials(os.environ)
     try:
         catalogue = load_catalogue()
@@ -74,8 +80,13 @@ def _run(channel: Channel, trainer: TrainerProcess, pid: int, handler: logging.H
         if rank == 0:
             log.warning("%s", error)
     agent = Agent(channel, trainer, job, lambda hint: open_gpu(hint, os.environ), catalogue)
+
+    def log_by() -> float:
+        return (log_deadline(trainer, channel) or math.inf) - _LOGGING_SECONDS
+
     if setup.address:
-        agent.run([pick_shard(job.run, split_addresses(setup.address))], credentials)
+        shard = pick_shard(job.run, split_addresses(setup.address))
+        agent.run([shard], credentials, log_by if rank == 0 else None)
         return
     if not job.master_host:
         raise ValueError("set MFU_AGENT_ADDRESS, or MASTER_ADDR for ranks to find rank 0.")
@@ -88,4 +99,5 @@ def _run(channel: Channel, trainer: TrainerProcess, pid: int, handler: logging.H
 
     embedded = EmbeddedAggregator(job, credentials.token, os.environ, handler)
     agent.run([embedded.address], credentials)
-    embedded.finish()
+    if not agent.has_withdrawn:
+        embedded.finish(log_by())

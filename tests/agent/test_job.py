@@ -33,7 +33,7 @@ def job(env, run=None, launcher=1):
 )
 def test_the_innermost_launcher_gives_the_rank(monkeypatch, env, expected):
     monkeypatch.setattr(os, "environ", env)
-    assert find_placement() == expected
+    assert find_placement() == (*expected, "")
 
 
 @pytest.mark.parametrize(
@@ -72,6 +72,28 @@ def test_nodes_of_one_launch_agree_and_other_launches_differ():
 def test_a_first_node_that_calls_itself_localhost_is_still_one_of_several(run, master):
     first, second = (job({**TORCHRUN, "MASTER_ADDR": name}, run) for name in ("localhost", master))
     assert (first.run, first.attempt, first.one_node) == (second.run, second.attempt, False)
+
+
+@pytest.mark.parametrize(
+    "form", ["tcp://node7:2345{}", "tcp://[::1]:2345{}", "file:///tmp/store{}"]
+)
+@pytest.mark.parametrize("env", [{}, TORCHRUN])
+@pytest.mark.parametrize("run", [None, "named"])
+def test_jobs_that_differ_only_in_their_init_method_are_told_apart(form, env, run):
+    here, there, other = (
+        find_job(env, 16, "train.py", run, pid, form.format(n)) for pid, n in enumerate("001")
+    )
+    assert here == there
+    assert (other.attempt != here.attempt, other.run != here.run) == (True, run is None)
+    assert here.master_host
+    assert not set(other.ports) & set(here.ports)
+
+
+def test_one_name_on_two_masters_is_told_apart_by_the_master():
+    masters = ("node1.example.org", "node2", "10.0.0.1")
+    jobs = [job({**TORCHRUN, "MASTER_ADDR": name}, "named") for name in masters]
+    assert [each.master for each in jobs] == ["node1", "node2", "10.0.0.1"]
+    assert find_job({}, 16, "", None, 0, "tcp://node7:23456").master_host == "node7"
 
 
 def test_under_slurm_the_host_is_the_name_that_slurm_drains_by():

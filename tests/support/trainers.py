@@ -1,5 +1,7 @@
 """Training processes that a test drives one line at a time."""
 
+import re
+
 import psutil
 
 from tests.support.processes import free_port, is_running, wait_for
@@ -29,6 +31,18 @@ while line := read_line():
 """
 # 1,000 tokens in 0.05 s then make 400 TFLOP/s: an MFU of 0.4.
 MEASURABLE = {"MFU_AGENT_FLOPS_PER_TOKEN": 2e10, "MFU_AGENT_PEAK_TFLOPS": 1000}
+_ANNOUNCEMENT = re.compile(r"mfu_agent: run .+ is reported to \S+")
+_SUMMARY = re.compile(
+    r"mfu_agent: run .+ (finished|terminated|failed|left by rank 0): [\d,]+ steps.*"
+)
+
+
+def unusual_lines(output):
+    """All but the two lines that rank 0 logs in every job that has a shared aggregator."""
+    lines = output.splitlines()
+    if any(map(_ANNOUNCEMENT.fullmatch, lines)):
+        return [x for x in lines if not (_ANNOUNCEMENT.fullmatch(x) or _SUMMARY.fullmatch(x))]
+    return lines
 
 
 class Trainer:
@@ -56,7 +70,7 @@ class Trainer:
         return self.lines()
 
     def lines(self):
-        return [line for line in self.process.output.splitlines() if not line.startswith("<")]
+        return [line for line in unusual_lines(self.process.output) if not line.startswith("<")]
 
     def agent(self):
         return wait_for(self._agents, what="an agent")[0]

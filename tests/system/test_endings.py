@@ -1,5 +1,6 @@
 """How real processes end or hang is told apart, and the right rank is named."""
 
+import os
 import signal
 import sys
 
@@ -193,6 +194,18 @@ def test_a_hang_up_under_nohup_is_no_ending(processes, aggregator):
     trainer.do("steps(1)")
     trainer.finish()
     aggregator.wait_for_run(state="finished", steps=2)
+
+
+@pytest.mark.parametrize("with_their_agents", [False, True])
+def test_workers_that_are_killed_when_done_page_nobody(processes, aggregator, with_their_agents):
+    ranks = start_job(processes, 2, {**aggregator.env, **MEASURABLE})
+    tell_all(ranks, "steps(3)")
+    aggregator.wait_for_run(tokens=6000)
+    for rank in ranks:
+        (os.killpg if with_their_agents else os.kill)(rank.process.pid, signal.SIGKILL)
+    [unknown] = aggregator.wait_for_run(state="terminated", tokens=6000)["findings"]
+    assert (unknown["kind"], unknown["severity"]) == ("ending_unknown", "info")
+    assert aggregator.metrics().select("mfu_finding") == []
 
 
 def test_a_rank_killed_with_its_agent_is_named(processes, aggregator):

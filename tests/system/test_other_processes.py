@@ -5,7 +5,15 @@ import sys
 import pytest
 
 from tests.support.processes import wait_for
-from tests.support.trainers import MEASURABLE, Trainer, agents_of
+from tests.support.trainers import (
+    MEASURABLE,
+    Trainer,
+    agents_of,
+    finish_all,
+    start_job,
+    tell_all,
+    unusual_lines,
+)
 
 _HELPERS = """
 import multiprocessing, os, subprocess, sys, time, psutil
@@ -41,7 +49,8 @@ def env(aggregator):
 def test_loaders_and_saves_start_no_agent(processes, env, aggregator, tmp_path, world_size):
     (tmp_path / "train.py").write_text(_HELPERS)
     launcher = {"RANK": 0, "WORLD_SIZE": world_size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1}
-    assert processes.start(sys.executable, "train.py", env={**env, **launcher}).finish() == ""
+    output = processes.start(sys.executable, "train.py", env={**env, **launcher}).finish()
+    assert unusual_lines(output) == []
     aggregator.wait_for_run(state="finished", steps=2, attempts=1)
 
 
@@ -80,6 +89,29 @@ def test_the_parent_of_workers_is_no_rank_and_workers_that_all_raise_have_failed
     parent.finish(1)
     run = aggregator.wait_for_run(state="failed", attempts=1, mfu=pytest.approx(0.2))
     assert "raised ValueError" in run["findings"][0]["message"]
+
+
+def test_a_rank_that_restarts_alone_is_counted_once(processes, env, aggregator):
+    env = {**env, "MASTER_PORT": 1}
+    steady, first = start_job(processes, 2, env)
+    tell_all([steady, first], "steps(5)")
+    aggregator.wait_for_run(tokens=10_000)
+    first.process.kill()
+    [second] = start_job(processes, 2, env, ranks=[1])
+    second.do("steps(3)")
+    steady.do("count = 5")
+
+    def has_rejoined():
+        steady.do("steps(4); count += 4")
+        run = aggregator.wait_for_run()
+        return run["tokens"] == 1000 * (run["steps"] + 8)
+
+    wait_for(has_rejoined, what=aggregator.runs)
+    steady.do("steps(4); open('count', 'w').write(str(count + 4))")
+    finish_all([steady, second])
+    steps = int((processes.folder / "count").read_text())
+    aggregator.wait_for_run(state="finished", attempts=1, steps=steps, tokens=1000 * (steps + 8))
+    assert aggregator.metrics().value("mfu_tokens_total") == 1000 * (steps + 8)
 
 
 def test_a_forked_trial_that_calls_init_reports(processes, env, aggregator):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support.processes import clean_environment, is_running, wait_for
-from tests.support.trainers import MEASURABLE, Trainer, agents_of
+from tests.support.trainers import MEASURABLE, Trainer, agents_of, unusual_lines
 
 _STEPS = """
 import sys, time, mfu_agent
@@ -132,7 +132,7 @@ def test_the_users_files_shadow_nothing_in_the_agent(processes, env, aggregator,
     for name in ("statistics", "grpc", "pynvml", "src/html", "src/statistics", "src/logging"):
         (tmp_path / f"{name}.py").write_text("print('ran', file=open('ran', 'w')); 1 / 0")
     job = processes.python(f"{_STEPS}steps(2)", {**env, "PYTHONPATH": ".:src"})
-    assert job.finish() == ""
+    assert unusual_lines(job.finish()) == []
     aggregator.wait_for_run(state="finished", steps=2)
     assert not (tmp_path / "ran").exists()
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from mfu_agent.address import is_loopback
+from mfu_agent.address import is_loopback, split_address
 from mfu_agent.wire.vocabulary import MAX_NAME_LENGTH
 
 _NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -34,15 +34,25 @@ class Job:
     one_node: bool
     master_host: str  # Where rank 0 is. Empty if the launcher does not say.
     ports: tuple[int, ...]  # For the embedded aggregator, in the order to try them.
+    master: str = ""  # As this node spells it. A node that knows of no master names itself.
 
 
 def find_job(
-    environ: Mapping[str, str], world_size: int, script: str, run: str | None, trainer_pid: int
+    environ: Mapping[str, str],
+    world_size: int,
+    script: str,
+    run: str | None,
+    trainer_pid: int,
+    init_method: str = "",
+    earlier_runs: int = 0,
 ) -> Job:
+    """`init_method` overrides the variables. Each of a process's runs gets its own attempt."""
+
     def get(*names: str) -> str:
         return next((environ[n].strip() for n in names if environ.get(n, "").strip()), "")
 
-    master, master_port = get("MASTER_ADDR"), get("MASTER_PORT")
+    master, master_port = _tcp_endpoint(init_method) or (get("MASTER_ADDR"), get("MASTER_PORT"))
+    store_file = init_method if init_method.startswith("file:") else ""
     local_size = get("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
     one_node = world_size == 1 or local_size == str(world_size)
     if not local_size:
@@ -54,7 +64,7 @@ def find_job(
         master_name = master_name.split(".")[0]
     if world_size == 1 and not master_port:
         launch_id = str(trainer_pid)
-    rendezvous = (master_port, get("SLURM_JOB_ID"), launch_id)
+    rendezvous = (master_port, get("SLURM_JOB_ID"), launch_id + store_file)
     namespace = get("POD_NAMESPACE") or _pod_namespace()
     kubernetes_job = _kubernetes_job(environ, master_name if is_loopback(master) else master)
     run = run or _default_run_name(environ, script, kubernetes_job, namespace)
@@ -63,8 +73,14 @@ def find_job(
     step = "" if master_port else get("SLURM_STEP_ID")
     job_key = run if run and not one_node else master_name
     attempt = _digest(job_key, *rendezvous, step, get("SLURM_RESTART_COUNT"), str(world_size))
+    if earlier_runs:
+        attempt = _digest(attempt, str(earlier_runs))
     # The ports are below the ephemeral range, and hashed so that adjacent master ports don't clash.
-    ports = tuple(10_000 + int(_digest(master_port or attempt, n), 16) % 10_000 for n in "012")
+    seed = attempt if store_file or earlier_runs else master_port or attempt
+    ports = tuple(10_000 + int(_digest(seed, n), 16) % 10_000 for n in "012")
+    # Ranks that met in a file, with no launcher to name a host, are most likely on one node.
+    master_host = master or _first_host(get("SLURM_STEP_NODELIST"))
+    is_local = one_node or bool(store_file and not master_host)
     return Job(
         run=clean(run or f"{_stem(script)}-{_digest(master_name, *rendezvous)[:6]}"),
         attempt=attempt,
@@ -72,15 +88,26 @@ def find_job(
         job_id=clean(get("SLURM_JOB_ID") or kubernetes_job),
         namespace=clean(namespace),
         user=clean(get("SLURM_JOB_USER", "USER", "LOGNAME") or _login_name()),
-        one_node=one_node,
-        master_host="127.0.0.1" if one_node else master or _first_host(get("SLURM_STEP_NODELIST")),
+        one_node=is_local,
+        master_host="127.0.0.1" if is_local else master_host,
         ports=ports if world_size > 1 else (0,),
+        master=clean(master_name or master_host or socket.gethostname()),
     )
 
 
 def clean(text: str, length: int = MAX_NAME_LENGTH) -> str:
     """Cuts `text` to a length and makes it valid UTF-8, which protobuf requires."""
     return text[:length].encode(errors="replace").decode()
+
+
+def _tcp_endpoint(init_method: str) -> tuple[str, str] | None:
+    if not init_method.startswith("tcp://"):
+        return None
+    try:
+        host, port = split_address(init_method.removeprefix("tcp://").rstrip("/"))
+    except ValueError:
+        return None
+    return host, str(port)
 
 
 def _default_run_name(environ: Mapping[str, str], script: str, job: str, namespace: str) -> str:

@@ -54,7 +54,7 @@ def check_numbers(numbers: Sequence[float], problem: str) -> None:
 def check_identity(identity: pb.Identity) -> None:
     if not (identity.run and identity.incarnation):
         raise RefusedError("invalid", "a stream's first report must name its run and incarnation")
-    _check_names(_identity_names(identity))
+    _check_names((*_identity_names(identity), identity.master))
     if not identity.rank < identity.world_size <= limits.MAX_WORLD_SIZE:
         raise RefusedError(
             "invalid",

@@ -11,9 +11,12 @@ import grpc
 from google.protobuf.message import DecodeError
 from google.protobuf.wrappers_pb2 import Int32Value, StringValue
 
+from mfu_agent.aggregator.http import views
 from mfu_agent.aggregator.ingest.checks import RefusedError
+from mfu_agent.aggregator.state.attempt import Attempt
 from mfu_agent.aggregator.state.cluster import Cluster
 from mfu_agent.aggregator.state.rank import Rank
+from mfu_agent.aggregator.summary import summarise
 from mfu_agent.wire import pb
 from mfu_agent.wire.connection import HEALTH_SERVICE, REFUSAL_STATUS, SERVICE
 from mfu_agent.wire.vocabulary import MAX_REPORT_BYTES
@@ -23,6 +26,7 @@ log = logging.getLogger(__name__)
 _FIRST_REPORT_SECONDS = 60.0
 _LEAST_GAP_SECONDS = 0.01  # A stream that floods is slowed to this.
 _LOG_GAP_SECONDS = 60.0
+_JOIN_SECONDS = 5.0  # A rank that has not joined an attempt by then is not awaited for a summary.
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3  # grpc.health.v1's ServingStatus
 _EOF: Any = grpc.aio.EOF  # type: ignore[attr-defined,unused-ignore]
 
@@ -109,8 +113,23 @@ class Ingest:
         last_to_leave = len(attempt.departed) == len(attempt.ranks)
         if rank.departure and (rank is attempt.lead or last_to_leave):
             self._cluster.refresh()  # The last answer, and the API, get the final figures.
+        if rank.departure and rank.number == 0 and attempt.has_stepped:
+            with self._cluster.guard.around("api", rank.identity.run):
+                self._add_summary(response, attempt)
         # Protobuf reads two concatenated messages as one merged message.
         return response.SerializeToString() + attempt.figures_message
+
+    def _add_summary(self, response: pb.ReportResponse, attempt: Attempt) -> None:
+        run, now = self._cluster.run_of(attempt), self._cluster.clock()
+        if attempt is not run.current:  # The run's figures are another launch's.
+            return
+        joined = len(attempt.ranks) == attempt.world_size or now - attempt.began_at > _JOIN_SECONDS
+        is_final = joined and len(attempt.departed) == len(attempt.ranks)
+        if is_final and attempt.changed:  # `refresh` does nothing in a large cluster.
+            attempt.review(run.name, now)
+        if attempt.rank_groups.stepped:
+            response.summary = summarise(views.describe_run(run, now))
+            response.summary_is_final = is_final
 
     async def _check(self, request: StringValue, context: Any) -> Int32Value:
         if request.value not in ("", SERVICE):
