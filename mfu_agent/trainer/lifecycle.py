@@ -6,6 +6,7 @@ import atexit
 import os
 import sys
 from _thread import RLock
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
@@ -30,6 +31,8 @@ class Lifecycle:
     def __init__(self) -> None:
         self.recorder: StepRecorder | None = None
         self.source: Framework | None = None  # The integration that reports in the user's place.
+        # Has a source leave the steps to the user. True if it has counted the current step.
+        self.hand_over: Callable[[], bool] | None = None
         self.exit_watch = endings.ExitWatch()
         self._arguments: dict[str, Any] = {}  # From earlier calls of `init`.
         self._is_off = False  # Disabled, failed, shut down or forked: a step starts no recorder.
