@@ -170,6 +170,11 @@ def cancel(run, since):
         run.end(pb.ENDING_KIND_SIGNALLED, "SIGTERM")
 
 
+def killed_when_done(run, since):
+    if since == 0:
+        run.end(pb.ENDING_KIND_KILLED, "SIGKILL")
+
+
 def sudden_drop(run, since):
     run.mfu = 0.3 if since >= 0 else 0.4
 

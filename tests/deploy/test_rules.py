@@ -54,8 +54,10 @@ def test_a_day_with_a_two_percent_swing_is_quiet(tmp_path):
     recording.check(tmp_path, {**fired(), mean: [({}, 0.4)]})
 
 
-@pytest.mark.parametrize("script", [scripted.checkpoint, scripted.finish, scripted.cancel])
-def test_checkpoints_a_finish_and_a_cancellation_are_quiet(script, tmp_path):
+@pytest.mark.parametrize(
+    "script", [scripted.checkpoint, scripted.finish, scripted.cancel, scripted.killed_when_done]
+)
+def test_checkpoints_and_good_endings_are_quiet(script, tmp_path):
     record(script).play(33).check(tmp_path, fired())
 
 

@@ -45,6 +45,45 @@ def test_a_job_that_ends_before_its_agents_are_up_is_counted_whole(processes):
     assert "finished: 1 steps, 14 tokens" in finish_all(ranks)[0][-1]
 
 
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize(
+    ("trial", "names"),
+    [
+        ("mfu_agent.init(run='abcd'[n]); steps(n + 1)", "abcd"),
+        ("mfu_agent.init(run='a'); steps(n + 1); mfu_agent.shutdown()", "aaaa"),
+    ],
+    ids=["sweep", "one name"],
+)
+def test_each_run_of_a_process_gets_its_own_exact_summary(processes, world_size, trial, names):
+    ranks = start_job(processes, world_size, MEASURABLE)
+    tell_all(ranks, f"for n in range(4): {trial}")
+    first, *others = finish_all(ranks)
+    summaries = re.findall(r"run (\w) ([\w ]+): (\d) steps, ([\d,]+) tokens,", "\n".join(first))
+    assert sorted(summaries) == [
+        (name, "finished", str(steps), f"{steps * world_size},000")
+        for steps, name in enumerate(names, 1)
+    ]
+    assert not any(others)
+
+
+def test_ranks_that_meet_by_an_init_method_find_their_own_aggregator(processes):
+    jobs = {}
+    for tokens, method in (
+        (1000, f"tcp://127.0.0.1:{free_port()}"),
+        (500, "file://{os.getcwd()}/s"),
+    ):
+        jobs[tokens] = [Trainer(processes, MEASURABLE) for _ in range(2)]
+        for rank, trainer in enumerate(jobs[tokens]):
+            trainer.tell(
+                "import torch.distributed as dist\n"
+                f"dist.init_process_group('gloo', f'{method}', rank={rank}, world_size=2)\n"
+                f"steps(3, {tokens}); dist.barrier()"
+            )
+    for tokens, ranks in jobs.items():
+        api_of(ranks[0].process).wait_for_run(tokens=6 * tokens)
+        assert f"finished: 3 steps, {6 * tokens:,} tokens" in finish_all(ranks)[0][-1]
+
+
 def test_ranks_find_their_aggregator_past_another_jobs_on_its_port(processes):
     port = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     other = start_job(processes, 3, {**MEASURABLE, **port}, ranks=[0])

@@ -8,6 +8,7 @@ import time
 
 from mfu_agent.channel.memory import Channel
 from mfu_agent.channel.messages import CudaDevice, Ending, RankSetup, TrainerStatus, Workload
+from mfu_agent.channel.process import make_incarnation
 from mfu_agent.trainer import guard
 from mfu_agent.trainer.frameworks import ray_train
 from mfu_agent.trainer.inspection.inspector import JobInspector
@@ -21,6 +22,8 @@ _KEPT_TIMINGS = 3  # The agent reports their median.
 
 class AgentLink:
     """It begins with no agent, which `agent.keep_alive` starts."""
+
+    _ended_runs = 0  # In this process. All ranks of a sweep count alike.
 
     def __init__(self, inspector: JobInspector, workload: Workload) -> None:
         self.placement = find_placement()
@@ -36,7 +39,7 @@ class AgentLink:
         self._launchers_run = None
         with guard.contained("reading Ray's run name"):
             self._launchers_run = ray_train.run_name()
-        self._incarnation = os.urandom(8).hex()
+        self._incarnation = make_incarnation(AgentLink._ended_runs)
         self._script = os.path.basename(str((getattr(sys, "argv", None) or [""])[0]))
         self.publish_setup(inspector, workload, has_stepped=False)
         self.agent = AgentProcess(self.channel)
@@ -101,6 +104,8 @@ class AgentLink:
 
     def end(self, ending: Ending) -> None:
         """Has the agent deliver `ending` and leave. Nothing waits for that here."""
+        if self.ending is None and ending.kind != "withdrawn":
+            AgentLink._ended_runs += 1
         self.ending = ending
         self.publish_status()
         is_in_use = self.channel.newest_step(0) or not self.channel.presence.read().has_withdrawn
