@@ -42,6 +42,23 @@ def test_a_step_that_saw_only_a_sleeping_gpu_has_no_clock():
     assert mean_mhz([(10.1, 1590, 1)], 10, 10.3) == 1590
 
 
+def test_a_gpu_that_sleeps_inside_a_step_keeps_its_working_clock_and_loses_nothing_to_clocks():
+    ledger = Ledger(1, process_start=0.0)
+    asleep = [(t + 0.5, 345e6, 1) for t in range(5)]
+    ledger.clocks.extend([*asleep, *((t + 0.5, 1980e6, 4) for t in range(5, 10))])
+    ledger.add_steps([StepTotals(1, 1.0, 10.0, 10.0, 2e15, 0.0, 10.0)], PeakModel(H100))
+    totals = ledger.totals
+    assert totals.slow_clock_flops == pytest.approx(0, abs=1e6)
+    assert totals.available_clock_flops == pytest.approx(10 * PER_MHZ * 1830)
+    assert totals.throttle_seconds[:3] == pytest.approx([5, 0, 5])
+    assert ledger.recent.mean()[0] == pytest.approx(1980e6)
+
+
+def test_a_low_clock_while_awake_still_counts_in_a_step_with_sleep():
+    samples = [(10.5, 345, 1), (11.5, 1200, 4), (12.5, 1400, 4), (13.5, 345, 1)]
+    assert mean_mhz(samples, 10, 14) == pytest.approx(1300)
+
+
 def test_each_sample_is_capped_before_the_mean():
     added = weigh_step(PeakModel(H100), 4e14, 0, 1.0, [(0.5, 1980e6, 0), (0.5, 1230e6, 0)])
     assert ratio(added, "clock") == pytest.approx(4e14 / (PER_MHZ * 1530))

@@ -69,7 +69,8 @@ class ClockLog:
         covered = sum(seconds)
         if covered <= (end - start) / 2:
             return []
-        return [Span(s / covered, hz, r) for s, (_, hz, r) in zip(seconds, inside, strict=True)]
+        pairs = zip(seconds, inside, strict=True)
+        return _at_waking_clocks([Span(s / covered, hz, r) for s, (_, hz, r) in pairs])
 
     def _nearest(self, start: float, end: float, index: int) -> list[Span]:
         middle = (start + end) / 2
@@ -86,6 +87,20 @@ def _is_asleep(sample: Sample | Span) -> bool:
     return bool(sample.reasons & GPU_IDLE) and sample.clock_hz < _ASLEEP_HZ
 
 
+def _at_waking_clocks(spans: list[Span]) -> list[Span]:
+    """Gives the time that a GPU slept inside a step the clocks at which it worked.
+
+    It slept because it had no work, so that time is not lost to a low clock. Its reason stays.
+    """
+    awake = [span for span in spans if not _is_asleep(span)]
+    if len(awake) == len(spans):
+        return spans
+    awake_share = sum(span.share for span in awake)
+    if not awake_share:
+        return []
+    return awake + [Span(share / awake_share - share, hz, GPU_IDLE) for share, hz, _ in awake]
+
+
 def reason_shares(spans: list[Span]) -> dict[int, float]:
     """The share of a step under each reason, by bit."""
     by_mask: dict[int, float] = {}
@@ -100,10 +115,7 @@ def reason_shares(spans: list[Span]) -> dict[int, float]:
 
 
 class RecentClock:
-    """The clock over the last few seconds of steps, and at least the last step.
-
-    A GPU that sleeps inside a step, through a checkpoint say, is not slow, so that is left out.
-    """
+    """The clock over the last few seconds of steps, and at least the last step."""
 
     def __init__(self) -> None:
         self._steps: deque[tuple[float, float, float, dict[int, float]]] = deque()
@@ -111,8 +123,8 @@ class RecentClock:
     def add(self, end: float, seconds: float, spans: list[Span], shares: dict[int, float]) -> None:
         while self._steps and self._steps[0][0] <= end - _RECENT_SECONDS:
             self._steps.popleft()
-        if awake := [span for span in spans if span.share and not _is_asleep(span)]:
-            clock_hz = sum(s * hz for s, hz, _ in awake) / sum(s for s, _, _ in awake)
+        if spans:
+            clock_hz = sum(share * hz for share, hz, _ in spans)
             self._steps.append((end, seconds, clock_hz, shares))
 
     def mean(self) -> tuple[float | None, int]:
