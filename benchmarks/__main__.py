@@ -10,13 +10,17 @@ from pathlib import Path
 
 from tests.support.processes import Processes
 
-NAMES = ("hot_path", "training", "agent", "fleet", "findings")
+NAMES = ("hot_path", "training", "agent", "fleet", "findings", "replay")
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; all by default")
-    names = parser.parse_args().names or NAMES
+    parser.add_argument("--recordings", type=Path, metavar="DIR", help="the folder for replay")
+    arguments = parser.parse_args()
+    names = arguments.names or NAMES
+    if arguments.recordings and not arguments.recordings.is_dir():
+        parser.error(f"--recordings: {arguments.recordings} is not a folder")
     if unknown := set(names) - set(NAMES):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     print(f"Python {platform.python_version()}, {os.cpu_count()} {platform.machine()} cores")
@@ -26,9 +30,8 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             processes = Processes(Path(folder))
             try:
-                for what, figure, met in importlib.import_module(f"benchmarks.{name}").run(
-                    processes
-                ):
+                given = arguments.recordings if name == "replay" else processes
+                for what, figure, met in importlib.import_module(f"benchmarks.{name}").run(given):
                     missed += met is False
                     mark = {True: "met", False: "MISSED", None: ""}[met]
                     print(f"  {mark:7}{what}: {figure}", flush=True)

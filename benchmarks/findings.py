@@ -1,14 +1,18 @@
 """How well findings name simulated faults, and how quiet they keep on healthy fleets."""
 
 import logging
+import os
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
 from mfu_agent.simulation import trials
 
-FIRST_SEED = 9000  # Clear of the seeds that the tests use, and those that the rules were tuned on.
-FAULTS = 880
-HEALTHY_GPU_HOURS = 10_000
+FIRST_SEED = (
+    20_000  # Clear of the seeds that the tests use, and those that the rules were tuned on.
+)
+SHARE = float(os.environ.get("BENCH_FINDINGS_SHARE", 1))  # Less than 1 gives a shorter run.
+FAULTS = round(80 * SHARE) * len(trials.FAULTS)
+HEALTHY_GPU_HOURS = 10_000 * SHARE
 
 
 def _healthy(seed):
@@ -17,7 +21,7 @@ def _healthy(seed):
 
 
 def run(processes):
-    with ProcessPoolExecutor(initializer=logging.disable) as pool:
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), initializer=logging.disable) as pool:
         done = list(pool.map(trials.try_fault, range(FIRST_SEED, FIRST_SEED + FAULTS)))
         passed = sum(trial.passed for trial in done)
         yield (
@@ -35,6 +39,16 @@ def run(processes):
         ]
         figure = f"median {median(quick):.0f} s, most {max(quick):.0f} s, of {len(quick)}"
         yield "time to name a throttled GPU, steps under 7.5 s", figure, None
+
+        weak = [
+            trial.named_after_seconds or float("inf")
+            for trial in done
+            if trial.fault == "weak_gpu" and trial.allowed_seconds == 40
+        ]
+        figure = (
+            f"median {median(weak or [0]):.0f} s, most {max(weak or [0]):.0f} s, of {len(weak)}"
+        )
+        yield "  the same where only its clock tells (40 s, or three steps)", figure, None
 
         hours, warnings, seed = 0.0, [], FIRST_SEED
         while hours < HEALTHY_GPU_HOURS:

@@ -20,7 +20,7 @@ groups:
               range: false
               expr: |-
                 max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
-                  mfu_finding{job="mfu-agent", kind="throttled"}
+                  mfu_finding{job="mfu-agent", kind="throttled", severity!="info"}
                   * on (instance, run) group_left (owner, job_namespace, simulated)
                     topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
                 )
@@ -92,7 +92,7 @@ groups:
               range: false
               expr: |-
                 max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
-                  mfu_finding_cost_ratio{job="mfu-agent", kind="mfu_drop", reason="slow"}
+                  mfu_finding_cost_ratio{job="mfu-agent", kind="mfu_drop", reason="slow", severity!="info"}
                   * on (instance, run) group_left (owner, job_namespace, simulated)
                     topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
                 )
@@ -112,5 +112,5 @@ groups:
         labels: {"severity":"warning"}
         annotations:
           summary: "Run {{ .Labels.run }}: MFU has decayed by {{ humanizePercentage .Values.A.Value }}"
-          description: "Steps have grown slower bit by bit. Look at garbage collection, memory and heat."
+          description: "Steps have been slower for half an hour. Look at new nodes, garbage collection, memory and heat."
           runbook_url: "docs/runbook.md#mfudropslow"

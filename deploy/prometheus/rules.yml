@@ -96,7 +96,7 @@ groups:
   - alert: MfuGpuThrottled
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
-        mfu_finding{job="mfu-agent", kind="throttled"}
+        mfu_finding{job="mfu-agent", kind="throttled", severity!="info"}
         * on (instance, run) group_left (owner, job_namespace, simulated)
           topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
       )
@@ -105,12 +105,12 @@ groups:
     labels: {}
     annotations:
       summary: Run {{ .Labels.run }} has a throttled GPU{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
-      description: 'Its clock is held down. Check the node''s cooling, power and clock settings.{{ range printf `group by (reason) (mfu_finding{kind="throttled", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
+      description: 'Its clock is held down. Check the node''s cooling, power and clock settings.{{ range printf `group by (reason) (mfu_finding{kind="throttled", severity!="info", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
       runbook_url: docs/runbook.md#mfugputhrottled
   - alert: MfuStraggler
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
-        mfu_finding{job="mfu-agent", kind="straggler"}
+        mfu_finding{job="mfu-agent", kind="straggler", severity!="info"}
         * on (instance, run) group_left (owner, job_namespace, simulated)
           topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
       )
@@ -169,7 +169,7 @@ groups:
   - alert: MfuDropSlow
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
-        mfu_finding_cost_ratio{job="mfu-agent", kind="mfu_drop", reason="slow"}
+        mfu_finding_cost_ratio{job="mfu-agent", kind="mfu_drop", reason="slow", severity!="info"}
         * on (instance, run) group_left (owner, job_namespace, simulated)
           topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
       )
@@ -178,7 +178,7 @@ groups:
       severity: warning
     annotations:
       summary: 'Run {{ .Labels.run }}: MFU has decayed by {{ humanizePercentage .Value }}'
-      description: Steps have grown slower bit by bit. Look at garbage collection, memory and heat.
+      description: Steps have been slower for half an hour. Look at new nodes, garbage collection, memory and heat.
       runbook_url: docs/runbook.md#mfudropslow
   - alert: MfuGoodputDrop
     expr: |-

@@ -38,7 +38,7 @@ class Settings:
         0.20, "A rank whose timed module takes this much longer than its peers' is a straggler."
     )
     stall_steps: float = _setting(5.0, "A stall lasts at least this many usual steps.")
-    stall_seconds: float = _setting(30.0, "The shortest stall.")
+    stall_seconds: float = _setting(75.0, "The shortest stall.")
     stall_unnamed_seconds: float = _setting(
         600.0, "The shortest stall in a loop that names no phases."
     )
@@ -46,13 +46,20 @@ class Settings:
         1800.0, "The shortest stall inside a named phase, or before the first step."
     )
     drop_sudden: float = _setting(0.10, "A fall of MFU or goodput that is a drop.", most=1)
-    drop_slow: float = _setting(0.08, "A decay of MFU from its best level that is a drop.", most=1)
-    drop_seconds: float = _setting(60.0, "How long a drop must last.")
+    drop_slow: float = _setting(0.045, "A decay of MFU from its best level that is a drop.", most=1)
+    drop_seconds: float = _setting(
+        60.0, "How long a drop must last. A slow one must last 30 times as long."
+    )
     drop_accept_seconds: float = _setting(21600.0, "A drop this old becomes the new baseline.")
     clear_seconds: float = _setting(30.0, "How long a finding's cause must be gone.", least=0)
     unreachable_seconds: float = _setting(
         600.0, "A run whose agents are all unreachable for this long has ended."
     )
+
+    @property
+    def drop_slow_seconds(self) -> float:
+        """How long a slow drop must last: half an hour by default."""
+        return 30 * self.drop_seconds
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -1,6 +1,7 @@
 """A synchronous fleet on a fake clock, which feeds a real Cluster through the agent's arithmetic.
 
-One slow GPU slows every step. Those that wait for it draw less power and clock higher.
+One slow GPU slows every step. Those that wait for it draw less power and clock higher. The noise
+follows recordings of power-capped H100s.
 """
 
 from __future__ import annotations
@@ -24,6 +25,9 @@ from mfu_agent.wire.vocabulary import GPU_IDLE, POWER_CAP, SW_THERMAL
 
 RUN = "fleet"
 _TOP_HZ, _CAP_HZ, _IDLE_HZ = 1980e6, 1830e6, 345e6
+# Samples of a power-capped clock deviate by about 60 MHz, and dips last for seconds.
+_CLOCK_DEVIATION, _CLOCK_MEMORY = 0.033, 0.5
+_WEAK_CHIP_RATIO, _WEAK_CHIP_NOISE = 0.935, 1.8
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,10 @@ class Layout:
     pause: str = "named"  # Or "unnamed", or "inside": counted in the next step's dt.
     timers: bool = False
     noise: float = 1.0  # Scales the spread between GPUs and over time. 0 is none.
+    weak_chip: bool = False  # The last GPU clocks 6.5% lower under a power cap, and is noisier.
+    clock_share: float = 1.0  # The share of a step whose length follows the clock.
+    step_noise: float = 0.01  # The deviation of a step's length, as from uneven batches.
+    capture_seconds: float = 0.0  # A pause after step 3, as when CUDA graphs are captured.
 
 
 @dataclass
@@ -49,6 +57,8 @@ class Gpu:
     reasons: int
     healthy_hz: float
     slowness: float = 1.0  # Time for the same work at the same clock.
+    noise: float = 1.0
+    swing: float = 0.0  # How far the clock is from its mean just now, as a share.
     timed_at: float = 0.0  # When the straggler timer last took a sample.
     watched: bool = False  # Its agent runs each second, as real ones do, not only to report.
 
@@ -74,6 +84,9 @@ class Fleet:
             for setup in setups
         ]
         self.gpus = [Gpu(clock, layout.reasons, clock) for clock in clocks]
+        if layout.weak_chip and spread:
+            weak_hz = layout.clock_hz * by_stage[-1] * _WEAK_CHIP_RATIO
+            self.gpus[-1] = Gpu(weak_hz, layout.reasons, weak_hz, noise=_WEAK_CHIP_NOISE)
         self._streams = [self.cluster.connect(r.report(0.0, pb.Totals())) for r in self.ranks]
         self._schedules = [ReportSchedule(rng) for _ in self.ranks]
         self._samples: list[list[Sample]] = [[] for _ in self.ranks]
@@ -94,8 +107,10 @@ class Fleet:
 
     def tick(self) -> None:
         """One second."""
+        share = self.layout.clock_share
         lags = [
-            gpu.slowness * min(gpu.healthy_hz, _CAP_HZ) / min(gpu.clock_hz, _CAP_HZ)
+            gpu.slowness
+            * (1 + share * (min(gpu.healthy_hz, _CAP_HZ) / min(gpu.clock_hz, _CAP_HZ) - 1))
             for gpu in self.gpus
         ]
         slowest = max(lags)
@@ -130,9 +145,12 @@ class Fleet:
             self._records.append(
                 workload.totals(steps, steps * self._tokens * layout.ranks, seconds, end)
             )
-            swing = 0.01 * math.sin(end / 86_400 * math.tau) + self._rng.gauss(0, 0.01)
+            swing = 0.01 * math.sin(end / 86_400 * math.tau)
+            swing += self._rng.gauss(0, layout.step_noise)
             self._work_left = layout.step_seconds * (1 + layout.noise * swing)
             self._step_began = self._paused_until = end + self.gap_seconds
+            if steps == 3:
+                self._step_began = self._paused_until = self._paused_until + layout.capture_seconds
             if layout.pause_every_steps and steps % layout.pause_every_steps == 0:
                 self._paused_until += layout.pause_seconds
                 if layout.pause != "inside":
@@ -143,15 +161,15 @@ class Fleet:
 
     def _sample(self, lags: list[float], slowest: float, busy: bool) -> None:
         when, noise, random_ = self.now - 0.5, self.layout.noise, self._rng.random
+        kick = noise * _CLOCK_DEVIATION * math.sqrt(12 * (1 - _CLOCK_MEMORY**2))
         for gpu, lag, rank, samples in zip(self.gpus, lags, self.ranks, self._samples, strict=True):
             if not busy:
                 samples.append(Sample(when, _IDLE_HZ, GPU_IDLE))
                 continue
             clock, reasons, waits = gpu.clock_hz, gpu.reasons, 1 - lag / slowest
             if reasons & POWER_CAP:
-                clock += (_TOP_HZ - clock) * min(waits * 3, 1) + clock * noise * (
-                    random_() - 0.5
-                ) * 0.05
+                gpu.swing = gpu.swing * _CLOCK_MEMORY + kick * gpu.noise * (random_() - 0.5)
+                clock += (_TOP_HZ - clock) * min(waits * 3, 1) + clock * gpu.swing
                 reasons &= ~POWER_CAP if waits > 0.15 else ~0
             if random_() < 1e-4 * noise:  # A healthy GPU touches its thermal limit now and then.
                 clock, reasons = clock * 0.95, reasons | SW_THERMAL

@@ -23,7 +23,13 @@ class SimulatedRank:
     """It is also its own Trainer: set `status`, `stopped`, `signal` and `died` to act one."""
 
     def __init__(
-        self, run: str, attempt: str, setup: RankSetup, catalogue: Catalogue, now: float
+        self,
+        run: str,
+        attempt: str,
+        setup: RankSetup,
+        catalogue: Catalogue,
+        now: float,
+        gpu_name: str = workload.GPU_NAME,
     ) -> None:
         self.number, world_size = setup.placement.rank, setup.placement.world_size
         self.identity = pb.Identity(
@@ -37,7 +43,7 @@ class SimulatedRank:
             simulated=True,
             agent_version=__version__,
         )
-        gpu = GpuInfo(workload.uuid(self.number), workload.GPU_NAME)
+        gpu = GpuInfo(workload.uuid(self.number), gpu_name)
         self._peaks = make_peak_model(setup, gpu, catalogue)
         self._profile = make_profile(setup, gpu, self._peaks)
         self.ledger = Ledger(world_size, now)

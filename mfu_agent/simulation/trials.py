@@ -74,6 +74,10 @@ def draw_layout(rng: random.Random, intervals: tuple[int, ...]) -> Layout:
         pause_seconds=rng.uniform(10, 300),
         pause=rng.choice(("named", "unnamed", "inside")),
         timers=rng.random() < 0.3,
+        weak_chip=rng.random() < 0.3,
+        clock_share=rng.uniform(0.35, 1),
+        step_noise=rng.choice((0.01, 0.01, 0.03, 0.1)),
+        capture_seconds=rng.choice((0, 58)),
     )
 
 
@@ -86,17 +90,21 @@ def try_fault(seed: int) -> Trial:
     before_steps = max(round(60 / layout.step_seconds), 8)
     layout = dataclasses.replace(layout, pause_every_steps=before_steps, pause_seconds=20)
     fleet = Fleet(layout, seed)
-    fleet.run((before_steps + 2) * layout.step_seconds * 1.05 + 20)
+    fleet.run((before_steps + 2) * layout.step_seconds * 1.05 + 20 + layout.capture_seconds)
     fleet.layout = dataclasses.replace(layout, pause_every_steps=0)
     fleet.run(rng.uniform(1, 2) * max(layout.step_seconds, 15))
 
     culprits, step_seconds = _inject(fleet, fault, rng)
     # Only a throttled GPU has a target. The others get what their rules need, and a margin.
     allowed = max(15, 2 * step_seconds) if fault in _THROTTLES else 90 + 8 * step_seconds
+    if fault == "weak_gpu":  # With no reason of its own, it must outlast a sound GPU's dips.
+        allowed = max(40, 3 * step_seconds)
     began, named_after, wrong = fleet.now, None, set()
     while fleet.now - began < (named_after or allowed) + max(90, 3 * step_seconds):
         fleet.tick()
         blaming = [finding for finding in fleet.findings if finding.kind in _BLAMING]
+        # Advice about a sound GPU, such as a weak chip, blames nobody.
+        blaming = [f for f in blaming if f.severity != "info" or culprits & set(f.ranks)]
         named = {rank for f in blaming if f.kind == FAULTS[fault] for rank in f.ranks}
         if named == culprits and named_after is None:
             named_after = fleet.now - began

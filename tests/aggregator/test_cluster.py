@@ -101,15 +101,15 @@ def test_after_a_restart_counters_wait_for_the_rank_that_was_acknowledged_furthe
 def test_after_a_restart_a_hung_run_reads_zero_and_an_ended_one_has_its_whole_mfu():
     old, new, ranks = Bench(), Bench(), job(1)
     ranks[0].activity.names_phases = True
-    old.train(ranks, 3, mfu=0.5)
+    old.train(ranks, 7, mfu=0.5)
     new.wait(2, ranks)
     assert "since the aggregator started" in new.run()["reason"]
-    new.wait(40, ranks)
+    new.wait(80, ranks)
     assert new.metrics().value("mfu_ratio") == 0
     assert new.metrics().value("mfu_last_step_timestamp_seconds")
     new.send(ranks[0].step(mfu=0.1).end())
     new.wait()
-    assert new.run()["mfu"] == pytest.approx(0.4)
+    assert new.run()["mfu"] == pytest.approx(0.45)
 
 
 def test_one_rank_of_a_single_replica_gives_the_runs_whole_tokens():

@@ -51,7 +51,8 @@ def add_detector(monkeypatch, detect, **flags):
 
 def test_a_new_detector_is_one_class_and_one_row(monkeypatch):
     def detect(self, attempt, evidence):
-        yield Finding("made_up", "warning", f"{attempt.lead.sums.steps} steps", ranks=(0,))
+        if attempt.lead.sums.steps > 150:
+            yield Finding("made_up", "warning", f"{attempt.lead.sums.steps} steps", ranks=(0,))
 
     add_detector(monkeypatch, detect, explains_drop=True, outlives_attempt=True)
     bench, ranks = Bench(), job(1)

@@ -14,13 +14,13 @@ def kinds(fleet):
 @pytest.mark.parametrize(
     ("activity", "steps", "step_seconds", "stalls_after"),
     [
-        ({"names_phases": True}, 5, 1, 30),
+        ({"names_phases": True}, 5, 1, 75),
         ({"names_phases": True}, 5, 20, 100),
         ({}, 5, 1, 600),
-        ({"longest_quiet_seconds": 450}, 5, 1, 900),
         ({"names_phases": True, "phase": "checkpoint"}, 5, 1, 1800),
         ({"names_phases": True}, 0, 1, 1800),
-        ({"stopped": True}, 5, 1, 30),
+        ({"names_phases": True}, 3, 1, 375),
+        ({"stopped": True}, 5, 1, 75),
     ],
 )
 def test_a_stall_allows_for_start_up_phases_and_unnamed_checkpoints(
@@ -44,7 +44,7 @@ def test_a_stall_names_the_ranks_that_are_behind_stopped_or_silent():
     bench.train(ranks, 5)
     bench.train([ranks[0], ranks[4]])
     ranks[2].activity.stopped = True
-    bench.wait(40, [*ranks[:3], ranks[4]])
+    bench.wait(80, [*ranks[:3], ranks[4]])
     [stall] = bench.run()["findings"]
     assert stall["ranks"] == [1, 2, 3]
     assert stall["message"].endswith(
@@ -78,6 +78,7 @@ def test_a_drop_names_its_cause():
 
 def test_a_slow_decay_is_found_although_no_minute_differs_from_the_last():
     fleet, seen = Fleet(Layout(ranks=1, step_seconds=5)), []
+    fleet.run(1800)
     for _ in range(75):
         fleet.slowdown += 0.002
         fleet.run(60)

@@ -100,6 +100,118 @@ def test_a_touch_of_the_thermal_limit_opens_nothing_however_long_its_reading_sta
         assert [found["reason"] for found in bench.run()["findings"]] == expected
 
 
+@pytest.mark.parametrize(
+    ("mhz", "severity"), [(1680, "info"), (1600, "warning"), (1400, "critical")]
+)
+def test_thermal_regulation_is_critical_only_on_a_gpu_that_falls_behind(mhz, severity):
+    bench, ranks = Bench(), job(4)
+    set_gpus(ranks, 1690, 0x4)
+    set_gpus(ranks[:1], mhz, 0x24)
+    for _ in range(10):
+        ranks[0].totals.throttle_seconds[5] += 1
+        bench.train(ranks)
+    assert [(f["reason"], f["severity"]) for f in bench.run()["findings"]] == [
+        ("sw_thermal", severity)
+    ]
+
+
+@pytest.mark.parametrize("world", [1, 4])
+@pytest.mark.parametrize(
+    ("boost", "watts", "mhz", "reasons", "throttled"),
+    [
+        (1590, 70, 800, 0x4, False),  # A T4.
+        (2040, 72, 1100, 0x4, False),  # An L4.
+        (1590, 70, 300, 0x4, True),
+        (1590, 70, 800, 0x0, True),
+    ],
+)
+def test_a_small_gpu_at_its_default_power_limit_is_not_throttled(
+    world, boost, watts, mhz, reasons, throttled
+):
+    bench, ranks = Bench(), job(world, boost_hertz=boost * 1e6, tensor_cap_hertz=0)
+    set_gpus(ranks, mhz, reasons, power_limit_watts=watts, default_power_limit_watts=watts)
+    bench.train(ranks, 30)
+    assert bool(bench.run()["findings"]) == throttled
+
+
+def test_a_chip_that_was_always_weak_is_advice():
+    bench, ranks = Bench(), job(4)
+    set_gpus(ranks, 1700, 0x4, power_watts=690)
+    set_gpus(ranks[:1], 1490, 0x4, power_watts=695)
+    bench.train(ranks, 60)
+    assert [(f["kind"], f["severity"]) for f in bench.run()["findings"]] == [("throttled", "info")]
+    assert bench.metrics().select("mfu_gpu_throttled") == []
+
+
+def watch(fleet, seconds):
+    """The warnings and critical findings of some time, each as it was last seen."""
+    seen = {}
+    for _ in range(seconds):
+        fleet.tick()
+        seen |= {(f.kind, f.opened_at): f for f in fleet.findings if f.severity != "info"}
+    return list(seen.values())
+
+
+def test_the_dips_of_a_weak_chips_noisy_clock_raise_no_warning():
+    fleet = Fleet(Layout(ranks=4, clock_hz=1800e6, weak_chip=True, clock_share=0.4))
+    assert watch(fleet, 1200) == []
+
+
+def test_a_locked_gpu_is_named_soon_and_not_blamed_for_a_later_change_of_work():
+    fleet = Fleet(Layout(ranks=4, clock_hz=1880e6, clock_share=0.4))
+    fleet.gpus[3].clock_hz, fleet.gpus[3].reasons = 1590e6, 0
+    assert [(f.kind, f.ranks) for f in watch(fleet, 30)] == [("throttled", (3,))]
+    fleet.run(200)
+    fleet.slowdown = 1.2
+    locked, drop = watch(fleet, 100)
+    assert (locked.severity, locked.cost, drop.ranks) == ("warning", None, ())
+    assert "No cause was found" in drop.message
+
+
+def test_a_slow_gpu_keeps_its_own_cost_when_the_run_slows_for_another_reason():
+    fleet = Fleet(Layout(ranks=4, clock_hz=1980e6, reasons=0, clock_share=0.2))
+    fleet.run(200)
+    fleet.gpus[3].clock_hz = 1590e6  # Steps take 0.2 x (1830 / 1590 - 1) = 3% longer.
+    fleet.run(120)
+    fleet.slowdown = 1.2
+    slow, drop = watch(fleet, 100)
+    assert (slow.severity, slow.cost) == ("warning", pytest.approx(0.03, abs=0.01))
+    assert "No cause was found" in drop.message
+
+
+def test_a_small_fault_that_begins_with_a_large_drop_is_not_its_cause():
+    fleet = Fleet(Layout(ranks=4, clock_hz=1980e6, reasons=0))
+    fleet.run(200)
+    fleet.gpus[3].clock_hz, fleet.gpus[3].reasons, fleet.slowdown = 1720e6, 0x2, 1.5
+    slow, drop = watch(fleet, 100)
+    assert slow.cost == pytest.approx(1 - 1720 / 1830)
+    assert "No cause was found" in drop.message
+
+
+def test_a_fault_that_grows_explains_the_drop_that_it_then_makes():
+    fleet = Fleet(Layout(ranks=4, clock_hz=1980e6, reasons=0))
+    fleet.run(200)
+    fleet.gpus[3].clock_hz, fleet.gpus[3].reasons = 1780e6, 0x48
+    fleet.run(300)
+    fleet.gpus[3].clock_hz = 1100e6
+    slow, drop = watch(fleet, 100)
+    assert slow.cost == pytest.approx(1 - 1100 / 1830, abs=0.02)
+    assert drop.ranks == (3,)
+
+
+def test_a_gpu_that_is_hot_on_and_off_makes_two_findings_at_most():
+    bench, ranks, opened = Bench(), job(2), set()
+    for mhz, seconds in [(1380, 40), (1690, 150)] * 6:
+        set_gpus(ranks[:1], mhz)
+        for _ in range(seconds):
+            bench.train(ranks)
+            opened |= {f.opened_at for f in bench.cluster.runs["run"].findings(bench.now)}
+    assert len(opened) == 2
+    assert "on and off" in bench.run()["findings"][0]["message"]
+    bench.train(ranks, 800)
+    assert bench.run()["findings"] == []
+
+
 def alert_labels(bench):
     """Each change of these is a new alert, and a new page."""
     found = bench.metrics().select("mfu_finding", kind="throttled")

@@ -35,13 +35,13 @@ alerts:
     summary: "Run {{ .Labels.run }} does not reportWHERE"
     description: Its nodes are down, or can't reach the aggregator. Training may be going on.
   - name: MfuGpuThrottled
-    finding: kind="throttled"
+    finding: kind="throttled", severity!="info"
     cause: true
     grafana: true
     summary: "Run {{ .Labels.run }} has a throttled GPUWHERE"
     description: Its clock is held down. Check the node's cooling, power and clock settings.REASON
   - name: MfuStraggler
-    finding: kind="straggler"
+    finding: kind="straggler", severity!="info"
     cause: true
     summary: "Run {{ .Labels.run }} has a stragglerWHERE"
     description: It takes longer than its peers for the same work, and its clock is not why.
@@ -63,11 +63,11 @@ alerts:
     summary: "Run {{ .Labels.run }}: MFU fell by {{ humanizePercentage .Value }}"
     description: Steps got slower. Look at the run's other findings, the network and recent changes.
   - name: MfuDropSlow
-    finding: kind="mfu_drop", reason="slow"
+    finding: kind="mfu_drop", reason="slow", severity!="info"
     metric: mfu_finding_cost_ratio
     grafana: true
     summary: "Run {{ .Labels.run }}: MFU has decayed by {{ humanizePercentage .Value }}"
-    description: Steps have grown slower bit by bit. Look at garbage collection, memory and heat.
+    description: Steps have been slower for half an hour. Look at new nodes, garbage collection, memory and heat.
   - name: MfuGoodputDrop
     finding: kind="goodput_drop"
     metric: mfu_finding_cost_ratio

@@ -52,6 +52,9 @@ class Detector(ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
+    def inherit(self, earlier: Detector) -> None:  # noqa: B027
+        """Is given the same detector of the run's attempt before, to keep what still holds."""
+
     @abstractmethod
     def detect(self, attempt: AttemptSnapshot, evidence: Evidence) -> Iterable[Finding]:
         """The findings that hold now. One that is left out closes. Called at every review."""
@@ -59,24 +62,45 @@ class Detector(ABC):
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
+# In times the seconds that a key must be gone: an hour and a quarter of an hour by default.
+_MEMORY_RATIO, _RECURRING_RATIO = 120, 30
 
 
 class Latch(Generic[K, V]):
-    """Holds a key from when it has been seen for a while until it has been gone for a while."""
+    """Holds a key from when it has been seen for a while until it has been gone for a while.
+
+    A key that comes back soon after it was let go is a fault that comes and goes. It must then
+    be gone for much longer, so that one fault does not make a finding each time.
+    """
 
     def __init__(self, open_seconds: float, clear_seconds: float) -> None:
         self.held: dict[K, V] = {}  # With the newest value seen.
         self.first_seen: dict[K, float] = {}
+        self.recurring: set[K] = set()
         self._last_seen: dict[K, float] = {}
+        self._released_at: dict[K, float] = {}
         self._open_seconds, self._clear_seconds = open_seconds, clear_seconds
 
-    def update(self, seen: Mapping[K, V], now: float) -> dict[K, V]:
+    def update(
+        self, seen: Mapping[K, V], now: float, delays: Mapping[K, float] | None = None
+    ) -> dict[K, V]:
+        """`delays` has the extra seconds for which some keys must be seen."""
+        memory_seconds = _MEMORY_RATIO * self._clear_seconds
+        self._released_at = {k: t for k, t in self._released_at.items() if now - t < memory_seconds}
         for key, value in seen.items():
             self._last_seen[key] = now
-            if now - self.first_seen.setdefault(key, now) >= self._open_seconds:
+            wait = self._open_seconds + (delays.get(key, 0.0) if delays else 0.0)
+            if now - self.first_seen.setdefault(key, now) >= wait or key in self.held:
                 self.held[key] = value
+                if self._released_at.pop(key, None) is not None:
+                    self.recurring.add(key)
         for key in self.first_seen.keys() - seen.keys():
-            if key not in self.held or now - self._last_seen[key] >= self._clear_seconds:
-                del self.first_seen[key], self._last_seen[key]
-                self.held.pop(key, None)
+            if key in self.held:
+                patience = _RECURRING_RATIO if key in self.recurring else 1
+                if now - self._last_seen[key] < patience * self._clear_seconds:
+                    continue
+                del self.held[key]
+                self.recurring.discard(key)
+                self._released_at[key] = now
+            del self.first_seen[key], self._last_seen[key]
         return self.held

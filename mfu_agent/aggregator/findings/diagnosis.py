@@ -24,6 +24,11 @@ class Diagnosis:
         self._detectors = [detector(settings) for detector in detector_types()]
         self._guard = guard
 
+    def inherit(self, earlier: Diagnosis) -> None:
+        """Lets each detector take what it has learned of the run in the attempt before."""
+        for detector, predecessor in zip(self._detectors, earlier._detectors, strict=True):
+            detector.inherit(predecessor)
+
     def review(self, attempt: AttemptSnapshot) -> None:
         evidence = self.evidence = Evidence(self.evidence.speed, self.evidence.waiting_share)
         evidence.speed.follow(attempt.lead, attempt.sums)
@@ -32,19 +37,23 @@ class Diagnosis:
             with self._guard.around(type(detector).__name__, attempt.run):
                 # Sorting here makes an unknown kind or severity this detector's error alone.
                 if own := sorted(detector.detect(attempt, evidence), key=worst_first):
+                    own = [self._continue(finding, attempt.now) for finding in own]
                     found = sorted(found + own, key=worst_first)
                     evidence.drop_causes = [f for f in found if KINDS[f.kind].explains_drop]
         self._record(found, attempt.run, attempt.now)
 
+    def _continue(self, finding: Finding, now: float) -> Finding:
+        old = self.open.get(_key(finding))
+        if old and KINDS[finding.kind].per_host:
+            finding = finding.continuing(old)
+        opened_at = old.opened_at if old else finding.opened_at or now
+        return dataclasses.replace(finding, opened_at=opened_at)
+
     def _record(self, found: list[Finding], run: str, now: float) -> None:
         before, self.open = self.open, {}
         for finding in found:
-            kind = KINDS[finding.kind]
-            key = (kind.name, finding.hostname if kind.per_host else "")
+            kind, key = KINDS[finding.kind], _key(finding)
             old = before.pop(key, None)
-            if old and kind.per_host:
-                finding = finding.continuing(old)
-            finding = dataclasses.replace(finding, opened_at=old.opened_at if old else now)
             self.open[key] = finding
             if (
                 old is None
@@ -59,3 +68,7 @@ class Diagnosis:
             where = f" on {finding.hostname}" if finding.hostname else ""
             text = f"{finding.kind}{where} closed after {duration(now - finding.opened_at)}"
             log.info("run %s: %s", run, text, extra={"finding": finding})
+
+
+def _key(finding: Finding) -> tuple[str, str]:
+    return finding.kind, finding.hostname if KINDS[finding.kind].per_host else ""

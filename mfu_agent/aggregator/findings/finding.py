@@ -21,7 +21,9 @@ class Finding:
     uuids: tuple[str, ...] = ()
     reason: str = ""  # A word from a short list, fit for a label.
     cost: float | None = None  # The share of throughput that it takes.
-    opened_at: float = 0.0
+    most_cost: float = 1.0  # The most that it could take, for when the cost can't be measured.
+    opened_at: float = 0.0  # A detector sets this only for a finding that it carries on.
+    grew_at: float = 0.0  # When the fault was first seen, or last grew. 0 stands for `opened_at`.
     recovered: tuple[tuple[int, str], ...] = ()  # Ranks that it named earlier, with their UUIDs.
 
     def is_worse_than(self, other: Finding) -> bool:

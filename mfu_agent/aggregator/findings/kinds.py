@@ -47,19 +47,21 @@ _ROWS = (
     Kind("stalled", stall.StallDetector, "Training has stalled", "critical",
          "there is no step for [too long](#stalls)"),
     Kind("throttled", throttle.ThrottleDetector, "GPU running slow",
-         "critical with a hardware reason or a cost of 5%, else warning",
-         "a GPU's clock is [held down](#throttled-gpus) for 3 s",
+         "critical with a hardware reason or a cost of 5%, info if a sound GPU can be so, else "
+         "warning",
+         "a GPU's clock is [held down](#throttled-gpus)",
          titles_by_reason=throttle.TITLES, per_host=True, explains_drop=True),
     Kind("straggler", straggler.StragglerDetector, "Slower than its peers",
-         "critical with a cost of 5%, else warning",
+         "critical with a cost of 5%, else warning from 40% longer and info below",
          "a rank's [timed module](megatron.md) takes 20% longer than its stage's, three samples "
          "running, and its clock does not explain that",
          per_host=True, explains_drop=True, flags_gpus=True),
     Kind("precision_fallback", precision.FallbackDetector, "Precision fell back", "warning",
          "FP8 or FP4 was requested, or ran earlier, and no rank runs it", explains_drop=True),
-    Kind("mfu_drop", drops.DropDetector, "MFU has dropped", "warning",
-         "`mfu_bf16_ratio` is [10% under its baseline](#drops) for 60 s (`sudden`), or 8% under "
-         "its best level (`slow`)", labels_ranks=False),
+    Kind("mfu_drop", drops.DropDetector, "MFU has dropped",
+         "warning, or info for a decay that recurs",
+         "`mfu_bf16_ratio` is [10% under its baseline](#drops) for 60 s (`sudden`), or 4.5% "
+         "under its best level for half an hour (`slow`)", labels_ranks=False),
     Kind("goodput_drop", drops.DropDetector, "More time outside steps", "warning",
          "goodput is 10% under its baseline for 60 s"),
     Kind("implausible_mfu", measurement.DoubtDetector, "MFU is too high to be true", "warning",

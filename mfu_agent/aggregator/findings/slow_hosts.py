@@ -14,6 +14,8 @@ from mfu_agent.aggregator.state.rank import Rank
 
 MAX_HOSTS = 16  # The other hosts share one finding, which keeps the labels bounded.
 _MAX_NAMED_RANKS = 16
+_MEASURED_SECONDS, _MEASURED_STEPS = 45.0, 5
+_GROWTH = 0.05  # A fault that grows by this share of a step has its cost measured again.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +23,10 @@ class SlowRank:
     rank: Rank
     reason: str
     text: str
+    most_cost: float  # The share of throughput lost, were the whole step as much slower.
     hardware: bool = False
+    mild: bool = False  # A sound GPU can be like this, so it is only advice until it costs.
+    delay_seconds: float = 0.0  # How much longer it must be seen, because its signal is noisy.
 
 
 class SlowRankDetector(Detector):
@@ -33,27 +38,42 @@ class SlowRankDetector(Detector):
         self.cost: float | None = None
         self._noticed_at: float | None = None
         self._speed_before: float | None = None
+        self._grew_at = self._most_cost = self._measured_cost = 0.0
 
     def report(
         self, kind: str, seen: Mapping[int, SlowRank], speed: StepSpeed, now: float
     ) -> list[Finding]:
-        held, first_seen = self.latch.update(seen, now), self.latch.first_seen
+        delays = {number: slow.delay_seconds for number, slow in seen.items()}
+        held, first_seen = self.latch.update(seen, now, delays), self.latch.first_seen
         if not first_seen:
             self._noticed_at = None
         elif self._noticed_at is None:
             self._noticed_at, self._speed_before = now, speed.before(now)
+            self._grew_at, self._most_cost, self._measured_cost = now, 0.0, 0.0
         self.cost = None
         if not held or self._noticed_at is None:
             return []
-        self.cost = speed.lost_since(self._noticed_at, self._speed_before)
+        slowest = max(slow.most_cost for slow in held.values())
+        self.cost = self._measure_cost(slowest, speed, now)
         hosts: defaultdict[str, list[SlowRank]] = defaultdict(list)
         for number in sorted(held, key=lambda number: (first_seen[number], number)):
             hosts[held[number].rank.hostname].append(held[number])
         groups = list(hosts.values())
         rest = [slow for group in groups[MAX_HOSTS:] for slow in group]
-        return [self._describe(kind, group) for group in (*groups[:MAX_HOSTS], rest) if group]
+        return [self._describe(kind, g, slowest) for g in (*groups[:MAX_HOSTS], rest) if g]
 
-    def _describe(self, kind: str, group: list[SlowRank]) -> Finding:
+    def _measure_cost(self, most_cost: float, speed: StepSpeed, now: float) -> float | None:
+        """The speed lost when the fault began or grew. A later slowdown is not this fault's."""
+        measuring_seconds = max(_MEASURED_SECONDS, _MEASURED_STEPS * speed.usual_step_seconds())
+        if self._most_cost and most_cost > self._most_cost + _GROWTH:
+            self._grew_at, self._speed_before = now, self._speed_before or speed.before(now)
+        lost = speed.lost_since(self._grew_at, self._speed_before)
+        if now - self._grew_at <= measuring_seconds or not self._most_cost:
+            self._most_cost = max(self._most_cost, most_cost, 1e-9)
+            self._measured_cost = min(lost or 0.0, self._most_cost)
+        return None if lost is None else min(lost, self._measured_cost)
+
+    def _describe(self, kind: str, group: list[SlowRank], slowest: float) -> Finding:
         worst = max(group, key=lambda slow: slow.hardware)
         group = sorted(group, key=lambda slow: slow.rank.number)
         ranks = [slow.rank for slow in group]
@@ -61,10 +81,19 @@ class SlowRankDetector(Detector):
             message = "; ".join(f"{slow.rank.describe()}: {slow.text}" for slow in group)
         else:
             message = f"{name_with_hosts(ranks)}, such as {worst.rank.describe()}: {worst.text}"
-        if self.cost is not None:
-            lost = self.cost >= 0.01
-            message += f", costing the run {self.cost:.0%}" if lost else ", at no cost in step time"
-        costly = (self.cost or 0.0) >= self.settings.critical_cost
-        severity = "critical" if worst.hardware or costly else "warning"
+        if any(rank.number in self.latch.recurring for rank in ranks):
+            message += ", on and off"
+        # The run waits for its slowest rank, so a host that is less slow explains less.
+        most_cost, mild = max(slow.most_cost for slow in group), all(slow.mild for slow in group)
+        cost = self.cost
+        if cost is not None and most_cost < slowest:
+            cost = None if mild else min(cost, most_cost)
+        if cost is not None:
+            message += (
+                f", costing the run {cost:.0%}" if cost >= 0.01 else ", at no cost in step time"
+            )
+        severity = "info" if mild else "warning"
+        if worst.hardware or (cost or 0.0) >= self.settings.critical_cost:
+            severity = "critical"
         finding = finding_for_ranks(kind, severity, message, ranks, worst.reason)
-        return dataclasses.replace(finding, cost=self.cost)
+        return dataclasses.replace(finding, cost=cost, most_cost=most_cost, grew_at=self._grew_at)

@@ -36,6 +36,7 @@ class Run:
         self.log_state()
         self.current.retired_at = now
         self.retired.append(self.current)
+        attempt.diagnosis.inherit(self.current.diagnosis)
         self.current = attempt
         self.attempts += 1
         log.info(

@@ -1,129 +1,167 @@
-"""Finds falls of MFU and of goodput, against the attempt's own baseline."""
+"""Finds falls of MFU and of goodput, against the baseline of the run's work."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from operator import add
 from statistics import median
 
 from mfu_agent.aggregator.figures.sums import quotient
-from mfu_agent.aggregator.findings.detector import AttemptSnapshot, Detector, Evidence
-from mfu_agent.aggregator.findings.finding import (
-    Finding,
+from mfu_agent.aggregator.findings.baselines import (
+    EPOCHS_PER_DROP,
+    Epoch,
+    Fall,
+    SlowFalls,
+    SuddenFalls,
 )
+from mfu_agent.aggregator.findings.detector import AttemptSnapshot, Detector, Evidence
+from mfu_agent.aggregator.findings.finding import Finding
 from mfu_agent.aggregator.findings.step_speed import Progress
 from mfu_agent.aggregator.settings import Settings
 
 # Time is cut into epochs, and a drop must fill several in a row. A checkpoint or an evaluation
 # falls into one, however long it takes.
-_EPOCHS_PER_DROP = 6
-_FEWEST_EPOCHS = 4
 _EPOCH_STEPS = 2
 _WARM_UP_EPOCHS = 2
-_BASELINE_EPOCHS = 180
-_LEVEL_EPOCHS = 30
+_SAME_WORK_RATIO = 0.2  # Batches of varying length change a step's FLOPs by less than this.
+_LATE_CAUSE_SECONDS = 30.0  # A cause may be noticed this long after the drop that it made.
 
 
-class _Series:
-    """One figure by epoch, with a baseline that stands still during a drop."""
+@dataclass
+class _Baselines:
+    """What is known of one kind of work. It passes from an attempt to the next."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.baseline: float | None = None
-        self.dropped_at: float | None = None
-        self.recent: deque[float] = deque()
-        self.settled: deque[float] = deque(maxlen=_BASELINE_EPOCHS)
-        self.settings = settings
+    setup: tuple[object, ...]
+    sudden: SuddenFalls
+    slow: SlowFalls
+    goodput: SuddenFalls
+    step_flops: deque[float] = field(default_factory=lambda: deque(maxlen=30))
 
-    def add(self, value: float, epochs: int, now: float) -> None:
-        self.recent.append(value)
-        while len(self.recent) > epochs:
-            old = self.recent.popleft()
-            if self.dropped_at is None:
-                self.settled.append(old)
-        if len(self.settled) < _FEWEST_EPOCHS - 1:
-            return
-        self.baseline, fall = median(self.settled), self.settings.drop_sudden
-        if self.dropped_at is None:
-            if max(self.recent) < self.baseline * (1 - fall):
-                self.dropped_at = now
-        elif median(self.recent) >= self.baseline * (1 - fall / 2):
-            self.dropped_at = None
-        elif now - self.dropped_at > self.settings.drop_accept_seconds:
-            self.dropped_at = self.baseline = None
-            self.settled.clear()
+    def fit(self, setup: tuple[object, ...], step_flops: float) -> bool:
+        usual = median(self.step_flops)
+        return setup == self.setup and math.isclose(step_flops, usual, rel_tol=_SAME_WORK_RATIO)
 
 
 class DropDetector(Detector):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._mfu, self._goodput = _Series(settings), _Series(settings)
-        self._epoch = Progress()
+        self._baselines: _Baselines | None = None  # None during warm-up.
+        self._inherited: _Baselines | None = None
+        self._epoch = self._warm_up = Progress()
         self._epoch_count = 0
-        self._epoch_seconds: deque[float] = deque(maxlen=_LEVEL_EPOCHS)
-        self._best = self._level = 0.0
-        self._decayed_at: float | None = None
+        self._began_at = self._warmed_up_at = math.inf
 
-    def _follow(self, progress: Progress, now: float) -> None:
-        settings = self.settings
+    def inherit(self, earlier: Detector) -> None:
+        assert isinstance(earlier, DropDetector)
+        self._inherited = earlier._baselines or earlier._inherited
+
+    def detect(self, attempt: AttemptSnapshot, evidence: Evidence) -> Iterator[Finding]:
+        self._began_at = min(self._began_at, attempt.now)
+        self._follow(evidence.speed.progress, attempt)
+        baselines, now = self._baselines, attempt.now
+        if baselines is None:
+            return
+        evidence.mfu_baseline = baselines.sudden.baseline
+        if attempt.outcome or evidence.stalled or not attempt.ranks.running:
+            return
+        sudden, slow = baselines.sudden.open_fall(now), baselines.slow.open_fall(now)
+        if sudden and not (sudden.recovered and baselines.slow.is_low):
+            yield self._mfu_drop("sudden", sudden, evidence.drop_causes)
+        elif slow:
+            yield self._mfu_drop("slow", slow, evidence.drop_causes)
+        if fall := baselines.goodput.open_fall(now):
+            message = (
+                f"Goodput fell from {fall.was:.0%} to {fall.low:.0%}{_recurrence(fall)}: the time "
+                "between steps grew. Look at data loading, logging and the phases in the loss "
+                "breakdown."
+            )
+            yield Finding(
+                "goodput_drop", "warning", message, cost=fall.share, opened_at=fall.opened_at
+            )
+
+    def _follow(self, progress: Progress, attempt: AttemptSnapshot) -> None:
         self._epoch = epoch = Progress._make(map(add, self._epoch, progress))
-        shortest = settings.drop_seconds / _EPOCHS_PER_DROP
+        shortest = self.settings.drop_seconds / EPOCHS_PER_DROP
         if not progress.steps or epoch.steps < _EPOCH_STEPS or epoch.wall_seconds < shortest:
             return
         self._epoch = Progress()
         self._epoch_count += 1
-        if self._epoch_count <= _WARM_UP_EPOCHS:
-            return
-        self._epoch_seconds.append(epoch.wall_seconds)
-        epochs = max(math.ceil(settings.drop_seconds / median(self._epoch_seconds)), _FEWEST_EPOCHS)
-        self._goodput.add(min(epoch.step_seconds / epoch.wall_seconds, 1.0), epochs, now)
-        mfu = quotient(epoch.used_flops, epoch.available_flops)
-        if mfu is not None:
-            self._mfu.add(mfu, epochs, now)
-            self._follow_decay(now)
+        if self._baselines is None:
+            if self._epoch_count > 1:  # Not all ranks need have reported in the first epoch.
+                self._warm_up = Progress._make(map(add, self._warm_up, epoch))
+            if self._epoch_count <= _WARM_UP_EPOCHS:
+                return
+            self._baselines, self._warmed_up_at = self._choose_baselines(attempt), attempt.now
+        baselines, seconds, now = self._baselines, epoch.wall_seconds, attempt.now
+        baselines.step_flops.append(epoch.used_flops / epoch.steps)
+        baselines.goodput.add(Epoch(min(epoch.step_seconds / seconds, 1.0), seconds, now))
+        if mfu := quotient(epoch.used_flops, epoch.available_flops):
+            was_low = baselines.sudden.is_low
+            baselines.sudden.add(Epoch(mfu, seconds, now))
+            if was_low and baselines.sudden.baseline is None:  # The drop is the new baseline.
+                baselines.slow = SlowFalls(self.settings)
+            elif not baselines.sudden.is_low:
+                baselines.slow.add(Epoch(mfu, seconds, now))
 
-    def _follow_decay(self, now: float) -> None:
-        """A rolling baseline would follow a slow decay, so this compares with the best level."""
-        if len(self._mfu.settled) < _LEVEL_EPOCHS:
-            self._best, self._decayed_at = 0.0, None
-            return
-        self._level = median(list(self._mfu.settled)[-_LEVEL_EPOCHS:])
-        self._best = max(self._best, self._level)
-        fall = self.settings.drop_slow / (1 if self._decayed_at is None else 2)
-        if self._level >= self._best * (1 - fall):
-            self._decayed_at = None
-        elif self._decayed_at is None:
-            self._decayed_at = now
-        elif now - self._decayed_at > self.settings.drop_accept_seconds:
-            self._best, self._decayed_at = self._level, None
+    def _choose_baselines(self, attempt: AttemptSnapshot) -> _Baselines:
+        """Keeps the last attempt's baselines if this attempt does the same work on like GPUs."""
+        profile, settings = attempt.lead.profile, self.settings
+        setup = (
+            attempt.ranks.world_size,
+            profile.model,
+            profile.gpu_name,
+            profile.requested_precision,
+            profile.model_parallel_size,
+            dict(profile.layout),
+        )
+        earlier, self._inherited = self._inherited, None
+        if earlier and earlier.fit(setup, self._warm_up.used_flops / self._warm_up.steps):
+            for series in (earlier.sudden, earlier.slow, earlier.goodput):
+                series.restart()
+            return earlier
+        return _Baselines(setup, SuddenFalls(settings), SlowFalls(settings), SuddenFalls(settings))
 
-    def detect(self, attempt: AttemptSnapshot, evidence: Evidence) -> Iterator[Finding]:
-        self._follow(evidence.speed.progress, attempt.now)
-        mfu, goodput, causes = self._mfu, self._goodput, evidence.drop_causes
-        evidence.mfu_baseline = mfu.baseline
-        if attempt.outcome or evidence.stalled or not attempt.ranks.running:
-            return
-        if mfu.dropped_at is not None and mfu.baseline:
-            yield _mfu_drop("sudden", "fell", mfu.baseline, median(mfu.recent), causes)
-        elif self._decayed_at is not None:
-            yield _mfu_drop("slow", "decayed", self._best, self._level, causes)
-        if goodput.dropped_at is not None and goodput.baseline:
-            now = median(goodput.recent)
-            message = (
-                f"Goodput fell from {goodput.baseline:.0%} to {now:.0%}: the time between steps "
-                "grew. Look at data loading, logging and the phases in the loss breakdown."
-            )
-            cost = max(1 - now / goodput.baseline, 0.0)
-            yield Finding("goodput_drop", "warning", message, cost=cost)
+    def _mfu_drop(self, reason: str, fall: Fall, causes: Sequence[Finding]) -> Finding:
+        verb = "decayed" if fall.gradual else "fell"
+        message = (
+            f"MFU (16-bit basis) {verb} by {1 - fall.low / fall.was:.0%}, from {fall.was:.1%} to "
+            f"{fall.low:.1%}{_recurrence(fall)}. "
+        )
+        # An attempt that is slow from its first epoch may have been slow through its warm-up.
+        with_attempt = fall.began_after < self._warmed_up_at
+        began_after = self._began_at if with_attempt else fall.began_after
+        cause = next((c for c in causes if _explains(c, fall, began_after)), None)
+        if cause:
+            message += f"Likely cause: {cause.kind}: {cause.message}"
+        else:
+            message += "No cause was found: look at the network, the data and recent changes."
+        # A decay that recurs has paged once, and pages again only if it goes twice as deep.
+        known = fall.gradual and fall.times > 1 and fall.share < 2 * fall.deepest
+        return Finding(
+            "mfu_drop",
+            "info" if known else "warning",
+            message,
+            cause.ranks if cause else (),
+            reason=reason,
+            cost=fall.share,
+            opened_at=fall.opened_at,
+        )
 
 
-def _mfu_drop(reason: str, verb: str, was: float, now: float, causes: Sequence[Finding]) -> Finding:
-    cost = max(1 - now / was, 0.0)
-    message = f"MFU (16-bit basis) {verb} by {cost:.0%}, from {was:.1%} to {now:.1%}. "
-    if causes:
-        message += f"Likely cause: {causes[0].kind}: {causes[0].message}"
-    else:
-        message += "No cause was found: look at the network, the data and recent changes."
-    ranks = causes[0].ranks if causes else ()
-    return Finding("mfu_drop", "warning", message, ranks, reason=reason, cost=cost)
+def _explains(cause: Finding, fall: Fall, began_after: float) -> bool:
+    """Whether a finding began with a fall, and accounts for at least half of it."""
+    began_at = cause.grew_at or cause.opened_at
+    if began_at < began_after or fall.recovered:
+        return False
+    if cause.cost is not None:
+        return cause.cost >= fall.share / 2
+    return began_at <= fall.noticed_at + _LATE_CAUSE_SECONDS and cause.most_cost >= fall.share / 2
+
+
+def _recurrence(fall: Fall) -> str:
+    if fall.times == 1:
+        return ""
+    return f", {fall.times} times so far" + (", and has recovered for now" * fall.recovered)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
+from collections import deque
 from collections.abc import Iterator
+from itertools import pairwise
 
 from mfu_agent.aggregator.findings.detector import AttemptSnapshot, Detector, Evidence
 from mfu_agent.aggregator.findings.finding import (
@@ -11,34 +15,93 @@ from mfu_agent.aggregator.findings.finding import (
     finding_for_ranks,
     name_with_hosts,
 )
+from mfu_agent.aggregator.run_states import FINISHED
 from mfu_agent.aggregator.settings import Settings
 from mfu_agent.aggregator.state.rank import Rank
+
+_COMPILING_STEPS = 2
+_CAPTURING_STEPS = 5  # Megatron captures its CUDA graphs after step 3.
+_CAPTURING_RATIO = 5  # How many times longer a stall takes until then.
+
+
+class _Pauses:
+    """The pauses that are this loop's habit. A hang that it once got over is not one of them."""
+
+    def __init__(self) -> None:
+        self.gap_seconds = 0.0  # The longest ordinary gap outside phases.
+        self.phase_seconds: dict[str, float] = {}  # The longest ordinary time in each phase.
+        self._stall_seconds: deque[float] = deque(maxlen=4)  # Of the last stalls that ended.
+        self._reported_seconds = 0.0
+        self._phase, self._phase_seconds = "", 0.0
+
+    def learn(self, lead: Rank, ordinary: bool, stalled: bool) -> None:
+        """A gap that ended since the last review is learned only if it was `ordinary`."""
+        activity = lead.activity
+        # A new lead rank reports the same gaps, a little longer or shorter.
+        if activity.longest_quiet_seconds > 1.1 * self._reported_seconds:
+            self._reported_seconds = activity.longest_quiet_seconds
+            if ordinary:
+                self.gap_seconds = self._reported_seconds
+        name, seconds = self._phase, self._phase_seconds
+        self._phase, self._phase_seconds = activity.phase, activity.quiet_seconds
+        if name and name != self._phase and name in lead.totals.phase_seconds and not stalled:
+            self.phase_seconds[name] = max(self.phase_seconds.get(name, 0.0), seconds)
+
+    def add_stall(self, seconds: float) -> None:
+        self._stall_seconds.append(seconds)
+
+    def recurring_seconds(self) -> float:
+        """The longest stall that has ended twice at about that length, as a checkpoint would."""
+        lengths = sorted(self._stall_seconds)
+        alike = (long for short, long in pairwise(lengths) if long < 1.25 * short)
+        return max(alike, default=0.0)
 
 
 class StallDetector(Detector):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._longest_phase: dict[str, float] = {}
-        self._phase, self._phase_seconds = "", 0.0
+        self._pauses = _Pauses()
+        self._stall: Finding | None = None  # It is kept until the next step.
+        self._stall_seconds = 0.0
+        self._steps = math.inf  # The lead rank's steps at the review before.
+        self._stalled_at_step = 0.0
 
     def detect(self, attempt: AttemptSnapshot, evidence: Evidence) -> Iterator[Finding]:
+        groups, lead = attempt.ranks, attempt.lead
+        stalled = self._stall is not None
+        self._pauses.learn(lead, not stalled and self._steps >= _CAPTURING_STEPS, stalled)
+        self._steps = lead.sums.steps
+        if self._stall and self._steps > self._stalled_at_step:
+            self._stall = None
+            self._pauses.add_stall(self._stall_seconds)
         if attempt.outcome:
+            if self._stall and attempt.outcome.state != FINISHED:
+                message = f"The run ended while it was stalled. {self._stall.message}"
+                yield dataclasses.replace(self._stall, message=message)
             return
-        groups, settings = attempt.ranks, self.settings
-        usual_step_seconds = evidence.speed.usual_step_seconds()
-        self._learn_phase(attempt.lead)
         heard = groups.running or ([] if groups.stepped else groups.starting)
+        if heard and (stall := self._find(attempt, heard, evidence.speed.usual_step_seconds())):
+            opened_at = self._stall.opened_at if self._stall else attempt.now
+            self._stall = dataclasses.replace(stall, opened_at=opened_at)
+            self._stall_seconds = heard[0].activity.step_age_seconds
+            self._stalled_at_step = self._steps
+            evidence.stalled = True
+            yield self._stall
+
+    def _find(
+        self, attempt: AttemptSnapshot, heard: list[Rank], usual_step_seconds: float
+    ) -> Finding | None:
+        groups, settings, first = attempt.ranks, self.settings, heard[0].activity
         shortest = max(settings.stall_seconds, settings.stall_steps * usual_step_seconds)
         # Each rank measures how long it has been quiet, so a late report can't look like a stall.
-        if not heard or (
-            heard[0].activity.quiet_seconds <= shortest and not heard[0].activity.stopped
-        ):
-            return
+        if max(first.quiet_seconds, first.step_age_seconds) <= shortest and not first.stopped:
+            return None
         stopped = [rank for rank in (*groups.running, *groups.starting) if rank.activity.stopped]
         # A suspended process can't be saving a checkpoint, so it gets no extra time.
         allowed = shortest if stopped else max(shortest, self._allowed_quiet_seconds(heard))
-        if min(rank.activity.quiet_seconds for rank in heard) <= allowed:
-            return
+        quiet = min(rank.activity.quiet_seconds for rank in heard) > allowed
+        if not quiet and not self._only_enters_phases(heard, shortest):
+            return None
 
         newest = max(rank.sums.steps for rank in heard)
         behind = [r for r in heard if r.sums.steps < newest and not r.activity.stopped]
@@ -49,7 +112,7 @@ class StallDetector(Detector):
             "behind": behind,
             "in a phase": [rank for rank in heard if rank.activity.phase],
         }
-        if len(by_reason["in a phase"]) == len(heard):
+        if len(by_reason["in a phase"]) == len(heard) or not quiet:
             del by_reason["in a phase"]
         waited = duration(min(rank.activity.step_age_seconds for rank in heard))
         if newest:
@@ -60,27 +123,35 @@ class StallDetector(Detector):
         if phase := next((rank.activity.phase for rank in heard if rank.activity.phase), ""):
             message += f", in phase {phase!r}"
         named = [f"{name_with_hosts(ranks)} {how}" for how, ranks in by_reason.items() if ranks]
-        message += ": " + ("; ".join(named) or "all ranks wait at the same step")
+        waiting = "all ranks wait at the same step" if quiet else "the loop keeps entering phases"
+        message += ": " + ("; ".join(named) or waiting)
         reason = next((how.replace(" ", "_") for how, ranks in by_reason.items() if ranks), "")
+        reason = reason or ("" if quiet else "only_phases")
         suspects = sorted(set().union(*by_reason.values()), key=lambda rank: rank.number)
-        evidence.stalled = True
-        yield finding_for_ranks("stalled", "critical", message, suspects, reason)
+        return finding_for_ranks("stalled", "critical", message, suspects, reason)
 
     def _allowed_quiet_seconds(self, heard: list[Rank]) -> float:
-        settings, activities = self.settings, [rank.activity for rank in heard]
-        allowed = 2 * max(activity.longest_quiet_seconds for activity in activities)
-        # Start-up lasts until the second step, since the first ones compile.
-        if max(rank.sums.steps for rank in heard) < 2:
+        settings, pauses = self.settings, self._pauses
+        steps = max(rank.sums.steps for rank in heard)
+        if steps < _COMPILING_STEPS:
             return settings.stall_phase_seconds
-        for phase in {activity.phase for activity in activities} - {""}:
-            longest = self._longest_phase.get(phase, 0.0)
+        allowed = max(2 * pauses.gap_seconds, 1.25 * pauses.recurring_seconds())
+        if steps < _CAPTURING_STEPS:
+            capturing = _CAPTURING_RATIO * settings.stall_seconds
+            allowed = max(allowed, min(capturing, settings.stall_phase_seconds))
+        for phase in {rank.activity.phase for rank in heard} - {""}:
+            longest = pauses.phase_seconds.get(phase, 0.0)
             allowed = max(allowed, settings.stall_phase_seconds, 2 * longest)
-        if not any(activity.names_phases for activity in activities):
+        if not any(rank.activity.names_phases for rank in heard):
             allowed = max(allowed, settings.stall_unnamed_seconds)
         return allowed
 
-    def _learn_phase(self, lead: Rank) -> None:
-        name, seconds = self._phase, self._phase_seconds
-        self._phase, self._phase_seconds = lead.activity.phase, lead.activity.quiet_seconds
-        if name and name != self._phase and name in lead.totals.phase_seconds:
-            self._longest_phase[name] = max(self._longest_phase.get(name, 0.0), seconds)
+    def _only_enters_phases(self, heard: list[Rank], shortest: float) -> bool:
+        """Whether phases have come and gone with no step, for longer than any one may last."""
+        pauses = self._pauses
+        allowed = self.settings.stall_phase_seconds + sum(pauses.phase_seconds.values())
+        allowed = max(allowed, shortest, 1.25 * pauses.recurring_seconds())
+        activities = [rank.activity for rank in heard]
+        return min(a.step_age_seconds for a in activities) > allowed and any(
+            a.step_age_seconds - a.quiet_seconds > allowed for a in activities
+        )

@@ -49,7 +49,10 @@ class StragglerDetector(SlowRankDetector):
                 suspects[rank.number] = since = self._suspects.get(rank.number, samples)
                 if samples - since >= _CONFIRMING_SAMPLES:
                     text = f"takes {time / usual:.2f} times as long as its peers for the same work"
-                    seen[rank.number] = SlowRank(rank, "slow_compute", text)
+                    mild = time < usual * (1 + 2 * self.settings.straggler_gap)
+                    seen[rank.number] = SlowRank(
+                        rank, "slow_compute", text, 1 - usual / time, mild=mild
+                    )
         self._suspects = suspects
         yield from self.report("straggler", seen, evidence.speed, attempt.now)
         if self.cost is not None:
