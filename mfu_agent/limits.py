@@ -2,3 +2,5 @@
 
 MAX_PHASES = 32
 MAX_LABELS = 8
+WARM_UP_STEPS = 20  # A slow step among this many first ones is warm-up.
+MAX_RECENT_STEPS = 256  # In one report.

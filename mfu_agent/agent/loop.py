@@ -30,6 +30,7 @@ from mfu_agent.channel.messages import (
     StepTotals,
 )
 from mfu_agent.devices import Catalogue
+from mfu_agent.limits import WARM_UP_STEPS
 from mfu_agent.wire import pb
 from mfu_agent.wire.credentials import ClientCredentials
 from mfu_agent.wire.vocabulary import MAX_REASON_LENGTH
@@ -38,7 +39,7 @@ log = logging.getLogger(__name__)
 
 TICK_SECONDS = 1.0
 DELIVERY_SECONDS = 3.0
-_RECORDS_PER_SECOND = 20  # Faster steps are weighed in groups, which keeps the agent's cost flat.
+_RECORDS_PER_SECOND = 20  # Of the steps that are too many to be read one by one.
 _FIRST_SAMPLE_SECONDS = 5.0
 _PATIENCE_SECONDS = 10.0
 _SUMMARY_SECONDS = 1.5  # For the other ranks to end too.
@@ -67,6 +68,7 @@ class Agent:
         self._profiled_gpu: GpuInfo | None = None
         self._milestone = StepTotals()
         self._signalled = False
+        self._acknowledged_steps = 0
         self._finished_at: float | None = None
         self._response = pb.ReportResponse()  # The newest.
         self._announcing: threading.Thread | None = None
@@ -172,7 +174,7 @@ class Agent:
         ledger, sampler = self._ledger, self._sampler
         now = time.monotonic()
         ledger.clocks.extend(sampler.take_samples())
-        ledger.add_status(status, now)
+        ledger.add_status(self._channel.status.read(), now)  # It names every phase of these steps.
         ledger.add_steps(records, self._peaks)
         gpu = self._read_gpu(now)
         reason = explain_absence(
@@ -196,13 +198,13 @@ class Agent:
         report = pb.ReportRequest(
             sequence=self._state.sequence + 1,
             profile=self._profile,
-            totals=ledger.totals,
             gpu=gpu,
             activity=describe_activity(status, ledger, self._trainer, now),
             ending=describe_ending(status, ledger, self._trainer, now)
             if ended or status.finished_at
             else None,
         )
+        ledger.fill(report, self._acknowledged_steps)
         report.profile.unavailable_reason = clean(reason, MAX_REASON_LENGTH)
         report.activity.milestone_step = self._milestone.steps
         report.activity.milestone_tokens = self._milestone.tokens
@@ -243,7 +245,11 @@ class Agent:
             return []
         allowed = _RECORDS_PER_SECOND * max(round(time.monotonic() - last_end), 1)
         stride = -((last - newest) // allowed)
-        wanted = range(newest, max(last, newest - RING_SLOTS // 2), -stride)
+        wanted = {
+            *range(newest, max(last, newest - RING_SLOTS // 2), -stride),
+            *range(max(last + 1, newest - self._ledger.recent_steps.capacity), newest),
+            *range(last + 1, min(newest, WARM_UP_STEPS + 2)),
+        }
         slots = (self._channel.read_slot(step) for step in wanted)
         records = sorted({record for record in slots if record and record.steps > last})
         mark = milestone(newest)
@@ -275,7 +281,7 @@ class Agent:
             namespace=job.namespace,
             user=job.user,
             simulated=self._simulated,
-            process_age_seconds=time.monotonic() - self._trainer.started,
+            process_age_seconds=time.monotonic() - max(self._trainer.started, self._setup.began_at),
             agent_version=__version__,
             master=job.master,
         )
@@ -283,6 +289,7 @@ class Agent:
     def _on_response(self, response: pb.ReportResponse, totals: pb.Totals) -> None:
         self._response = response
         self._save(lambda state: state._replace(acknowledged_totals=totals.SerializeToString()))
+        self._acknowledged_steps = totals.steps
         fresh_seconds = math.inf if self._finished_at else 3 * response.interval_seconds + 5
         expires_at = time.monotonic() + fresh_seconds
         self._channel.figures.write(RunFigures(dict(response.figures), expires_at))

@@ -11,18 +11,20 @@ from mfu_agent.aggregator.run_states import LIVE_STATES
 def summarise(run: Mapping[str, Any]) -> str:
     """`run` is the API's description of a run."""
     parts = [f"{run['steps']:,} steps"]
+    # The rates leave out warm-up, where there are enough steps to tell it apart.
+    figures = {**run, **{k: v for k, v in (run["steady"] or {}).items() if k != "steps"}}
     for key, wording in (
         ("tokens", "{:,} tokens"),
         ("tokens_per_second", "{:,.0f} tokens/s"),
-        ("mfu", "MFU {:.1%}"),
+        ("mfu", "steady MFU {:.1%}" if run["steady"] else "MFU {:.1%}"),
         ("mfu_datasheet", "{:.1%} of the datasheet peak"),
+        ("mfu_bf16", "{:.1%} of the 16-bit peak"),
         ("goodput", "goodput {:.0%}"),
     ):
-        if run[key] is not None:
-            parts.append(wording.format(run[key]))
-    if run["mfu_datasheet"] is None:
-        bf16 = run["mfu_bf16"]
-        parts.append("no MFU" if bf16 is None else f"{bf16:.1%} of the 16-bit peak")
+        if figures[key] is not None:
+            parts.append(wording.format(figures[key]))
+    if figures["mfu_bf16"] is None:
+        parts.append("no MFU")
     if run["coverage"] < 1 and run["steps"]:
         parts.append(f"from {run['coverage']:.0%} of the ranks")
     if run["attempts"] > 1:

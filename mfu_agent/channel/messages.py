@@ -18,6 +18,8 @@ class StepTotals(NamedTuple):
     linear_flops: float = 0.0
     score_flops: float = 0.0  # Attention scores, which may run in another precision.
     ended_at: float = 0.0
+    # Packed doubles: each phase's seconds, in the order of `TrainerStatus.phase_seconds`.
+    phase_totals: bytes = b""
 
 
 class Placement(NamedTuple):
@@ -83,6 +85,7 @@ class RankSetup(NamedTuple):
     incarnation: str = ""
     placement: Placement = Placement()
     script: str = ""
+    began_at: float = 0.0  # When this process's previous run ended, if it had one.
     run: str | None = None
     address: str | None = None
     owner: str = ""
@@ -130,6 +133,7 @@ class SavedLedger(NamedTuple):
     credit_seconds: float
     longest_quiet_seconds: float
     overclaim: Overclaim | None
+    warm_up: bytes
 
 
 class AgentState(NamedTuple):

@@ -133,6 +133,7 @@ class Fleet:
             if at < self._paused_until:
                 at = min(self._paused_until, until)
                 if at == self._paused_until and self._phases.current:
+                    self._phases.add("checkpoint", at - self._phases.since)
                     self._phases.leave(at)
                 continue
             end = at + self._work_left * lag

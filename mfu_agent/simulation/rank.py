@@ -57,7 +57,7 @@ class SimulatedRank:
         self.started, self.stopped = now, False
         self.signal: ReceivedSignal | None = None
         self.died: Death | None = None
-        self.sequence = 0
+        self.sequence = self._reported_steps = 0
 
     def advance(self, samples: Iterable[Sample], records: Sequence[StepTotals], now: float) -> None:
         ledger = self.ledger
@@ -74,16 +74,18 @@ class SimulatedRank:
         self.sequence += 1
         first = acknowledged is not None
         self.identity.process_age_seconds = now - self.started
-        return pb.ReportRequest(
+        report = pb.ReportRequest(
             sequence=self.sequence,
             identity=self.identity if first else None,
             acknowledged=acknowledged,
             profile=self._profile if first else None,
-            totals=self.ledger.totals,
             gpu=self.gpu,
             activity=describe_activity(self.status, self.ledger, self, now),
             ending=describe_ending(self.status, self.ledger, self, now),
         )
+        self.ledger.fill(report, self._reported_steps)
+        self._reported_steps = report.totals.steps
+        return report
 
     def wait(self, seconds: float) -> None:
         """Simulated time passes elsewhere."""

@@ -114,8 +114,8 @@ def test_after_a_restart_a_hung_run_reads_zero_and_an_ended_one_has_its_whole_mf
 
 def test_one_rank_of_a_single_replica_gives_the_runs_whole_tokens():
     bench = Bench()
-    bench.train(job(8, model_parallel_size=8)[:1], 3)
-    assert (bench.run()["tokens"], bench.run()["tokens_per_second"]) == (3000, 1000)
+    bench.train(job(8, model_parallel_size=8)[:1], 4)
+    assert (bench.run()["tokens"], bench.run()["tokens_per_second"]) == (4000, 1000)
 
 
 def test_goodput_holds_through_the_phases_of_a_long_step_and_falls_in_a_long_pause():
@@ -125,6 +125,7 @@ def test_goodput_holds_through_the_phases_of_a_long_step_and_falls_in_a_long_pau
         rank.totals.phase_seconds["data"] += 0.25
         if second % 120 == 0 and second < 500:
             rank.step(seconds=90).totals.wall_seconds = second
+            rank.activity.step_age_seconds = -1
         bench.wait(1, [rank])
         seen.append(bench.run()["goodput"])
     assert set(seen[120:600]) == {0.75}

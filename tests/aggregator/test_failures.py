@@ -84,17 +84,17 @@ def test_a_run_whose_review_fails_has_no_figures_until_it_recovers():
     bench, ranks = Bench(), [Script("good"), Script("bad")]
     bench.expects_errors = True
     bench.train(ranks, 3)
-    periods = bench.cluster.runs["bad"].current.periods
-    periods.slide = lambda *_: 1 / 0
+    recent = bench.cluster.runs["bad"].current.recent
+    recent.slide = lambda *_: 1 / 0
     bench.train(ranks, 3)
     assert (bench.run("good")["steps"], bench.run("bad")["mfu"]) == (6, None)
     assert "internal error" in bench.run("bad")["reason"]
-    del periods.slide
+    del recent.slide
     bench.train(ranks)
     assert (bench.run("bad")["steps"], bench.run("bad")["mfu"]) == (7, pytest.approx(0.4))
     assert bench.metrics().value("mfu_aggregator_errors_total", part="review") == 3
 
-    periods.slide = lambda *_: 1 / 0
+    recent.slide = lambda *_: 1 / 0
     bench.train(ranks[:1], 905)
     assert list(bench.cluster.runs) == ["good"]
 

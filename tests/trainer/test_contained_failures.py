@@ -9,7 +9,7 @@ import torch
 from mfu_agent.trainer.frameworks.framework import Framework
 from mfu_agent.trainer.inspection import flops_rule, model_flops, straggler_timer
 from mfu_agent.trainer.inspection.precision import observer
-from mfu_agent.trainer.recording import agent_link, agent_process, recorder
+from mfu_agent.trainer.recording import recorder
 recorder.INSPECTION_SECONDS = 0.0  # Every step is inspected, as long steps are.
 model = torch.nn.Sequential(torch.nn.Linear(8, 8)).bfloat16()
 """
@@ -20,7 +20,7 @@ _PARTS = {
     "model_flops.ModelFlops.rule": True,
     "observer.PrecisionObserver.observe": True,
     "straggler_timer.StragglerTimer.take_timing": True,
-    "agent_process.AgentProcess.keep_alive": True,
+    "recorder.reap_departed_agents": True,
     "flops_rule.FlopsRule.count_step": False,
 }
 

@@ -98,6 +98,34 @@ dashboard:
           - {matcher: {id: byName, options: MFU}, properties: *percent}
           - {matcher: {id: byName, options: 16-bit MFU}, properties: *percent}
           - {matcher: {id: byName, options: goodput}, properties: *percent}
+    - <<: *stat
+      title: GPU-hours in the period
+      description: Held by all runs, and lost outside their steps.
+      size: [8, 8]
+      fieldConfig: *count
+      targets:
+        - instant: true
+          legendFormat: held
+          expr: sum(increase(mfu_gpu_seconds_total[$__range])) / 3600
+        - instant: true
+          legendFormat: lost
+          expr: sum(increase(mfu_gpu_seconds_total{part!="steps"}[$__range])) / 3600
+    - <<: *table
+      title: GPU-hours by run
+      description: Over the period. Lost hours are start-up, phases, gaps, stalls and restarts.
+      size: [16, 8]
+      options: {showHeader: true, cellHeight: sm, sortBy: [{displayName: lost, desc: true}]}
+      targets:
+        - {<<: *rows, expr: 'sum by (run) (increase(mfu_gpu_seconds_total[$__range])) / 3600'}
+        - <<: *rows
+          expr: sum by (run) (increase(mfu_gpu_seconds_total{part!="steps"}[$__range])) / 3600
+      transformations:
+        - {id: merge, options: {}}
+        - id: organize
+          options:
+            excludeByName: {Time: true}
+            renameByName: {"Value #A": held, "Value #B": lost}
+      fieldConfig: {defaults: {unit: short, decimals: 1}, overrides: [*open-run]}
     - <<: *table
       title: Open findings
       description: Of all runs. The aggregator's status page has each one's full message.
@@ -130,17 +158,28 @@ dashboard:
             sum by (basis) (increase(mfu_used_flops_total{run="$run"}[$__range]))
             / (sum by (basis) (increase(mfu_available_flops_total{run="$run"}[$__range])) > 0)
     - <<: *stat
+      title: GPU-hours in the period, by use
+      size: [12, 4]
+      fieldConfig: *count
+      targets:
+        - instant: true
+          legendFormat: "{{part}}"
+          expr: sum by (part) (increase(mfu_gpu_seconds_total{run="$run"}[$__range])) / 3600
+    - <<: *stat
       title: Tokens in the period
+      size: [8, 4]
       fieldConfig: *count
       targets: [{instant: true, expr: 'sum(increase(mfu_tokens_total{run="$run"}[$__range]))'}]
     - <<: *stat
       title: Since the last step
+      size: [8, 4]
       fieldConfig: {defaults: {unit: s, decimals: 0}, overrides: []}
       targets:
         - instant: true
           expr: clamp_min(time() - max(mfu_last_step_timestamp_seconds{run="$run"}), 0)
     - <<: *stat
       title: Throttled GPUs
+      size: [8, 4]
       fieldConfig: *count
       targets: [{instant: true, expr: 'max(mfu_throttled_gpus{run="$run"})'}]
     - <<: *graph

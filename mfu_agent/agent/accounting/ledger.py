@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from operator import sub
 
 from mfu_agent.agent.accounting.clocks import ClockLog, RecentClock, reason_shares
 from mfu_agent.agent.accounting.peak_model import PeakModel, weigh_step
+from mfu_agent.agent.accounting.recent_steps import RecentSteps
 from mfu_agent.channel.messages import Overclaim, SavedLedger, StepTotals, TrainerStatus
+from mfu_agent.limits import WARM_UP_STEPS
 from mfu_agent.wire import pb
 from mfu_agent.wire.vocabulary import REASONS, STEP_BOUNDS_SECONDS
 
@@ -16,6 +17,8 @@ from mfu_agent.wire.vocabulary import REASONS, STEP_BOUNDS_SECONDS
 _TIME_TOLERANCE = 1.5
 _TIME_SLACK_SECONDS = 0.5
 _MAX_CREDIT_SECONDS = 10.0
+_GROUP_SECONDS = 0.05  # Faster steps are weighed in groups, which keeps the agent's cost flat.
+_WARM_UP_RATIO = 1.25  # An early step that takes this much longer than the next is warm-up.
 
 
 class Ledger:
@@ -25,6 +28,7 @@ class Ledger:
         )
         self.clocks = ClockLog()
         self.recent = RecentClock()
+        self.recent_steps = RecentSteps(world_size)
         self.last_step = StepTotals(ended_at=process_start)
         self._began_at: float | None = None  # When the first step began, were all dt believable.
         self.credit_seconds = 0.0
@@ -33,6 +37,9 @@ class Ledger:
         self.counted = True  # The newest step had FLOPs.
         self.clocked = True  # The newest step had a clock.
         self._world_size = world_size
+        self._phase_names: list[str] = []
+        self._warm_up: pb.Totals | None = None
+        self._seconds_per_work = 0.0  # Of the step before, during warm-up.
         self._phase_seconds_then = 0.0
         self._energy_joules: float | None = None
 
@@ -61,14 +68,24 @@ class Ledger:
             quiet /= records[0].steps - self.last_step.steps
             self.longest_quiet_seconds = max(self.longest_quiet_seconds, quiet)
         self._phase_seconds_then = phase_seconds
+        before = self.last_step
         for record in records:
+            self.recent_steps.add(before, record)
+            before, is_early = record, record.steps <= WARM_UP_STEPS + 1
+            is_grouped = record.ended_at - self.last_step.ended_at < _GROUP_SECONDS
+            if is_grouped and not is_early and record is not records[-1]:
+                continue
             if believable:
+                if is_early:
+                    self._follow_warm_up(record)
                 self._add_timed(record, peaks)
             elif self._began_at is not None:
                 self._began_at += record.ended_at - self.last_step.ended_at
             self.last_step = record
-        self.totals.steps, self.totals.tokens = record.steps, record.tokens
-        self.totals.model_flops = record.linear_flops + record.score_flops
+            self.totals.steps, self.totals.tokens = record.steps, record.tokens
+            self.totals.model_flops = record.linear_flops + record.score_flops
+        if not believable:
+            self.recent_steps.clear()
         end = record.ended_at
         self._extend_wall_time(end)
         self.clocks.forget_before(end - 60)
@@ -76,6 +93,7 @@ class Ledger:
     def add_status(self, status: TrainerStatus, now: float) -> None:
         self.totals.dropped_steps = status.dropped_steps
         phases = self.totals.phase_seconds
+        self._phase_names.clear()
         for name, seconds in status.phase_seconds.items():
             # An open phase counts as it goes, but for its start: it may turn out to hold steps.
             if name == status.phase and now - status.phase_since > 2:
@@ -83,6 +101,7 @@ class Ledger:
                 self._extend_wall_time(now)
             name = name.encode(errors="replace").decode()
             phases[name] = max(phases[name], seconds)
+            self._phase_names.append(name)
         self._extend_wall_time(status.phase_since)
 
     def add_energy(self, counter_joules: float | None) -> None:
@@ -90,6 +109,16 @@ class Ledger:
         if counter_joules is not None and self._energy_joules is not None:
             self.totals.energy_joules += max(counter_joules - self._energy_joules, 0.0)
         self._energy_joules = counter_joules
+
+    def fill(self, report: pb.ReportRequest, acknowledged_steps: int) -> None:
+        """Writes the totals into `report`, with the steps that the aggregator has yet to see."""
+        report.totals.CopyFrom(self.totals)
+        recent = self.recent_steps.describe(acknowledged_steps, self.last_step, self._phase_names)
+        if self._began_at is not None:
+            recent.wall_seconds = max(self.last_step.ended_at - self._began_at, 0.0)
+        report.recent_steps.CopyFrom(recent)
+        if self._warm_up is not None:
+            report.warm_up.CopyFrom(self._warm_up)
 
     def save(self) -> SavedLedger:
         return SavedLedger(
@@ -99,6 +128,7 @@ class Ledger:
             credit_seconds=self.credit_seconds,
             longest_quiet_seconds=self.longest_quiet_seconds,
             overclaim=self.overclaim,
+            warm_up=self._warm_up.SerializeToString() if self._warm_up else b"",
         )
 
     def restore(self, saved: SavedLedger) -> None:
@@ -106,6 +136,7 @@ class Ledger:
         self.last_step, self._began_at = saved.last_step, saved.first_step_began_at
         self.credit_seconds, self.overclaim = saved.credit_seconds, saved.overclaim
         self.longest_quiet_seconds = saved.longest_quiet_seconds
+        self._warm_up = pb.Totals.FromString(saved.warm_up) if saved.warm_up else None
 
     def _is_believable(self, since: StepTotals, record: StepTotals) -> bool:
         claimed, passed = record.seconds - since.seconds, max(record.ended_at - since.ended_at, 0.0)
@@ -116,9 +147,25 @@ class Ledger:
         self.credit_seconds = 0.0 if self.overclaim else min(credit, _MAX_CREDIT_SECONDS)
         return self.overclaim is None
 
+    def _follow_warm_up(self, record: StepTotals) -> None:
+        """Compilation, autotuning and graph capture each make an early step much slower."""
+        before = self.last_step
+        work = record.tokens - before.tokens or record.steps - before.steps
+        earlier, self._seconds_per_work = (
+            self._seconds_per_work,
+            (record.seconds - before.seconds) / work,
+        )
+        if earlier > self._seconds_per_work * _WARM_UP_RATIO:
+            self._warm_up = pb.Totals()
+            self._warm_up.CopyFrom(self.totals)
+
     def _add_timed(self, record: StepTotals, peaks: PeakModel) -> None:
         totals, end, steps = self.totals, record.ended_at, record.steps - self.last_step.steps
-        _, tokens, seconds, counted_seconds, linear, scores, _ = map(sub, record, self.last_step)
+        before = self.last_step
+        tokens, seconds = record.tokens - before.tokens, record.seconds - before.seconds
+        counted_seconds = record.counted_seconds - before.counted_seconds
+        linear = record.linear_flops - before.linear_flops
+        scores = record.score_flops - before.score_flops
         if self._began_at is None:
             self._began_at = end - seconds
         totals.timed_tokens += tokens

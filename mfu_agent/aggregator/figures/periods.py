@@ -1,16 +1,14 @@
-"""Picks the period that an attempt's figures cover: the recent window, or the whole attempt."""
+"""Slides the window that a live attempt's figures cover."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from operator import add
 from typing import Generic, TypeVar
 
-from mfu_agent.aggregator.figures.ratios import Timeline
-from mfu_agent.aggregator.figures.sums import Sums, read_sums
-from mfu_agent.aggregator.state.rank import Rank
-from mfu_agent.wire import pb
+from mfu_agent.aggregator.figures.sums import Sums
+from mfu_agent.aggregator.figures.time_accounts import TimeAccounts
+from mfu_agent.aggregator.figures.timeline import Timeline
 
 T = TypeVar("T")
 
@@ -38,43 +36,17 @@ class Window(Generic[T]):
         return values[0]
 
 
-class Periods:
-    def __init__(self, window_seconds: float, lead: Rank, now: float) -> None:
-        self.sums = Sums()  # All ranks together, since this aggregator has known them.
-        self.recent = Sums()  # All ranks together, over the window.
-        self._acknowledged = Sums()  # By earlier aggregators.
-        self._window_seconds, self._window = window_seconds, Window(Sums())
-        self._steps_arrived_at = now
-        self.restart_timeline(lead.offset)
+class RecentPeriod:
+    def __init__(self, window_seconds: float) -> None:
+        self.sums, self.timeline = Sums(), Timeline()  # Over the window.
+        self._window_seconds, self._window = window_seconds, Window((Sums(), Timeline()))
 
-    def resume(self, rank: Rank) -> None:
-        self._acknowledged = Sums._make(map(add, self._acknowledged, read_sums(rank.offset)))
-
-    def add(self, added: Sums, now: float) -> None:
-        self.sums = Sums._make(map(add, self.sums, added))
-        if added.steps:
-            self._steps_arrived_at = now
-
-    def restart_timeline(self, lead_totals: pb.Totals) -> None:
-        self._lead_at_step, self._lead_window = lead_totals, Window(lead_totals)
-
-    def whole(self, lead: Rank) -> tuple[Sums, Timeline]:
-        sums = Sums._make(map(add, self.sums, self._acknowledged))
-        return sums, Timeline.between(pb.Totals(), lead.totals)
-
-    def slide(self, lead: Rank, interval_seconds: float, now: float) -> tuple[Sums, Timeline]:
-        """Moves the window on to `now`, and returns what it covers."""
-        if lead.totals.steps != self._lead_at_step.steps:
-            self._lead_at_step = lead.totals
-        # The window always covers the last step, whose reports arrive over this many seconds.
-        spread = 2 * interval_seconds + 1
-        start = min(now - self._window_seconds, self._steps_arrived_at - spread)
-        keep_from = now - max(self._window_seconds, spread)
-        self.recent = self.sums.since(self._window.slide(now, self.sums, start, keep_from))
-        then = self._lead_window.slide(now, self._lead_at_step, start, keep_from)
-        timeline = Timeline.between(then, self._lead_at_step)
-        pause_seconds = lead.totals.wall_seconds - self._lead_at_step.wall_seconds
-        # A shorter pause may be the phases of a step in progress, whose own time is not in yet.
-        if pause_seconds > 1.5 * timeline.wall_seconds / max(timeline.steps, 1):
-            timeline = Timeline.between(then, lead.totals)
-        return self.recent, timeline
+    def slide(self, time: TimeAccounts, interval_seconds: float, now: float) -> None:
+        """The window covers the last step, however long that was, until the next is overdue."""
+        sums, timeline = time.steps.sums, time.recorded()
+        spread = 2 * interval_seconds + 1  # One step's reports arrive over this many seconds.
+        start = keep_from = now - max(self._window_seconds, spread)
+        if not time.is_overdue:
+            start = min(start, time.steps.booked_at - spread)
+        sums_then, timeline_then = self._window.slide(now, (sums, timeline), start, keep_from)
+        self.sums, self.timeline = sums.since(sums_then), timeline - timeline_then

@@ -6,12 +6,14 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from mfu_agent.aggregator.figures.steady import SteadyPeriod
 from mfu_agent.aggregator.figures.sums import Sums, quotient
+from mfu_agent.aggregator.figures.timeline import Timeline
 from mfu_agent.devices import PRECISIONS
-from mfu_agent.wire import pb
 
 _RATES = ("mfu", "mfu_datasheet", "mfu_bf16", "hfu", "goodput", "tokens_per_second")
 HEADLINES = (*_RATES, "step_seconds")
+_STEADY = ("mfu", "mfu_datasheet", "mfu_bf16", "tokens_per_second", "step_seconds")
 _LOSS_LABELS = {
     "useful": "Model FLOPs",
     "recomputation": "Recomputation",
@@ -19,6 +21,7 @@ _LOSS_LABELS = {
     "waiting": "Waiting for the slowest GPU",
     "rest": "Rest of the step",
     "between_steps": "Between steps",
+    "stalled": "Stalled",
 }
 
 
@@ -31,30 +34,6 @@ class Loss:
     @property
     def label(self) -> str:
         return _LOSS_LABELS.get(self.part, self.phase)
-
-
-@dataclass(frozen=True)
-class Timeline:
-    """How one rank spent a period."""
-
-    wall_seconds: float = 0.0
-    step_seconds: float = 0.0
-    steps: int = 0
-    phase_seconds: Mapping[str, float] = field(default_factory=dict)
-
-    @classmethod
-    def between(cls, then: pb.Totals, now: pb.Totals) -> Timeline:
-        phases = {n: s - then.phase_seconds.get(n, 0.0) for n, s in now.phase_seconds.items()}
-        return cls(
-            now.wall_seconds - then.wall_seconds,
-            now.step_seconds - then.step_seconds,
-            sum(now.step_counts) - sum(then.step_counts),
-            phases,
-        )
-
-    @property
-    def goodput(self) -> float | None:
-        return quotient(self.step_seconds, max(self.wall_seconds, self.step_seconds))
 
 
 @dataclass(frozen=True)
@@ -112,18 +91,27 @@ def compute_figures(
     )
 
 
+def describe_steady(
+    period: SteadyPeriod, token_share: float | None, precision_seen: bool
+) -> dict[str, float | None]:
+    figures = compute_figures(period.sums, period.timeline, token_share, precision_seen)
+    described = {name: getattr(figures, name) for name in _STEADY}
+    return {**described, "steps": period.timeline.steps, "spread": period.spread}
+
+
 def break_down(sums: Sums, timeline: Timeline, waiting: float) -> list[Loss]:
     """Splits the peak over wall time into parts that are never negative and add up to 1.
 
     `waiting` is the estimated share of step time spent waiting for the slowest GPU.
     """
     goodput = timeline.goodput
-    if goodput is None or not sums.ceiling_flops > 0:
+    if goodput is None or (goodput and not sums.ceiling_flops > 0):
         return []
-    slow = min(sums.slow_clock_flops / sums.ceiling_flops, 1.0)
+    ceiling = sums.ceiling_flops or 1.0
+    slow = min(sums.slow_clock_flops / ceiling, 1.0)
     claims = {
-        "useful": sums.used_datasheet_flops / sums.ceiling_flops,
-        "recomputation": sums.recomputed_flops / sums.ceiling_flops,
+        "useful": sums.used_datasheet_flops / ceiling,
+        "recomputation": sums.recomputed_flops / ceiling,
         "clocks": slow,
         "waiting": waiting * (1 - slow),
         "rest": 1.0,
@@ -135,7 +123,9 @@ def break_down(sums: Sums, timeline: Timeline, waiting: float) -> list[Loss]:
         left -= share
     outside = max(timeline.wall_seconds - timeline.step_seconds, 0.0)
     phases = {name: s for name, s in sorted(timeline.phase_seconds.items()) if s > 0}
-    named = sum(phases.values())
+    stalled = max(timeline.stalled_seconds, 0.0)
+    named = sum(phases.values()) + stalled
     per_second = (1 - goodput) / max(named, outside, 1e-12)
     losses += [Loss("phase", seconds * per_second, name) for name, seconds in phases.items()]
+    losses += [Loss("stalled", stalled * per_second)] if stalled else []
     return [*losses, Loss("between_steps", max(1 - goodput - named * per_second, 0.0))]

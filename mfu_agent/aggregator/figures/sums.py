@@ -10,6 +10,12 @@ from typing import NamedTuple
 from mfu_agent.wire import pb
 
 BASES = ("clock", "datasheet", "bf16")
+_GROW_WITH_TIME = (
+    "step_seconds",
+    "ceiling_flops",
+    "slow_clock_flops",
+    *(f"available_{basis}_flops" for basis in BASES),
+)
 
 
 class Sums(NamedTuple):
@@ -41,6 +47,13 @@ class Sums(NamedTuple):
 
     def since(self, earlier: Sequence[float]) -> Sums:
         return Sums._make(map(sub, self, earlier))
+
+    def shortened_by(self, seconds: float) -> Sums:
+        """The same work, in steps that took this much less time."""
+        if not seconds > 0 or not self.step_seconds > 0:
+            return self
+        kept = max(1 - seconds / self.step_seconds, 0.0)
+        return self._replace(**{name: getattr(self, name) * kept for name in _GROW_WITH_TIME})
 
     def pair(self, basis: str) -> tuple[float, float]:
         """Used and available FLOPs."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import add, attrgetter, sub
 from typing import Any
 
 from mfu_agent.aggregator.figures.sums import BASES, Sums
+from mfu_agent.aggregator.figures.time_accounts import TimeAccounts
 from mfu_agent.aggregator.state.rank import Rank
 from mfu_agent.aggregator.state.rank_groups import RankGroups
 from mfu_agent.wire import pb
@@ -29,6 +30,7 @@ class RunTotals:
     wall_seconds: float = 0.0
     step_counts: dict[int, float] = field(default_factory=dict)  # By histogram bucket.
     phase_seconds: dict[str, float] = field(default_factory=dict)
+    gpu_seconds: dict[str, float] = field(default_factory=dict)  # By what they were spent on.
     # By "used" or "available", and by basis.
     flops: dict[tuple[str, str], float] = field(default_factory=dict)
 
@@ -56,26 +58,34 @@ class AttemptTotals:
         self.counters = RunTotals()  # For Prometheus: less what earlier aggregators acknowledged.
 
     def update(
-        self, groups: RankGroups, lead: Rank, sums: Sums, *, resumed: bool, hold: bool
+        self, groups: RankGroups, lead: Rank, time: TimeAccounts, *, resumed: bool, hold: bool
     ) -> None:
         """`resumed`: an earlier aggregator knew some ranks. `hold`: the counters must not rise."""
         ranks = groups.stepped or [lead]
-        counted = self.totals = _count([rank.sums for rank in ranks], lead, lead.totals)
+        counted = _count([rank.sums for rank in ranks], lead)
+        self.totals = _with_time(counted, time, groups.world_size)
         if resumed:
-            before = counted if hold else _count([r.offset for r in ranks], lead, lead.offset)
+            before = counted if hold else _count([r.offset for r in ranks], lead)
             counted = counted.combine(before, sub)
+        recorded, parts = time.recorded(), time.settled_seconds_by_part()
+        counted = replace(
+            counted,
+            step_seconds=recorded.step_seconds,
+            wall_seconds=recorded.wall_seconds,
+            step_counts=dict(time.steps.step_counts),
+            phase_seconds=time.phase_seconds(),
+            gpu_seconds={part: seconds * groups.world_size for part, seconds in parts.items()},
+        )
         # Prometheus would take a counter that fell for one that was reset.
         self.counters = self.counters.combine(counted, max)
         flops = self.counters.flops
         for basis in BASES if groups.stages_balanced else ("bf16",):
-            used, available = sums.pair(basis)
+            used, available = time.steps.sums.pair(basis)
             if available:
                 flops["used", basis], flops["available", basis] = used, available
 
 
-def _count(ranks: Sequence[Sums | pb.Totals], lead: Rank, lead_totals: pb.Totals) -> RunTotals:
-    """Work is counted over all ranks. Step lengths and phases come from the lead rank alone."""
-
+def _count(ranks: Sequence[Sums | pb.Totals], lead: Rank) -> RunTotals:
     def work(name: str) -> float:
         values = map(attrgetter(name), ranks)
         whole = lead.reports_whole_batch
@@ -86,8 +96,12 @@ def _count(ranks: Sequence[Sums | pb.Totals], lead: Rank, lead_totals: pb.Totals
         dropped_steps=max(rank.dropped_steps for rank in ranks),
         tokens=work("tokens"),
         model_flops=work("model_flops"),
-        step_seconds=lead_totals.step_seconds,
-        wall_seconds=lead_totals.wall_seconds,
-        step_counts=dict(enumerate(lead_totals.step_counts)),
-        phase_seconds=dict(lead_totals.phase_seconds),
     )
+
+
+def _with_time(work: RunTotals, time: TimeAccounts, world_size: int) -> RunTotals:
+    phases = time.phase_seconds()
+    for name, seconds in time.earlier.phase_seconds.items():
+        phases[name] = phases.get(name, 0.0) + seconds
+    gpu_seconds = {part: seconds * world_size for part, seconds in time.seconds_by_part().items()}
+    return replace(work, phase_seconds=phases, gpu_seconds=gpu_seconds)

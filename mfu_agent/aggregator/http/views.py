@@ -48,7 +48,9 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
         "tokens": None if profile.tokens_unknown and not tokens else tokens,
         "model_flops": totals.model_flops or None,
         **{name: getattr(attempt.figures, name) for name in HEADLINES},
-        "reason": _explain_absence(run, findings),
+        "steady": attempt.steady,
+        "gpu_seconds": dict(totals.gpu_seconds) if attempt.is_dt_believed else None,
+        "reason": _explain_absence(run, findings, now),
         "findings": [_describe_finding(finding, now) for finding in findings],
         "losses": [{**dataclasses.asdict(loss), "label": loss.label} for loss in attempt.losses],
         "precision": dict(attempt.figures.precision),
@@ -130,7 +132,7 @@ def _describe_finding(finding: Finding, now: float) -> dict[str, Any]:
     }
 
 
-def _explain_absence(run: Run, findings: list[Finding]) -> str | None:
+def _explain_absence(run: Run, findings: list[Finding], now: float) -> str | None:
     if run.current.figures.mfu is not None:
         return None
     if run.current.failing_since is not None:
@@ -140,6 +142,8 @@ def _explain_absence(run: Run, findings: list[Finding]) -> str | None:
             return finding.message
     if not run.current.rank_groups.stepped:
         return "No step has been reported yet."
-    if not run.current.periods.recent.steps:
+    if run.current.time.is_overdue and not run.current.recent.sums.steps:
+        return f"No step has ended for {now - run.current.stepped_at:.0f} s."
+    if not run.current.raw_sums.steps:
         return "No step has ended since the aggregator started."
     return "The steps so far have no clock sample, or not all ranks have reported."

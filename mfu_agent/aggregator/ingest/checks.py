@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from operator import attrgetter, lt
 
-from mfu_agent.limits import MAX_LABELS, MAX_PHASES
+from mfu_agent.limits import MAX_LABELS, MAX_PHASES, MAX_RECENT_STEPS
 from mfu_agent.wire import pb
 from mfu_agent.wire import vocabulary as limits
 
@@ -110,3 +110,17 @@ def check_lists(totals: pb.Totals, before: pb.Totals) -> None:
 def _check_names(names: Sequence[str]) -> None:
     if max(map(len, names), default=0) > limits.MAX_NAME_LENGTH:
         raise RefusedError("invalid", f"a name is over {limits.MAX_NAME_LENGTH} characters")
+
+
+def check_steps(report: pb.ReportRequest) -> None:
+    """The steps that are listed one by one."""
+    recent = report.recent_steps
+    count, phases = len(recent.step_seconds), recent.phases
+    lengths = {len(recent.gap_seconds), *(len(phase.gap_seconds) or count for phase in phases)}
+    if lengths != {count} or count > MAX_RECENT_STEPS or len(phases) > MAX_PHASES:
+        raise RefusedError("invalid", "the lists of recent steps are too long, or uneven")
+    numbers = [recent.wall_seconds, *recent.step_seconds, *map(abs, recent.gap_seconds)]
+    for phase in phases:
+        _check_names([phase.name])
+        numbers += [phase.total_seconds, *phase.gap_seconds]
+    check_numbers(numbers, "a recent step's time is negative or not finite")

@@ -48,6 +48,8 @@ _ROWS = (
     ("mfu_available_flops_total", ("run", "basis"), "The denominator of MFU."),
     ("mfu_step_seconds", _RUN, "The length of steps."),
     ("mfu_wall_seconds_total", _RUN, "Wall time from the first step on: goodput's denominator."),
+    ("mfu_gpu_seconds_total", ("run", "part"),
+     "The GPU time that the run has held, by what it was spent on."),
     ("mfu_phase_seconds_total", ("run", "phase"), "Time in named phases."),
     ("mfu_last_step_timestamp_seconds", _RUN, "When the last step ended."),
     ("mfu_run_info", _INFO, "Always 1. The user's own labels are added as label_NAME."),

@@ -87,6 +87,8 @@ def _counters(counters: RunTotals, attempt: Attempt) -> Iterator[Sample]:
         yield "mfu_model_flops_total", "", counters.model_flops
     for (name, basis), flops in counters.flops.items():
         yield f"mfu_{name}_flops_total", label("basis", basis), flops
+    for part, seconds in counters.gpu_seconds.items():
+        yield "mfu_gpu_seconds_total", label("part", part), seconds
     for phase, seconds in counters.phase_seconds.items():
         yield "mfu_phase_seconds_total", label("phase", phase), seconds
     steps = 0.0

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import math
+from operator import add
 
 from mfu_agent.aggregator.errors import ErrorGuard
-from mfu_agent.aggregator.figures.periods import Periods
-from mfu_agent.aggregator.figures.ratios import Figures, Loss, break_down, compute_figures
+from mfu_agent.aggregator.figures.periods import RecentPeriod
+from mfu_agent.aggregator.figures.ratios import (
+    Figures,
+    Loss,
+    break_down,
+    compute_figures,
+    describe_steady,
+)
 from mfu_agent.aggregator.figures.sums import Sums, read_sums
+from mfu_agent.aggregator.figures.time_accounts import TimeAccounts
 from mfu_agent.aggregator.figures.totals import AttemptTotals
 from mfu_agent.aggregator.findings.detector import AttemptSnapshot
 from mfu_agent.aggregator.findings.diagnosis import Diagnosis
@@ -31,7 +39,7 @@ class Attempt:
         self.key, self.world_size = first.identity.attempt, first.identity.world_size
         self.ranks: dict[int, Rank] = {}
         self.departed: set[Rank] = set()
-        self.lead = first  # The lowest rank that steps. It times steps and phases for all.
+        self.lead = first  # The lowest rank that steps. Its profile describes the run.
         self.began_at = now
         self.stepped_at = -math.inf  # When the newest step ended.
         self.first_step_at = math.inf  # When the first step was reported.
@@ -50,7 +58,10 @@ class Attempt:
         self.rank_groups = RankGroups(self.world_size)
         self.outcome: Outcome | None = None
         self.accounts = AttemptTotals()
-        self.periods = Periods(settings.window_seconds, first, now)
+        self.raw_sums = Sums()  # As the ranks reported them, since this aggregator has known them.
+        self.time = TimeAccounts()
+        self.recent = RecentPeriod(settings.window_seconds)
+        self.steady: dict[str, float | None] | None = None
         self.diagnosis = Diagnosis(settings, guard)
         self._publish(Figures(), [])
 
@@ -68,6 +79,10 @@ class Attempt:
         """Whether ranks that an earlier aggregator knew may still be on their way."""
         waited = self.reviewed_at - self.began_at > _REJOIN_SECONDS
         return self._resumed and len(self.ranks) < self.world_size and not waited
+
+    @property
+    def is_dt_believed(self) -> bool:
+        return self.lead.last_added.step_seconds > 0 or not self.lead.last_added.steps
 
     def expected_ranks(self, now: float) -> int:
         """How many ranks report, or are about to."""
@@ -107,17 +122,19 @@ class Attempt:
         """Takes in all that the rank has reported. The rank succeeds any that has its number."""
         predecessor, self.ranks[rank.number] = self.ranks.get(rank.number), rank
         self._in_order = False
+        self.time.join(rank)
         if rank.offset.steps:
             self._resumed = True
-            self.periods.resume(rank)
             self._note_step(rank, now)
-        self.add(rank, rank.sums.since(read_sums(rank.offset)), now)
+        added = rank.sums.since(read_sums(rank.offset))
         if predecessor is not None:
             self.departed.discard(predecessor)
             if predecessor.sums.steps:
                 rank.inherit(predecessor)
+                self.time.steps.succeed(predecessor, rank)
             if predecessor is self.lead:
                 self.lead = rank
+        self.add(rank, added, now)
 
     def release(self, leaving: list[Rank], now: float) -> None:
         """Forgets ranks that do not belong here, and all that they have reported."""
@@ -128,18 +145,20 @@ class Attempt:
         if self.ranks and any(rank.sums.steps or rank is self.lead for rank in leaving):
             staying, self.ranks = list(self.ranks.values()), {}
             self.lead, self.stepped_at = staying[0], -math.inf
-            self.periods = Periods(self._settings.window_seconds, self.lead, now)
+            self.raw_sums, self.time = Sums(), TimeAccounts(self.time.previous_ended_at)
+            self.recent = RecentPeriod(self._settings.window_seconds)
             for rank in staying:
                 self.join(rank, now)
 
     def add(self, rank: Rank, added: Sums, now: float) -> None:
-        self.periods.add(added, now)
+        self.raw_sums = Sums._make(map(add, self.raw_sums, added))
         self.changed = True
         if rank.departure:
             self.departed.add(rank)
         elif self.departed:
             self.departed.discard(rank)
         if added.steps:
+            self.time.steps.add(rank)
             self._note_step(rank, now)
 
     def _note_step(self, rank: Rank, now: float) -> None:
@@ -176,37 +195,42 @@ class Attempt:
         )
         if self.state != state:
             self.ended_at = now if self.outcome else None
-        # The rank that an earlier aggregator acknowledged furthest may not be back yet.
-        hold = self.is_rejoining and not self.ended_at
-        self.accounts.update(groups, self.lead, self.periods.sums, resumed=self._resumed, hold=hold)
+        settled = now - self.first_step_at > _SETTLE_SECONDS + 2 * interval
+        self.time.steps.book(
+            groups, self.lead, settled, 0 if self.outcome else 2 * interval + 1, now
+        )
         self._measure(now)
 
     def _choose_lead(self) -> None:
-        lead = (self.rank_groups.running or self.rank_groups.stepped or [self.lead])[0]
-        if lead is not self.lead and not (self.lead.departure and self.lead.sums.steps):
-            long_running = self.reviewed_at - self.began_at > self._settings.window_seconds
-            self.lead = lead
-            self.periods.restart_timeline(lead.totals if long_running else lead.offset)
+        self.lead = (self.rank_groups.running or self.rank_groups.stepped or [self.lead])[0]
 
     def _measure(self, now: float) -> None:
-        groups, lead, stalled = self.rank_groups, self.lead, self.state == STALLED
-        sums, timeline = self.periods.slide(lead, self.interval_seconds, now)
-        if self.ended_at or (stalled and not sums.steps):
-            sums, timeline = self.periods.whole(lead)
+        groups, lead, time = self.rank_groups, self.lead, self.time
+        time.update(self.ranks.values(), self.state, self.interval_seconds, now)
+        # The rank that an earlier aggregator acknowledged furthest may not be back yet.
+        hold = self.is_rejoining and not self.ended_at
+        self.accounts.update(groups, lead, time, resumed=self._resumed, hold=hold)
+        self.recent.slide(time, self.interval_seconds, now)
+        whole_sums, whole = time.whole()
+        sums, timeline = self.recent.sums, self.recent.timeline
+        if self.ended_at:
+            sums, timeline = whole_sums, whole
         token_share = 1.0 if lead.reports_whole_batch or self.is_rejoining else groups.coverage
         known_share = None if lead.profile.tokens_unknown else token_share
-        dt_believed = lead.last_added.step_seconds > 0 or not lead.last_added.steps
-        figures, losses = Figures(), []
+        balanced = groups.stages_balanced
+        figures, losses, self.steady = Figures(), [], None
         if (
-            dt_believed
+            self.is_dt_believed
             and not self.is_mixed_up
             and (self.ended_at or groups.running or groups.ended)
         ):
-            figures = compute_figures(sums, timeline, known_share, groups.stages_balanced)
-        if stalled:
-            figures = figures.stalled()
-        elif figures.mfu_datasheet is not None and not figures.implausible:
-            losses = break_down(sums, timeline, self.diagnosis.evidence.waiting_share)
+            figures = compute_figures(sums, timeline, known_share, balanced)
+            if not figures.implausible and (figures.mfu_datasheet is not None or not sums.steps):
+                losses = break_down(sums, timeline, self.diagnosis.evidence.waiting_share)
+            if self.state == STALLED:
+                figures = compute_figures(whole_sums, whole, known_share, balanced).stalled()
+            if period := time.steps.steady.period(whole_sums, whole, time.steps.timekeeper or lead):
+                self.steady = describe_steady(period, known_share, balanced)
         self._publish(figures, losses)
 
     def _publish(self, figures: Figures, losses: list[Loss]) -> None:
@@ -221,7 +245,7 @@ class Attempt:
             now=now,
             ranks=self.rank_groups,
             lead=self.lead,
-            sums=self.periods.sums,
+            sums=self.raw_sums,
             figures=self.figures,
             outcome=self.outcome,
             name_clashes=self.name_clashes,

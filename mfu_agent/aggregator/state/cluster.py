@@ -128,7 +128,7 @@ class Cluster:
         """The MFU of all live runs together, without simulated and implausible ones."""
         used = available = 0.0
         for run in self.runs.values():
-            attempt, recent = run.current, run.current.periods.recent
+            attempt, recent = run.current, run.current.recent.sums
             if attempt.state == RUNNING and attempt.figures.mfu is not None and _is_real(attempt):
                 # A step that is longer than the window must not weigh more for it.
                 span = recent.step_seconds / max(len(attempt.rank_groups.stepped), 1)

@@ -13,6 +13,7 @@ from mfu_agent.aggregator.ingest.checks import (
     check_numbers,
     check_profile,
     check_state,
+    check_steps,
     check_throttles,
 )
 from mfu_agent.wire import pb, signals
@@ -59,6 +60,8 @@ class Rank:
         self.activity = pb.Activity()
         self._take_gpu(pb.GpuReading())
         self.last_added = Sums()  # What the newest report with steps added.
+        self.recent_steps: pb.RecentSteps | None = None  # None if they can't be compared.
+        self.warm_up, self.reports_warm_up = pb.Totals(), first.HasField("recent_steps")
         self.sequence = -1
         self.streams = 0
         self.heard_at = now
@@ -83,6 +86,11 @@ class Rank:
         throttles = totals.throttle_seconds[:]
         check_throttles(throttles, self.throttle_seconds)
         check_state(report)
+        if added.steps:
+            check_steps(report)
+        is_warm_up_news = report.warm_up.steps > self.warm_up.steps
+        if is_warm_up_news:
+            check_numbers(read_sums(report.warm_up), IMPOSSIBLE_TOTAL)
         if report.HasField("profile"):
             check_profile(report.profile)
             self._take_profile(report.profile)
@@ -93,6 +101,10 @@ class Rank:
             self._throttles_when_cool = throttles
         if added.steps:
             self.last_added = added
+            is_aligned = report.HasField("recent_steps") and not self.has_restarted
+            self.recent_steps = report.recent_steps if is_aligned else None
+        if is_warm_up_news:
+            self.warm_up = report.warm_up
         self.internal_errors = self._inherited_errors + self.activity.internal_errors
         self.departure = None
         if report.HasField("ending"):
@@ -103,6 +115,7 @@ class Rank:
 
     def inherit(self, predecessor: Rank) -> None:
         """Continues the totals of the process that had this rank's number before."""
+        self.recent_steps = None
         self._inherited, self._inherited_errors = predecessor.totals, predecessor.internal_errors
         self.totals = _add_totals(self.totals, predecessor.totals)
         self.offset = _add_totals(self.offset, predecessor.offset)

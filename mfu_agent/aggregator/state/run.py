@@ -35,6 +35,7 @@ class Run:
         self.current.review(self.name, now, final=True)
         self.log_state()
         self.current.retired_at = now
+        attempt.time.previous_ended_at = self.current.time.reached_at
         self.retired.append(self.current)
         attempt.diagnosis.inherit(self.current.diagnosis)
         self.current = attempt

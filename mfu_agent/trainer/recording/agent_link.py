@@ -24,6 +24,7 @@ class AgentLink:
     """It begins with no agent, which `agent.keep_alive` starts."""
 
     _ended_runs = 0  # In this process. All ranks of a sweep count alike.
+    _previous_run_ended_at = 0.0
 
     def __init__(self, inspector: JobInspector, workload: Workload) -> None:
         self.placement = find_placement()
@@ -35,11 +36,12 @@ class AgentLink:
         self.ending: Ending | None = None
         self._timings: list[float] = []
         self._timing_count = 0
-        self._cuda, self._cuda_is_settled = CudaDevice(), False
+        self.cuda, self._cuda_is_settled = CudaDevice(), False
         self._launchers_run = None
         with guard.contained("reading Ray's run name"):
             self._launchers_run = ray_train.run_name()
         self._incarnation = make_incarnation(AgentLink._ended_runs)
+        self._began_at = AgentLink._previous_run_ended_at
         self._script = os.path.basename(str((getattr(sys, "argv", None) or [""])[0]))
         self.publish_setup(inspector, workload, has_stepped=False)
         self.agent = AgentProcess(self.channel)
@@ -47,17 +49,18 @@ class AgentLink:
     def publish_setup(self, inspector: JobInspector, workload: Workload, has_stepped: bool) -> None:
         if not self._cuda_is_settled:
             try:
-                self._cuda = find_cuda_device()
+                self.cuda = find_cuda_device()
                 # Before a step, the only memory in use may be a checkpoint loaded to GPU 0.
-                self._cuda_is_settled = has_stepped and self._cuda.devices_in_use > 0
+                self._cuda_is_settled = has_stepped and self.cuda.devices_in_use > 0
             except Exception as error:  # The launcher's variables will have to name the GPU.
                 pass_on_interruption(error)
-                self._cuda = CudaDevice()
+                self.cuda = CudaDevice()
         options = inspector.options
         setup = RankSetup(
             incarnation=self._incarnation,
             placement=self.placement,
             script=self._script,
+            began_at=self._began_at,
             run=options.run or self._launchers_run,
             address=options.address,
             owner=options.owner,
@@ -65,7 +68,7 @@ class AgentLink:
             peak_tflops=options.peak_tflops,
             attention=options.attention,
             logged_problems=list(inspector.problems.values()),
-            cuda=self._cuda,
+            cuda=self.cuda,
             workload=workload,
         )
         if setup != self.channel.setup.read():
@@ -106,6 +109,7 @@ class AgentLink:
         """Has the agent deliver `ending` and leave. Nothing waits for that here."""
         if self.ending is None and ending.kind != "withdrawn":
             AgentLink._ended_runs += 1
+            AgentLink._previous_run_ended_at = ending.time
         self.ending = ending
         self.publish_status()
         is_in_use = self.channel.newest_step(0) or not self.channel.presence.read().has_withdrawn

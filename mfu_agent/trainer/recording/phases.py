@@ -2,44 +2,75 @@
 
 from __future__ import annotations
 
+import struct
+from typing import Any, NamedTuple
+
 from mfu_agent.limits import MAX_PHASES
+from mfu_agent.trainer.cuda_events import has_passed
 from mfu_agent.trainer.guard import warn_once
 
 _MAX_NAME_LENGTH = 64
 
 
+class PhaseSpan(NamedTuple):
+    """An unbroken stay in one phase.
+
+    A host runs ahead of its GPU, so a phase may begin while a step's kernels are still queued.
+    Then two events mark the span on the GPU's own timeline, where that work is not part of it.
+    """
+
+    name: str
+    host_seconds: float
+    start_event: Any = None
+    end_event: Any = None
+
+    def has_arrived(self) -> bool:
+        return self.start_event is None or self.end_event is None or has_passed(self.end_event)
+
+    def seconds(self) -> float:
+        if self.start_event is None or self.end_event is None:
+            return self.host_seconds
+        gpu_seconds: float = self.start_event.elapsed_time(self.end_event) / 1000
+        return max(min(gpu_seconds, self.host_seconds), 0.0)
+
+
 class PhaseClock:
-    """Where phases nest, the innermost has the time."""
+    """Where phases nest, the innermost has the time. The spans that it closes must be `add`ed."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
         self.total_seconds = 0.0
+        self.packed_seconds = b""  # The values of `seconds`, as each step's record carries them.
         self.current, self.since = "", 0.0
+        self.start_event: Any = None
         self._open: list[str] = []  # "" stands for a phase that turned out to hold steps.
 
-    def enter(self, name: object, now: float) -> None:
+    def enter(self, name: object, now: float, event: Any = None) -> PhaseSpan | None:
         if not isinstance(name, str) or not name:
             warn_once("phase", "A phase's name must be text: this one is counted as 'other'.")
             name = "other"
         name = "".join(name[:_MAX_NAME_LENGTH])  # This gives a plain str, even from an Enum.
         if name not in self.seconds and len(self.seconds) >= MAX_PHASES - 1:
             name = "other"
-        self._settle(now)
         self.seconds.setdefault(name, 0.0)
         self._open.append(name)
-        self.current = name
+        return self._switch(now, event)
 
-    def leave(self, now: float) -> None:
-        self._settle(now)
+    def leave(self, now: float, event: Any = None) -> PhaseSpan | None:
         del self._open[-1:]
-        self.current = self._open[-1] if self._open else ""
+        return self._switch(now, event)
 
     def disown(self) -> None:
         """A step ended inside the open phases, so their time is not time outside steps."""
         self._open, self.current = [""] * len(self._open), ""
 
-    def _settle(self, now: float) -> None:
-        if self.current:
-            self.seconds[self.current] += now - self.since
-            self.total_seconds += now - self.since
-        self.since = now
+    def add(self, name: str, seconds: float) -> None:
+        self.seconds[name] += seconds
+        self.total_seconds += seconds
+        self.packed_seconds = struct.pack(f"={len(self.seconds)}d", *self.seconds.values())
+
+    def _switch(self, now: float, event: Any) -> PhaseSpan | None:
+        span = PhaseSpan(self.current, now - self.since, self.start_event, event)
+        self.current = self._open[-1] if self._open else ""
+        self.since, self.start_event = now, event
+        return span if span.name else None

@@ -8,18 +8,20 @@ from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 from mfu_agent.channel.messages import Ending, StepTotals
+from mfu_agent.trainer.cuda_events import mark_stream
 from mfu_agent.trainer.frameworks.framework import Framework
 from mfu_agent.trainer.guard import contained, swallow, warn_once
 from mfu_agent.trainer.inspection.inspector import JobInspector
 from mfu_agent.trainer.inspection.placement import find_placement
 from mfu_agent.trainer.recording import values
 from mfu_agent.trainer.recording.agent_link import AgentLink, departing_links, reap_departed_agents
+from mfu_agent.trainer.recording.phases import PhaseSpan
 from mfu_agent.trainer.recording.values import MAX_FLOPS, MAX_SECONDS, MAX_TOKENS, BadValueError
 
 INSPECTION_SECONDS = 3.0
 _REAPING_SECONDS = 0.2  # Inspections are this close while an earlier run's agent is leaving.
 _COPY_WAIT_SECONDS = 0.4  # The part of the wait at exit that copies from the GPU may take.
-_MAX_WAITING_STEPS = 1024
+_MAX_WAITING = 1024
 
 
 class _WaitingStep(NamedTuple):
@@ -27,6 +29,7 @@ class _WaitingStep(NamedTuple):
 
     values: list[Any]  # `tokens`, `dt`, `seq_lens` and `flops`.
     squared_lengths: float | None
+    started_at: float
     ended_at: float
 
 
@@ -40,9 +43,10 @@ class StepRecorder:
         self.destination = inspector.options.destination
         self._lock = RLock()
         self._totals = StepTotals()
-        self._waiting: list[_WaitingStep] = []
+        self._waiting: list[_WaitingStep | PhaseSpan] = []  # In the order that they happened.
         self._clock_started_at: float | None = None  # For a step that comes without a `dt`.
         self._phase_seconds_at_start = 0.0
+        self._times_steps = False  # The latest step came without a `dt`.
         self._training_thread: int | None = None
         self._inspector, self._source, self._inspection_due = inspector, source, 0.0
         self._flops, self._workload = inspector.inspect(find_placement().world_size, None)
@@ -64,16 +68,17 @@ class StepRecorder:
                 phases.disown()
                 self.link.publish_status()
             started_at, self._clock_started_at = self._clock_started_at, now
-            in_phases = phases.total_seconds - self._phase_seconds_at_start
-            self._phase_seconds_at_start = phases.total_seconds
-            if dt is None:
-                if started_at is None:
+            self._times_steps = dt is None
+            if started_at is None:
+                started_at, self._phase_seconds_at_start = now, phases.total_seconds
+                if dt is None:
                     return
-                dt = max(now - started_at - in_phases, 1e-9)
             if self._waiting or not values.are_plain(tokens, dt, seq_lens, flops):
-                self._queue(tokens, dt, seq_lens, flops, squared_lengths, now)
+                self._queue(
+                    _WaitingStep([tokens, dt, seq_lens, flops], squared_lengths, started_at, now)
+                )
             else:
-                self._write(tokens, dt, seq_lens, flops, squared_lengths, now)
+                self._write(tokens, dt, seq_lens, flops, squared_lengths, started_at, now)
 
     def start_agent(self) -> None:
         with self._lock:
@@ -95,7 +100,7 @@ class StepRecorder:
                 self.link.agent.wake()
 
     def has_steps(self) -> bool:
-        return bool(self._totals.steps or self._waiting)
+        return bool(self._totals.steps) or self._count_waiting_steps() > 0
 
     def inspect_soon(self) -> None:
         self._inspection_due = 0.0
@@ -109,6 +114,7 @@ class StepRecorder:
         with self._lock:
             self._source, self._inspection_due = source, 0.0
             self._clock_started_at = monotonic() if source else None
+            self._times_steps = source is not None
             self._phase_seconds_at_start = self.link.phases.total_seconds
             # An integration names all pauses. Nobody names those that follow it, as a last save.
             self.link.names_phases = source is not None
@@ -120,16 +126,13 @@ class StepRecorder:
         with self._lock:
             if self._training_thread not in (None, get_ident()):
                 return False
-            self._write_arrived()
             self.link.names_phases = True
-            self.link.phases.enter(name, monotonic())
-            self.link.publish_status()
+            self._close_span(self.link.phases.enter(name, monotonic(), self._mark_gpu()))
             return True
 
     def leave_phase(self) -> None:
         with self._lock:
-            self.link.phases.leave(monotonic())
-            self.link.publish_status()
+            self._close_span(self.link.phases.leave(monotonic(), self._mark_gpu()))
 
     def close(self, ending: Ending, wait: bool) -> None:
         began = monotonic()
@@ -141,7 +144,7 @@ class StepRecorder:
                     self._write_arrived()
                 self._inspector.close()
             finally:
-                self.link.dropped_steps += len(self._waiting)
+                self.link.dropped_steps += self._count_waiting_steps()
                 self.link.end(ending)
 
     def _begin_steps(self) -> None:
@@ -149,35 +152,70 @@ class StepRecorder:
         with contained("starting the agent"):
             self.start_agent()
 
-    def _queue(
-        self, tokens: Any, dt: Any, seq_lens: Any, flops: Any, squares: float | None, now: float
-    ) -> None:
-        given = {"tokens": tokens, "dt": dt, "seq_lens": seq_lens, "flops": flops}
+    def _mark_gpu(self) -> Any:
+        """A step that is timed here loses the time of its phases, but only once the GPU is free."""
+        phases = self.link.phases
+        is_wanted = phases.start_event is not None if phases.current else self._times_steps
+        if is_wanted and len(self._waiting) < _MAX_WAITING:
+            with contained("marking a phase on the GPU"):
+                return mark_stream(self.link.cuda.ordinal, only_if_busy=not phases.current)
+        return None
+
+    def _close_span(self, span: PhaseSpan | None) -> None:
+        if span is not None and len(self._waiting) < 2 * _MAX_WAITING:
+            self._waiting.append(span)
+        self._write_arrived()
+        self.link.publish_status()
+
+    def _count_waiting_steps(self) -> int:
+        return sum(isinstance(waiting, _WaitingStep) for waiting in self._waiting)
+
+    def _queue(self, step: _WaitingStep) -> None:
         try:
-            if len(self._waiting) >= _MAX_WAITING_STEPS:
+            if len(self._waiting) >= _MAX_WAITING:
                 raise BadValueError("pending", "its CUDA tensors never became ready")
-            captured = [values.capture(name, value) for name, value in given.items()]
-            self._waiting.append(_WaitingStep(captured, squares, now))
+            step.values[:] = map(values.capture, ("tokens", "dt", "seq_lens", "flops"), step.values)
+            self._waiting.append(step)
         except Exception as error:
             self._drop(error)
         self._write_arrived()
 
     def _write_arrived(self) -> None:
         while self._waiting:
-            step = self._waiting.pop(0)  # A step that fails must not hold up those behind it.
+            first = self._waiting.pop(0)  # One that fails must not hold up those behind it.
+            if isinstance(first, PhaseSpan):
+                seconds = first.host_seconds
+                with contained("timing a phase on the GPU"):
+                    if not first.has_arrived():
+                        return self._waiting.insert(0, first)
+                    seconds = first.seconds()
+                self.link.phases.add(first.name, seconds)
+                continue
             try:
-                if not values.has_arrived(step.values):
-                    return self._waiting.insert(0, step)
+                if not values.has_arrived(first.values):
+                    return self._waiting.insert(0, first)
             except Exception as error:
                 self._drop(error)
             else:
-                tokens, dt, seq_lens, flops = step.values
-                self._write(tokens, dt, seq_lens, flops, step.squared_lengths, step.ended_at)
+                tokens, dt, seq_lens, flops = first.values
+                squares, start, end = first.squared_lengths, first.started_at, first.ended_at
+                self._write(tokens, dt, seq_lens, flops, squares, start, end)
 
     def _write(
-        self, tokens: Any, dt: Any, seq_lens: Any, flops: Any, squares: float | None, end: float
+        self,
+        tokens: Any,
+        dt: Any,
+        seq_lens: Any,
+        flops: Any,
+        squares: float | None,
+        start: float,
+        end: float,
     ) -> None:
         """Every step takes this path. Only a bad value keeps a step from being written."""
+        phases = self.link.phases
+        if dt is None:
+            dt = max(end - start - (phases.total_seconds - self._phase_seconds_at_start), 1e-9)
+        self._phase_seconds_at_start = phases.total_seconds
         try:
             tokens = values.read_number("tokens", tokens, MAX_TOKENS, True)
             dt = values.read_number("dt", dt, MAX_SECONDS, False)
@@ -205,6 +243,7 @@ class StepRecorder:
                 before.linear_flops + linear * scale,
                 before.score_flops + scores * scale,
                 end,
+                phases.packed_seconds,
             )
             self.link.channel.write_step(self._totals)
 

@@ -20,7 +20,7 @@ ENDING_KIND_SIGNALLED: EndingKind
 ENDING_KIND_KILLED: EndingKind
 
 class ReportRequest(_message.Message):
-    __slots__ = ("sequence", "identity", "acknowledged", "profile", "totals", "gpu", "activity", "ending")
+    __slots__ = ("sequence", "identity", "acknowledged", "profile", "totals", "gpu", "activity", "ending", "recent_steps", "warm_up")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +29,8 @@ class ReportRequest(_message.Message):
     GPU_FIELD_NUMBER: _ClassVar[int]
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
     ENDING_FIELD_NUMBER: _ClassVar[int]
+    RECENT_STEPS_FIELD_NUMBER: _ClassVar[int]
+    WARM_UP_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     identity: Identity
     acknowledged: Totals
@@ -37,7 +39,31 @@ class ReportRequest(_message.Message):
     gpu: GpuReading
     activity: Activity
     ending: Ending
-    def __init__(self, sequence: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., acknowledged: _Optional[_Union[Totals, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., gpu: _Optional[_Union[GpuReading, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., ending: _Optional[_Union[Ending, _Mapping]] = ...) -> None: ...
+    recent_steps: RecentSteps
+    warm_up: Totals
+    def __init__(self, sequence: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., acknowledged: _Optional[_Union[Totals, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., gpu: _Optional[_Union[GpuReading, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., ending: _Optional[_Union[Ending, _Mapping]] = ..., recent_steps: _Optional[_Union[RecentSteps, _Mapping]] = ..., warm_up: _Optional[_Union[Totals, _Mapping]] = ...) -> None: ...
+
+class RecentSteps(_message.Message):
+    __slots__ = ("step_seconds", "gap_seconds", "phases", "wall_seconds")
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    GAP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PHASES_FIELD_NUMBER: _ClassVar[int]
+    WALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    step_seconds: _containers.RepeatedScalarFieldContainer[float]
+    gap_seconds: _containers.RepeatedScalarFieldContainer[float]
+    phases: _containers.RepeatedCompositeFieldContainer[RecentPhase]
+    wall_seconds: float
+    def __init__(self, step_seconds: _Optional[_Iterable[float]] = ..., gap_seconds: _Optional[_Iterable[float]] = ..., phases: _Optional[_Iterable[_Union[RecentPhase, _Mapping]]] = ..., wall_seconds: _Optional[float] = ...) -> None: ...
+
+class RecentPhase(_message.Message):
+    __slots__ = ("name", "gap_seconds", "total_seconds")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    GAP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    gap_seconds: _containers.RepeatedScalarFieldContainer[float]
+    total_seconds: float
+    def __init__(self, name: _Optional[str] = ..., gap_seconds: _Optional[_Iterable[float]] = ..., total_seconds: _Optional[float] = ...) -> None: ...
 
 class ReportResponse(_message.Message):
     __slots__ = ("sequence", "interval_seconds", "figures", "summary", "summary_is_final")

@@ -1,0 +1,54 @@
+"""How a run spent a period of wall time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from operator import add, sub
+
+from mfu_agent.aggregator.figures.sums import quotient
+
+
+@dataclass(frozen=True)
+class Timeline:
+    wall_seconds: float = 0.0
+    step_seconds: float = 0.0
+    steps: int = 0
+    phase_seconds: Mapping[str, float] = field(default_factory=dict)  # Outside steps.
+    stalled_seconds: float = 0.0
+
+    def __add__(self, other: Timeline) -> Timeline:
+        return self._combine(other, add)
+
+    def __sub__(self, other: Timeline) -> Timeline:
+        return self._combine(other, sub)
+
+    @property
+    def goodput(self) -> float | None:
+        return quotient(self.step_seconds, max(self.wall_seconds, self.step_seconds))
+
+    @property
+    def named_seconds(self) -> float:
+        """The time outside steps that is explained."""
+        return sum(self.phase_seconds.values()) + self.stalled_seconds
+
+    def _combine(self, other: Timeline, operation: Callable[[float, float], float]) -> Timeline:
+        phases = dict(self.phase_seconds)
+        for name, seconds in other.phase_seconds.items():
+            phases[name] = operation(phases.get(name, 0.0), seconds)
+        return Timeline(
+            operation(self.wall_seconds, other.wall_seconds),
+            operation(self.step_seconds, other.step_seconds),
+            int(operation(self.steps, other.steps)),
+            phases,
+            operation(self.stalled_seconds, other.stalled_seconds),
+        )
+
+
+def longest_of(*phase_seconds: Mapping[str, float]) -> dict[str, float]:
+    """Each phase's longest time."""
+    longest: dict[str, float] = {}
+    for phases in phase_seconds:
+        for name, seconds in phases.items():
+            longest[name] = max(longest.get(name, 0.0), seconds)
+    return longest
