@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.integrations import trainer_job
+from tests.support.trainers import unusual_lines
 
 LINEAR = 6 * (4 * 16 * 16 + 3 * 16 * 32 + 16 * 64)  # FLOPs a token
 
@@ -33,4 +34,4 @@ def test_accumulated_steps_are_counted_once_and_exactly(processes, aggregator, n
     # A save that follows is named by nobody, and must not be taken for a stall.
     assert result["names_phases"] == {"during": True, "after": False}
     assert result["watched"] == result["alone"]
-    assert "mfu_agent:" not in output
+    assert not any("mfu_agent:" in line for line in unusual_lines(output))

@@ -8,6 +8,7 @@ from tests.megatron.harness.machine import Job
 from tests.support.nvml import Nvml
 from tests.support.processes import Processes
 from tests.support.servers import Aggregator
+from tests.support.trainers import unusual_lines
 
 SCRIPT = Path(__file__).with_name("pretrain_tiny.py")
 RUN = ("-m", "mfu_agent", "run")
@@ -31,7 +32,7 @@ class Outcome:
 
     def our_lines(self):
         logs = [self.job.log(rank) for rank in range(self.job.ranks)]
-        return [line for log in logs for line in log.splitlines() if "mfu_agent:" in line]
+        return [line for log in logs for line in unusual_lines(log) if "mfu_agent:" in line]
 
     def gemm_flops(self, precision):
         """What reached Transformer Engine's GEMMs in that precision, over all ranks and steps."""

@@ -109,6 +109,11 @@ def test_agents_and_an_aggregator_of_different_versions_give_exact_figures(
     assert "Traceback" not in job.aggregator.process.output
 
 
+def test_with_an_aggregator_that_sends_no_summary_none_is_logged(jobs):
+    [line] = jobs["release"].ranks[0].process.output.split("mfu_agent: ")[1:]
+    assert line.startswith(f"run mixed is reported to {jobs['release'].aggregator.address}\n")
+
+
 def paths(document, prefix=""):
     """The path of every field, such as "runs.findings.kind"."""
     if isinstance(document, list):

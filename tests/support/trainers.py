@@ -31,18 +31,17 @@ while line := read_line():
 """
 # 1,000 tokens in 0.05 s then make 400 TFLOP/s: an MFU of 0.4.
 MEASURABLE = {"MFU_AGENT_FLOPS_PER_TOKEN": 2e10, "MFU_AGENT_PEAK_TFLOPS": 1000}
-_ANNOUNCEMENT = re.compile(r"mfu_agent: run .+ is reported to \S+")
+_ANNOUNCEMENT = re.compile(r"mfu_agent: run .+ is reported to \S+\n")
 _SUMMARY = re.compile(
-    r"mfu_agent: run .+ (finished|terminated|failed|left by rank 0): [\d,]+ steps.*"
+    r"mfu_agent: run .+ (finished|terminated|failed|left by rank 0): [\d,]+ steps.*\n"
 )
 
 
 def unusual_lines(output):
     """All but the two lines that rank 0 logs in every job that has a shared aggregator."""
-    lines = output.splitlines()
-    if any(map(_ANNOUNCEMENT.fullmatch, lines)):
-        return [x for x in lines if not (_ANNOUNCEMENT.fullmatch(x) or _SUMMARY.fullmatch(x))]
-    return lines
+    if _ANNOUNCEMENT.search(output):  # Either may follow a progress bar on its line.
+        output = _SUMMARY.sub("", _ANNOUNCEMENT.sub("", output))
+    return output.splitlines()
 
 
 class Trainer:

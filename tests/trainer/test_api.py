@@ -305,7 +305,7 @@ def test_rank_zero_alone_gives_whole_tokens_under_global_scope(processes, aggreg
     run = aggregator.wait_for_run(state="finished")
     assert (run["tokens"], run["coverage"]) == (20_000, 0.25)
     assert (run["mfu"], run["tokens_per_second"]) == pytest.approx((0.4, 80_000))
-    assert findings(run, "ranks_missing")[0]["ranks"] == [1, 2, 3]
+    assert aggregator.wait_for_finding("ranks_missing")["ranks"] == [1, 2, 3]
 
 
 @pytest.mark.parametrize("tokens", [5, 8192], ids=["tensor parallel", "context parallel"])
