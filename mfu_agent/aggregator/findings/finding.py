@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Literal
 
 from mfu_agent.aggregator.state.rank import Rank
 
 SEVERITIES = ("critical", "warning", "info")
+Blame = Literal["code", "node", "unknown"]  # Whether to fix the job or to drain the node.
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Finding:
     opened_at: float = 0.0  # A detector sets this only for a finding that it carries on.
     grew_at: float = 0.0  # When the fault was first seen, or last grew. 0 stands for `opened_at`.
     recovered: tuple[tuple[int, str], ...] = ()  # Ranks that it named earlier, with their UUIDs.
+    advice: str = ""  # What to do about it, in whole sentences.
+    blame: Blame = "unknown"
 
     def is_worse_than(self, other: Finding) -> bool:
         return SEVERITIES.index(self.severity) < SEVERITIES.index(other.severity)

@@ -127,6 +127,8 @@ def _describe_finding(finding: Finding, now: float) -> dict[str, Any]:
         "hostname": finding.hostname,
         "uuids": list(finding.uuids[:_MAX_LISTED]),
         "reason": finding.reason,
+        "advice": finding.advice,
+        "blame": finding.blame,
         "cost": finding.cost,
         "age_seconds": now - finding.opened_at,
     }

@@ -30,6 +30,7 @@ NO_RUNS = (
 )
 _LABEL_WIDTH = 10
 _SEVERITY_STYLES = {"critical": "bold red", "warning": "yellow", "info": "blue"}
+_BLAMES = {"code": "The job is at fault.", "node": "The node is at fault."}
 _STATE_STYLES = {RUNNING: "green", FINISHED: "blue", TERMINATED: "yellow"}
 _LOSS_STYLES = {
     "useful": "blue",
@@ -94,7 +95,10 @@ def run_lines(run: Run, width: int, most_findings: int | None = None) -> list[Te
 def finding_line(finding: Mapping[str, Any]) -> Text:
     heading = f"{finding['severity'].upper()} {finding['title']} ({finding['kind']})"
     style = _SEVERITY_STYLES.get(finding["severity"], "")
-    return Text.assemble(name(heading, style), ": ", name(finding["message"]))
+    # An older aggregator sends neither advice nor blame.
+    remarks = filter(None, (_BLAMES.get(finding.get("blame", "")), finding.get("advice")))
+    advice = name("".join(f" {remark}" for remark in remarks), "italic")
+    return Text.assemble(name(heading, style), ": ", name(finding["message"]), advice)
 
 
 def _state(run: Run) -> Text:

@@ -12,6 +12,7 @@ const MFU_LINES = {
   mfu_datasheet: "of the datasheet peak",
   mfu_bf16: "of the 16-bit peak",
 };
+const BLAMES = { code: " · the job's fault", node: " · the node's fault" };
 const OWN_PEAK = "of the peak given";
 const LOSS_HINTS = {
   useful: "the useful work",
@@ -110,13 +111,13 @@ function showFigures(run) {
 }
 
 function showFindings(run) {
-  const item = ({ severity, title, message }, remark) =>
+  const item = ({ severity, title, message, advice, blame }, remark) =>
     el(
       "div",
       { class: `finding ${severity}` },
       el("b", {}, title),
-      el("span", {}, message),
-      el("small", {}, remark),
+      el("span", {}, message, advice && [" ", el("em", {}, advice)]),
+      el("small", {}, remark, BLAMES[blame]),
     );
   const open = (finding) =>
     item(finding, [finding.severity, isLive(run) && `, for ${age(finding.age_seconds)}`]);
