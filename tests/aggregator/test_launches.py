@@ -75,7 +75,8 @@ def test_a_process_that_never_steps_does_not_end_a_stall():
     bench, ranks = Bench(), job(2, attempt="job")
     ranks[0].activity.names_phases = ranks[1].activity.names_phases = True
     bench.train(ranks, 3)
-    bench.wait(60, ranks)
+    bench.wait(2000, ranks)
+    assert bench.run()["state"] == "stalled"
     bench.wait(60, [*ranks, Script(world=2, attempt="job")])
     assert (bench.run()["state"], bench.run()["attempts"]) == ("stalled", 1)
 
