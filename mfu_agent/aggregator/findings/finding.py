@@ -10,6 +10,7 @@ from typing import Literal
 from mfu_agent.aggregator.state.rank import Rank
 
 SEVERITIES = ("critical", "warning", "info")
+LEAST_COST = 0.03  # A smaller share of throughput is worth no advice.
 Blame = Literal["code", "node", "unknown"]  # Whether to fix the job or to drain the node.
 
 

@@ -13,6 +13,7 @@ from mfu_agent.aggregator.figures.history import SERIES
 from mfu_agent.aggregator.figures.ratios import HEADLINES
 from mfu_agent.aggregator.findings import Finding
 from mfu_agent.aggregator.findings.kinds import KINDS, title
+from mfu_agent.aggregator.findings.verdict import reach_verdict
 from mfu_agent.aggregator.state.cluster import Cluster
 from mfu_agent.aggregator.state.run import Run
 from mfu_agent.wire.signals import SIGNALS, Signal
@@ -41,6 +42,7 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
     groups, profile = attempt.rank_groups, attempt.lead.profile
     tokens = round(totals.tokens)
     oldest, step_age = groups.oldest_heard_at, now - attempt.stepped_at
+    verdict = reach_verdict(findings, attempt.losses, totals.steps, run.counters().step_seconds)
     return {
         "run": run.name,
         "state": attempt.state,
@@ -51,6 +53,7 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
         "steady": attempt.steady,
         "gpu_seconds": dict(totals.gpu_seconds) if attempt.is_dt_believed else None,
         "reason": _explain_absence(run, findings, now),
+        "verdict": [item._asdict() for item in verdict],
         "findings": [_describe_finding(finding, now) for finding in findings],
         "losses": [{**dataclasses.asdict(loss), "label": loss.label} for loss in attempt.losses],
         "precision": dict(attempt.figures.precision),
