@@ -6,6 +6,13 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class FrameOrigin(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    FRAME_ORIGIN_UNSPECIFIED: _ClassVar[FrameOrigin]
+    FRAME_ORIGIN_USER: _ClassVar[FrameOrigin]
+    FRAME_ORIGIN_LIBRARY: _ClassVar[FrameOrigin]
+    FRAME_ORIGIN_RUNTIME: _ClassVar[FrameOrigin]
+
 class EndingKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     ENDING_KIND_UNSPECIFIED: _ClassVar[EndingKind]
@@ -13,6 +20,10 @@ class EndingKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ENDING_KIND_EXCEPTION: _ClassVar[EndingKind]
     ENDING_KIND_SIGNALLED: _ClassVar[EndingKind]
     ENDING_KIND_KILLED: _ClassVar[EndingKind]
+FRAME_ORIGIN_UNSPECIFIED: FrameOrigin
+FRAME_ORIGIN_USER: FrameOrigin
+FRAME_ORIGIN_LIBRARY: FrameOrigin
+FRAME_ORIGIN_RUNTIME: FrameOrigin
 ENDING_KIND_UNSPECIFIED: EndingKind
 ENDING_KIND_EXITED: EndingKind
 ENDING_KIND_EXCEPTION: EndingKind
@@ -20,7 +31,7 @@ ENDING_KIND_SIGNALLED: EndingKind
 ENDING_KIND_KILLED: EndingKind
 
 class ReportRequest(_message.Message):
-    __slots__ = ("sequence", "identity", "acknowledged", "profile", "totals", "gpu", "activity", "ending", "recent_steps", "warm_up")
+    __slots__ = ("sequence", "identity", "acknowledged", "profile", "totals", "gpu", "activity", "ending", "recent_steps", "warm_up", "pause", "hardware_events")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +42,8 @@ class ReportRequest(_message.Message):
     ENDING_FIELD_NUMBER: _ClassVar[int]
     RECENT_STEPS_FIELD_NUMBER: _ClassVar[int]
     WARM_UP_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_FIELD_NUMBER: _ClassVar[int]
+    HARDWARE_EVENTS_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     identity: Identity
     acknowledged: Totals
@@ -41,7 +54,9 @@ class ReportRequest(_message.Message):
     ending: Ending
     recent_steps: RecentSteps
     warm_up: Totals
-    def __init__(self, sequence: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., acknowledged: _Optional[_Union[Totals, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., gpu: _Optional[_Union[GpuReading, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., ending: _Optional[_Union[Ending, _Mapping]] = ..., recent_steps: _Optional[_Union[RecentSteps, _Mapping]] = ..., warm_up: _Optional[_Union[Totals, _Mapping]] = ...) -> None: ...
+    pause: Pause
+    hardware_events: _containers.RepeatedCompositeFieldContainer[HardwareEvent]
+    def __init__(self, sequence: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., acknowledged: _Optional[_Union[Totals, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., gpu: _Optional[_Union[GpuReading, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., ending: _Optional[_Union[Ending, _Mapping]] = ..., recent_steps: _Optional[_Union[RecentSteps, _Mapping]] = ..., warm_up: _Optional[_Union[Totals, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., hardware_events: _Optional[_Iterable[_Union[HardwareEvent, _Mapping]]] = ...) -> None: ...
 
 class RecentSteps(_message.Message):
     __slots__ = ("step_seconds", "gap_seconds", "phases", "wall_seconds")
@@ -299,13 +314,81 @@ class Activity(_message.Message):
     def __init__(self, step_age_seconds: _Optional[float] = ..., quiet_seconds: _Optional[float] = ..., longest_quiet_seconds: _Optional[float] = ..., phase: _Optional[str] = ..., names_phases: bool = ..., stopped: bool = ..., signal_age_seconds: _Optional[float] = ..., timer_seconds_per_work: _Optional[float] = ..., timer_samples: _Optional[int] = ..., milestone_step: _Optional[int] = ..., milestone_tokens: _Optional[float] = ..., internal_errors: _Optional[int] = ...) -> None: ...
 
 class Ending(_message.Message):
-    __slots__ = ("kind", "detail", "age_seconds", "withdrawn")
+    __slots__ = ("kind", "detail", "age_seconds", "withdrawn", "cause", "message", "stack", "host_memory_bytes", "host_memory_limit_bytes", "gpu_memory_bytes", "gpu_memory_limit_bytes")
     KIND_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    HOST_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOST_MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GPU_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GPU_MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     kind: EndingKind
     detail: str
     age_seconds: float
     withdrawn: bool
-    def __init__(self, kind: _Optional[_Union[EndingKind, str]] = ..., detail: _Optional[str] = ..., age_seconds: _Optional[float] = ..., withdrawn: bool = ...) -> None: ...
+    cause: str
+    message: str
+    stack: Stack
+    host_memory_bytes: float
+    host_memory_limit_bytes: float
+    gpu_memory_bytes: float
+    gpu_memory_limit_bytes: float
+    def __init__(self, kind: _Optional[_Union[EndingKind, str]] = ..., detail: _Optional[str] = ..., age_seconds: _Optional[float] = ..., withdrawn: bool = ..., cause: _Optional[str] = ..., message: _Optional[str] = ..., stack: _Optional[_Union[Stack, _Mapping]] = ..., host_memory_bytes: _Optional[float] = ..., host_memory_limit_bytes: _Optional[float] = ..., gpu_memory_bytes: _Optional[float] = ..., gpu_memory_limit_bytes: _Optional[float] = ...) -> None: ...
+
+class Pause(_message.Message):
+    __slots__ = ("stack", "worker_stack", "unmoved_seconds", "idle_seconds", "work", "state", "gpu_state", "blocked_workers")
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    WORKER_STACK_FIELD_NUMBER: _ClassVar[int]
+    UNMOVED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WORK_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    GPU_STATE_FIELD_NUMBER: _ClassVar[int]
+    BLOCKED_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    stack: Stack
+    worker_stack: Stack
+    unmoved_seconds: float
+    idle_seconds: float
+    work: str
+    state: str
+    gpu_state: str
+    blocked_workers: int
+    def __init__(self, stack: _Optional[_Union[Stack, _Mapping]] = ..., worker_stack: _Optional[_Union[Stack, _Mapping]] = ..., unmoved_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., work: _Optional[str] = ..., state: _Optional[str] = ..., gpu_state: _Optional[str] = ..., blocked_workers: _Optional[int] = ...) -> None: ...
+
+class Stack(_message.Message):
+    __slots__ = ("frames", "collective", "problem")
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    COLLECTIVE_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    frames: _containers.RepeatedCompositeFieldContainer[Frame]
+    collective: str
+    problem: str
+    def __init__(self, frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., collective: _Optional[str] = ..., problem: _Optional[str] = ...) -> None: ...
+
+class Frame(_message.Message):
+    __slots__ = ("file", "function", "line", "origin")
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    LINE_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    file: str
+    function: str
+    line: int
+    origin: FrameOrigin
+    def __init__(self, file: _Optional[str] = ..., function: _Optional[str] = ..., line: _Optional[int] = ..., origin: _Optional[_Union[FrameOrigin, str]] = ...) -> None: ...
+
+class HardwareEvent(_message.Message):
+    __slots__ = ("kind", "value", "subject", "age_seconds")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    SUBJECT_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    value: int
+    subject: str
+    age_seconds: float
+    def __init__(self, kind: _Optional[str] = ..., value: _Optional[int] = ..., subject: _Optional[str] = ..., age_seconds: _Optional[float] = ...) -> None: ...
