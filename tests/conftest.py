@@ -1,6 +1,7 @@
 """Fixtures for the whole suite."""
 
 import os
+from uuid import uuid4
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,20 @@ from tests.support.servers import Aggregator
 os.environ["MFU_AGENT_DEBUG"] = "1"  # The guard raises what it would swallow.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _away_from_home(tmp_path_factory):
+    """No test reads or writes the user's records, or posts to the user's webhook."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+    for name in ("RECORDS", "URL", "WEBHOOK_URL", "WEBHOOK_URL_FILE"):
+        os.environ.pop(f"MFU_AGENT_{name}", None)
+
+
+@pytest.fixture(autouse=True)
+def _own_records(_away_from_home, monkeypatch):
+    """An aggregator remembers runs by name, so each test has a folder of its own."""
+    monkeypatch.setenv("XDG_STATE_HOME", os.path.join(os.environ["XDG_STATE_HOME"], uuid4().hex))
 
 
 @pytest.fixture

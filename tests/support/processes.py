@@ -89,7 +89,8 @@ class Process(subprocess.Popen):
         with log.open("wb") as file, default_signals():
             super().__init__(
                 [str(word) for word in command],
-                env=clean_environment(**env),
+                # Records of runs stay with the test or benchmark, and out of the home folder.
+                env=clean_environment(**{"XDG_STATE_HOME": log.parent / "state", **env}),
                 cwd=cwd or log.parent,
                 stdin=subprocess.PIPE,
                 stdout=file,
