@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
-import threading
 import time
-import zlib
 from collections.abc import Callable, Sequence
 
 from mfu_agent import __version__
@@ -17,13 +14,14 @@ from mfu_agent.agent.gpu.sampler import Sampler
 from mfu_agent.agent.host.activity import describe_activity, describe_ending, milestone
 from mfu_agent.agent.host.job import Job, clean
 from mfu_agent.agent.host.trainer_process import Trainer
+from mfu_agent.agent.job_log import JobLog
 from mfu_agent.agent.profile import explain_absence, make_peak_model, make_profile
 from mfu_agent.agent.report_schedule import ReportSchedule
+from mfu_agent.agent.saved_state import SavedState
 from mfu_agent.agent.uplink import Uplink
 from mfu_agent.channel.memory import RING_SLOTS, Channel
 from mfu_agent.channel.messages import (
     AgentPresence,
-    AgentState,
     Ending,
     RankSetup,
     RunFigures,
@@ -34,8 +32,6 @@ from mfu_agent.limits import WARM_UP_STEPS
 from mfu_agent.wire import pb
 from mfu_agent.wire.credentials import ClientCredentials
 from mfu_agent.wire.vocabulary import MAX_REASON_LENGTH
-
-log = logging.getLogger(__name__)
 
 TICK_SECONDS = 1.0
 DELIVERY_SECONDS = 3.0
@@ -71,12 +67,10 @@ class Agent:
         self._acknowledged_steps = 0
         self._finished_at: float | None = None
         self._response = pb.ReportResponse()  # The newest.
-        self._announcing: threading.Thread | None = None
-        self._saving = threading.Lock()
-        # What an earlier agent of this rank left, if there was one.
-        self._state = channel.agent_state.read()
-        if self._state.ledger:
-            self._ledger.restore(self._state.ledger)
+        self._state = SavedState(channel.agent_state)
+        self._log = JobLog(self._setup, self._state)
+        if self._state.value.ledger:
+            self._ledger.restore(self._state.value.ledger)
 
     @property
     def has_withdrawn(self) -> bool:
@@ -96,14 +90,16 @@ class Agent:
         With `log_by`, which tells when the job's log closes, the agent also logs where it reports
         and the aggregator's summary.
         """
-        acknowledged = pb.Totals.FromString(self._state.acknowledged_totals)
+        acknowledged = pb.Totals.FromString(self._state.value.acknowledged_totals)
         uplink = Uplink(addresses, credentials, self._identify, acknowledged, self._on_response)
         try:
             while not self._tick(uplink):
                 if uplink.failing_since and (
                     uplink.refused or time.monotonic() - uplink.failing_since > _PATIENCE_SECONDS
                 ):
-                    self._warn_unreachable(addresses[0], uplink, "Totals are kept until it does.")
+                    self._log.warn_unreachable(
+                        addresses[0], uplink, "Totals are kept until it does."
+                    )
                 elif log_by and not uplink.failing_since:
                     self._announce(addresses[0])
                 self._trainer.wait(TICK_SECONDS)
@@ -120,23 +116,19 @@ class Agent:
             return True
         if self.has_withdrawn:
             return uplink.flush(DELIVERY_SECONDS - 1.0)
-        if uplink.problem and not self._state.acknowledged_totals:
-            self._warn_unreachable(address, uplink, "Nothing was reported.")
+        if uplink.problem and not self._state.value.acknowledged_totals:
+            self._log.warn_unreachable(address, uplink, "Nothing was reported.")
         # After a short run, rank 0's agent may still be starting the job's own aggregator.
-        is_early = not (self._setup.address or self._state.acknowledged_totals)
+        is_early = not (self._setup.address or self._state.value.acknowledged_totals)
         if uplink.flush(_PATIENCE_SECONDS if is_early else DELIVERY_SECONDS - 1.0):
             return True
-        self._warn_unreachable(address, uplink, "The last steps were not reported.")
+        self._log.warn_unreachable(address, uplink, "The last steps were not reported.")
         return False
 
     def _announce(self, address: str) -> None:
         """A process that is alone and has not stepped may only be about to spawn the ranks."""
-        is_rank = self._world_size > 1 or self._ledger.totals.steps
-        if is_rank and self._is_first_mention("address"):
-            # Reports must go on if the job's stderr is a full pipe.
-            line = ("run %s is reported to %s", self._job.run, address)
-            self._announcing = threading.Thread(target=log.info, args=line, daemon=True)
-            self._announcing.start()
+        if self._world_size > 1 or self._ledger.totals.steps:
+            self._log.announce(self._job.run, address)
 
     def _log_summary(self, uplink: Uplink, log_by: float) -> None:
         """Asks again until the other ranks have ended too. An older aggregator sends none."""
@@ -147,11 +139,7 @@ class Agent:
             time.sleep(_SUMMARY_RETRY_SECONDS)
             self._tick(uplink)
             uplink.flush(deadline - time.monotonic())
-        if self._announcing:
-            self._announcing.join(0.1)
-        summary = clean(self._response.summary, MAX_REASON_LENGTH)
-        if summary and self._is_first_mention(f"summary {zlib.crc32(summary.encode())}"):
-            log.info("%s", summary)
+        self._log.summarise(self._response.summary)
 
     def _tick(self, uplink: Uplink) -> bool:
         """True once the trainer has ended."""
@@ -183,9 +171,9 @@ class Agent:
         if not ledger.totals.steps:
             reason = ""
         elif self._rank == 0:
-            self._warn_once("note", self._setup.workload.note)
+            self._log.warn_once("note", self._setup.workload.note)
             if reason not in self._setup.logged_problems:
-                self._warn_once(f"reason {reason[:12]}", reason)
+                self._log.warn_once(f"reason {reason[:12]}", reason)
         signalled, self._signalled = self._signalled, bool(self._trainer.signalled())
         due = self._schedule.is_due(now, uplink.interval_seconds, gpu) or uplink.failing_since
         # Once the loop has finished there is nothing more to say, until it resumes or crashes.
@@ -196,7 +184,7 @@ class Agent:
         if not (due or ended or is_news or finished_at):
             return False
         report = pb.ReportRequest(
-            sequence=self._state.sequence + 1,
+            sequence=self._state.value.sequence + 1,
             profile=self._profile,
             gpu=gpu,
             activity=describe_activity(status, ledger, self._trainer, now),
@@ -209,7 +197,9 @@ class Agent:
         report.activity.milestone_step = self._milestone.steps
         report.activity.milestone_tokens = self._milestone.tokens
         # Saved first, so that a restarted agent never reports less than this one did.
-        self._save(lambda state: state._replace(sequence=report.sequence, ledger=ledger.save()))
+        self._state.change(
+            lambda state: state._replace(sequence=report.sequence, ledger=ledger.save())
+        )
         uplink.send(report)
         return ended
 
@@ -288,42 +278,10 @@ class Agent:
 
     def _on_response(self, response: pb.ReportResponse, totals: pb.Totals) -> None:
         self._response = response
-        self._save(lambda state: state._replace(acknowledged_totals=totals.SerializeToString()))
+        self._state.change(
+            lambda state: state._replace(acknowledged_totals=totals.SerializeToString())
+        )
         self._acknowledged_steps = totals.steps
         fresh_seconds = math.inf if self._finished_at else 3 * response.interval_seconds + 5
         expires_at = time.monotonic() + fresh_seconds
         self._channel.figures.write(RunFigures(dict(response.figures), expires_at))
-
-    def _save(self, change: Callable[[AgentState], AgentState]) -> None:
-        with self._saving:  # The uplink's thread saves too.
-            self._state = change(self._state)
-            self._channel.agent_state.write(self._state)
-
-    def _is_first_mention(self, key: str) -> bool:
-        """True once for each key, even if the agent is restarted."""
-        logged = self._state.logged_keys
-        if key in logged or len(logged) >= 20:
-            return False
-        self._save(lambda state: state._replace(logged_keys=[*logged, key]))
-        return True
-
-    def _warn_once(self, key: str, message: str) -> None:
-        if message and self._is_first_mention(key):
-            log.warning("%s", message)
-
-    def _warn_unreachable(self, address: str, uplink: Uplink, outcome: str) -> None:
-        problem = uplink.problem or "it does not answer"
-        if self._rank == 0:
-            self._warn_once(
-                "uplink",
-                f"The aggregator at {address} takes no reports ({problem}): check "
-                f"MFU_AGENT_ADDRESS, or run `mfu-agent doctor`. {outcome}",
-            )
-        elif self._rank == self._world_size - 1 and not self._setup.address:
-            waited = time.monotonic() - (uplink.failing_since or time.monotonic())
-            if waited > 6 * _PATIENCE_SECONDS and not self._state.acknowledged_totals:
-                self._warn_once(
-                    "uplink",
-                    f"Rank 0 hosts no aggregator at {address} ({problem}): call mfu_agent.init "
-                    "on rank 0 too, or set MFU_AGENT_ADDRESS.",
-                )

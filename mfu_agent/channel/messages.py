@@ -85,7 +85,8 @@ class RankSetup(NamedTuple):
     incarnation: str = ""
     placement: Placement = Placement()
     script: str = ""
-    began_at: float = 0.0  # When this process's previous run ended, if it had one.
+    earlier_runs: int = 0  # In this process. All ranks of a sweep count alike.
+    began_at: float = 0.0  # When the last of those ended.
     run: str | None = None
     address: str | None = None
     owner: str = ""

@@ -14,15 +14,6 @@ GROUP_SIGNALS = (1, 2, 3, 15, *((10, 12) if sys.platform == "linux" else (30, 31
 WAKE_SIGNAL = 23 if sys.platform == "linux" else 16  # SIGURG, which is ignored by default.
 
 
-def make_incarnation(earlier_runs: int) -> str:
-    """A random name for one run of one process. It ends with the count of the process's runs."""
-    return f"{os.urandom(8).hex()}.{earlier_runs}"
-
-
-def count_earlier_runs(incarnation: str) -> int:
-    return int(incarnation.partition(".")[2] or 0)
-
-
 def read_process_fields(pid: int) -> list[str]:
     """/proc/PID/stat from its third field, the state, on. Empty if it can't be read."""
     try:

@@ -10,7 +10,7 @@ from mfu_agent.address import join_address, split_addresses
 from mfu_agent.agent.host.trainer_process import TrainerProcess
 from mfu_agent.channel.memory import Channel
 from mfu_agent.channel.messages import AgentPresence
-from mfu_agent.channel.process import CANNOT_RUN, CHANNEL_FD, count_earlier_runs
+from mfu_agent.channel.process import CANNOT_RUN, CHANNEL_FD
 from mfu_agent.logs import log_to_stderr
 from mfu_agent.sidecar.watchdog import hand_over, log_deadline, start_watchdog
 
@@ -68,7 +68,7 @@ def _run(channel: Channel, trainer: TrainerProcess, pid: int, handler: logging.H
     setup = channel.setup.read()
     rank, world_size = setup.placement.rank, setup.placement.world_size
     # The embedded aggregator of this process's last run may linger. A shared one sorts runs itself.
-    earlier_runs = 0 if setup.address else count_earlier_runs(setup.incarnation)
+    earlier_runs = 0 if setup.address else setup.earlier_runs
     init_method = setup.placement.rendezvous
     job = find_job(os.environ, world_size, setup.script, setup.run, pid, init_method, earlier_runs)
     credentials = read_client_credentials(os.environ)

@@ -42,6 +42,7 @@ class StepAccounts:
 
     def __init__(self) -> None:
         self.sums, self.timeline = Sums(), Timeline()
+        self.timed_tokens = 0.0  # In the timeline's steps.
         self.step_counts: Counter[int] = Counter()  # By histogram bucket.
         self.phase_seconds: dict[str, float] = {}  # Before the first step and inside steps too.
         self.steady = SteadySteps()
@@ -147,6 +148,7 @@ class StepAccounts:
             named = longest_of(named, self.pause.time.phase_seconds)
         named = fit_into(wall - in_steps - stalled, named)
         self.timeline += Timeline(wall, in_steps, count, named, stalled)
+        self.timed_tokens += steps.sums.timed_tokens * count / steps.sums.steps
         for name, part in longest_of(steps.phase_seconds(), named, self.phases_since_step).items():
             self.phase_seconds[name] = self.phase_seconds.get(name, 0.0) + part
         self.phases_since_step = {}

@@ -76,13 +76,12 @@ class AttemptTotals:
             phase_seconds=time.phase_seconds(),
             gpu_seconds={part: seconds * groups.world_size for part, seconds in parts.items()},
         )
-        # Prometheus would take a counter that fell for one that was reset.
-        self.counters = self.counters.combine(counted, max)
-        flops = self.counters.flops
         for basis in BASES if groups.stages_balanced else ("bf16",):
             used, available = time.steps.sums.pair(basis)
             if available:
-                flops["used", basis], flops["available", basis] = used, available
+                counted.flops |= {("used", basis): used, ("available", basis): available}
+        # Prometheus would take a counter that fell for one that was reset.
+        self.counters = self.counters.combine(counted, max)
 
 
 def _count(ranks: Sequence[Sums | pb.Totals], lead: Rank) -> RunTotals:

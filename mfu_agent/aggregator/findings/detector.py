@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from mfu_agent.aggregator.figures.ratios import Figures
+from mfu_agent.aggregator.figures.step_accounts import StepAccounts
 from mfu_agent.aggregator.figures.sums import Sums
 from mfu_agent.aggregator.findings.finding import Finding
 from mfu_agent.aggregator.findings.step_speed import StepSpeed
@@ -24,6 +25,7 @@ class AttemptSnapshot:
     ranks: RankGroups
     lead: Rank
     sums: Sums  # All ranks together, since this aggregator has known them.
+    steps: StepAccounts  # The run's own steps, without any rank's waits.
     figures: Figures
     outcome: Outcome | None  # None until the attempt has ended.
     name_clashes: Sequence[str]

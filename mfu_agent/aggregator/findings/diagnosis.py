@@ -31,7 +31,7 @@ class Diagnosis:
 
     def review(self, attempt: AttemptSnapshot) -> None:
         evidence = self.evidence = Evidence(self.evidence.speed, self.evidence.waiting_share)
-        evidence.speed.follow(attempt.lead, attempt.sums)
+        evidence.speed.follow(attempt.lead, attempt.steps)
         found: list[Finding] = []
         for detector in self._detectors:
             with self._guard.around(type(detector).__name__, attempt.run):

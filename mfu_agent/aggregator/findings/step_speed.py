@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
+from operator import sub
 from statistics import median
 from typing import NamedTuple
 
+from mfu_agent.aggregator.figures.step_accounts import StepAccounts
 from mfu_agent.aggregator.figures.sums import Sums
 from mfu_agent.aggregator.state.rank import Rank
 
@@ -15,7 +17,7 @@ _ONSET_SECONDS = 6.0  # A slow clock is noticed about this long after it began.
 
 
 class Progress(NamedTuple):
-    """The lead rank's steps between two reviews, and all ranks' FLOPs on the 16-bit basis."""
+    """The run's steps between two reviews, and all ranks' FLOPs on the 16-bit basis."""
 
     steps: float = 0.0
     step_seconds: float = 0.0
@@ -27,24 +29,26 @@ class Progress(NamedTuple):
 class StepSpeed:
     def __init__(self) -> None:
         self.progress = Progress()  # Since the review before.
-        self._lead: Rank | None = None
-        self._lead_sums, self._all_sums = Sums(), Sums()
+        self._total, self._total_tokens = Progress(), 0.0
+        self._lead_sums = Sums()
         self._recent: deque[tuple[float, float]] = deque(maxlen=_KEPT_SPEEDS)  # time, speed
         self._step_seconds: deque[float] = deque(maxlen=_COMPARED_SPEEDS)
 
-    def follow(self, lead: Rank, all_sums: Sums) -> None:
-        if lead is not self._lead:
-            self._lead, self._lead_sums, self._all_sums = lead, lead.sums, all_sums
-        own = lead.sums.since(self._lead_sums)
-        used, available = all_sums.since(self._all_sums).pair("bf16")
-        self._lead_sums, self._all_sums = lead.sums, all_sums
-        steps = own.steps if own.step_seconds else 0.0
-        if steps:
+    def follow(self, lead: Rank, steps: StepAccounts) -> None:
+        timeline, (used, available) = steps.timeline, steps.sums.pair("bf16")
+        total = Progress(
+            timeline.steps, timeline.step_seconds, timeline.wall_seconds, used, available
+        )
+        # The accounts start again when ranks turn out to belong to another job.
+        added = Progress._make(max(amount, 0.0) for amount in map(sub, total, self._total))
+        tokens = max(steps.timed_tokens - self._total_tokens, 0.0)
+        self._total, self._total_tokens, self._lead_sums = total, steps.timed_tokens, lead.sums
+        if added.steps and added.step_seconds and steps.last_step_ended_at is not None:
             # Speed is in tokens a second, so that a growing batch does not look like a slowdown.
-            speed = (own.timed_tokens or steps) / own.step_seconds
-            self._recent.append((lead.heard_at - lead.activity.step_age_seconds, speed))
-            self._step_seconds.append(own.step_seconds / steps)
-        self.progress = Progress(steps, own.step_seconds, own.wall_seconds, used, available)
+            speed = (tokens or added.steps) / added.step_seconds
+            self._recent.append((steps.last_step_ended_at, speed))
+            self._step_seconds.append(added.step_seconds / added.steps)
+        self.progress = added
 
     def usual_step_seconds(self) -> float:
         if self._step_seconds:

@@ -47,8 +47,10 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
         "run": run.name,
         "state": attempt.state,
         "steps": round(totals.steps),
-        "tokens": None if profile.tokens_unknown and not tokens else tokens,
-        "model_flops": totals.model_flops or None,
+        "tokens": None
+        if attempt.is_mixed_up or (profile.tokens_unknown and not tokens)
+        else tokens,
+        "model_flops": None if attempt.is_mixed_up else totals.model_flops or None,
         **{name: getattr(attempt.figures, name) for name in HEADLINES},
         "steady": attempt.steady,
         "gpu_seconds": dict(totals.gpu_seconds) if attempt.is_dt_believed else None,

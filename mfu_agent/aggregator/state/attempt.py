@@ -246,6 +246,7 @@ class Attempt:
             ranks=self.rank_groups,
             lead=self.lead,
             sums=self.raw_sums,
+            steps=self.time.steps,
             figures=self.figures,
             outcome=self.outcome,
             name_clashes=self.name_clashes,

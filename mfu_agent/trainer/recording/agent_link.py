@@ -8,7 +8,6 @@ import time
 
 from mfu_agent.channel.memory import Channel
 from mfu_agent.channel.messages import CudaDevice, Ending, RankSetup, TrainerStatus, Workload
-from mfu_agent.channel.process import make_incarnation
 from mfu_agent.trainer import guard
 from mfu_agent.trainer.frameworks import ray_train
 from mfu_agent.trainer.inspection.inspector import JobInspector
@@ -23,7 +22,7 @@ _KEPT_TIMINGS = 3  # The agent reports their median.
 class AgentLink:
     """It begins with no agent, which `agent.keep_alive` starts."""
 
-    _ended_runs = 0  # In this process. All ranks of a sweep count alike.
+    _ended_runs = 0  # In this process.
     _previous_run_ended_at = 0.0
 
     def __init__(self, inspector: JobInspector, workload: Workload) -> None:
@@ -40,8 +39,8 @@ class AgentLink:
         self._launchers_run = None
         with guard.contained("reading Ray's run name"):
             self._launchers_run = ray_train.run_name()
-        self._incarnation = make_incarnation(AgentLink._ended_runs)
-        self._began_at = AgentLink._previous_run_ended_at
+        self._incarnation = os.urandom(8).hex()
+        self._earlier_runs, self._began_at = AgentLink._ended_runs, AgentLink._previous_run_ended_at
         self._script = os.path.basename(str((getattr(sys, "argv", None) or [""])[0]))
         self.publish_setup(inspector, workload, has_stepped=False)
         self.agent = AgentProcess(self.channel)
@@ -60,6 +59,7 @@ class AgentLink:
             incarnation=self._incarnation,
             placement=self.placement,
             script=self._script,
+            earlier_runs=self._earlier_runs,
             began_at=self._began_at,
             run=options.run or self._launchers_run,
             address=options.address,
