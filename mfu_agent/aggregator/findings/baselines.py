@@ -45,6 +45,11 @@ class Fall:
     def share(self) -> float:
         return max(1 - self.level / self.was, 0.0)
 
+    @property
+    def cost(self) -> float:
+        """The share that is lost, or that was lost last if it has recovered for now."""
+        return max(1 - self.low / self.was, 0.0)
+
     def see(self, level: float, recovered: bool, now: float) -> None:
         self.level, self.recovered, self.seen_at = level, recovered, now
         if not recovered:
@@ -197,7 +202,9 @@ class SlowFalls:
             newest = max(median(values), median(values[-3:]), block.value * restarted)
             self.last.see(newest, newest >= level * (1 - settings.drop_slow / 2), now)
             if self.is_low and now - self.last.noticed_at > settings.drop_accept_seconds:
+                # It closes as the new baseline, and a decay is still remembered.
                 self.last.recovered, self._best = True, 0.0
+                self.last.seen_at -= settings.drop_accept_seconds
                 history.clear()
         elif self._has_fallen(values, level):
             began_after = window[0].ended_at - settings.drop_slow_seconds

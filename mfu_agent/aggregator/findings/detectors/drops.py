@@ -79,7 +79,7 @@ class DropDetector(Detector):
                 "breakdown."
             )
             yield Finding(
-                "goodput_drop", "warning", message, cost=fall.share, opened_at=fall.opened_at
+                "goodput_drop", "warning", message, cost=fall.cost, opened_at=fall.opened_at
             )
 
     def _follow(self, progress: Progress, attempt: AttemptSnapshot) -> None:
@@ -127,7 +127,7 @@ class DropDetector(Detector):
     def _mfu_drop(self, reason: str, fall: Fall, causes: Sequence[Finding]) -> Finding:
         verb = "decayed" if fall.gradual else "fell"
         message = (
-            f"MFU (16-bit basis) {verb} by {1 - fall.low / fall.was:.0%}, from {fall.was:.1%} to "
+            f"MFU (16-bit basis) {verb} by {fall.cost:.0%}, from {fall.was:.1%} to "
             f"{fall.low:.1%}{_recurrence(fall)}. "
         )
         # An attempt that is slow from its first epoch may have been slow through its warm-up.
@@ -146,7 +146,7 @@ class DropDetector(Detector):
             message,
             cause.ranks if cause else (),
             reason=reason,
-            cost=fall.share,
+            cost=fall.cost,
             opened_at=fall.opened_at,
         )
 
