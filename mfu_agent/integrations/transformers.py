@@ -7,7 +7,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from mfu_agent.channel.messages import Layout
-from mfu_agent.integrations.documents import Documents
+from mfu_agent.trainer.counting.documents import Documents
 from mfu_agent.integrations.wrapping import as_phase, call_before, guarded, is_wrapped, wrap
 from mfu_agent.trainer.frameworks.frames import outer_variables
 from mfu_agent.trainer.guard import warn_on_rank_zero
