@@ -65,6 +65,8 @@ def explain_absence(
             f"dt adds up to {claimed:.4g} s while {passed:.3g} s passed: give report_step the "
             "step's length in seconds, not milliseconds."
         )
+    if not ledger.counted and workload.is_count_pending:
+        return ""
     if not ledger.counted:
         return workload.reason or "The step's FLOPs can't be counted: pass flops to report_step."
     if peaks.peak_flops_per_second:

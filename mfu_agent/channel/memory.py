@@ -31,7 +31,7 @@ from mfu_agent.limits import MAX_PHASES
 Message = TypeVar("Message")
 
 _FILE_NAME = "mfu_agent"
-_STEP = struct.Struct(f"=Q6d{8 * MAX_PHASES}s")  # The fields of StepTotals.
+_STEP = struct.Struct(f"=Q6d{8 * MAX_PHASES}sd")  # The fields of StepTotals.
 RING_RECORD = struct.Struct(f"={_STEP.size}sI")  # A step, and its CRC-32.
 RING_SLOTS = 2048
 _RING_BYTES = RING_SLOTS * RING_RECORD.size

@@ -20,6 +20,7 @@ class StepTotals(NamedTuple):
     ended_at: float = 0.0
     # Packed doubles: each phase's seconds, in the order of `TrainerStatus.phase_seconds`.
     phase_totals: bytes = b""
+    padding_tokens: float = 0.0  # The part of `tokens` that was seen to be padding.
 
 
 class Placement(NamedTuple):
@@ -77,6 +78,10 @@ class Workload(NamedTuple):
     recomputed_score_ratio: float = 0.0
     reason: str = ""  # Why steps have no FLOPs, unless they bring their own.
     note: str = ""  # A decision that rank 0's agent logs once, such as the token scope.
+    is_count_pending: bool = False  # A step without FLOPs will soon have them.
+    unit: str = "tokens"  # Or "samples".
+    flops_source: str = ""  # "formula", "observed" or "given".
+    notes: list[str] = []  # What the count assumes.
 
 
 class RankSetup(NamedTuple):

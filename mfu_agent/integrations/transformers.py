@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from math import prod
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
 from mfu_agent.channel.messages import Layout
-from mfu_agent.trainer.counting.documents import Documents
+from mfu_agent.integrations import trl
 from mfu_agent.integrations.wrapping import as_phase, call_before, guarded, is_wrapped, wrap
+from mfu_agent.trainer.api import latest, phase
 from mfu_agent.trainer.frameworks.frames import outer_variables
 from mfu_agent.trainer.guard import warn_on_rank_zero
 from mfu_agent.trainer.inspection.modules import Chunks
+from mfu_agent.trainer.lifecycle import LIFECYCLE
 from mfu_agent.trainer.step_source import StepSource
 
 
@@ -23,70 +27,118 @@ class TrainerSteps(StepSource):
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._chunks = trainer, Chunks(trainer.model)
-        tp, cp, sp = (getattr(trainer, f"get_{n}_size", lambda: 1)() for n in ("tp", "cp", "sp"))
-        self._layout = Layout(model_parallel_size=tp * cp * sp)
-        self._sequence_shards = sp  # Under Ulysses, a batch comes already split.
+        self._other_models = Chunks(trl.find_other_models(trainer))
+        self._layout, self._sequence_shards = _read_layout(trainer)
         self._mixed_precision = trainer.accelerator.mixed_precision
-        self._originals: dict[str, Any] = {}
+        self._originals: list[tuple[Any, str, Any]] = []
         self._tokens = 0
-        self._lengths: list[int | Documents] = []
+        self._skips_data = trainer.state.global_step > 0
+        self.runs_only_the_model = _is_unchanged(trainer)
         if trainer.args.n_gpu > 1 or getattr(trainer, "is_model_parallel", False):
             self.problem = "One process drives several GPUs: start one for each, with torchrun."
 
     def find_model(self) -> list[Any]:
         return self._chunks.get()
 
-    def layout(self, chunks: list[Any], world_size: int) -> Layout:
+    def find_other_models(self) -> list[Any]:
+        return self._other_models.get()
+
+    def layout(self, chunks: list[Any], world_size: int) -> Layout | None:
         return self._layout
 
     def requested_precision(self, chunks: list[Any]) -> str:
         return self._mixed_precision if self._mixed_precision in ("fp8", "bf16", "fp16") else ""
 
     def begin(self) -> None:
-        wrappers = {
-            "training_step": call_before(self._see_batch),
-            "evaluate": as_phase("eval"),
-            "_save_checkpoint": as_phase("checkpoint"),
-        }
-        self._originals = {name: vars(self._trainer).get(name) for name in wrappers}
-        for name, wrapper in wrappers.items():
-            wrap(self._trainer, name, wrapper)
+        trainer = self._trainer
+        wrappers = [
+            (trainer, "training_step", call_before(self._see_batch)),
+            (trainer, "evaluate", as_phase("eval")),
+            (trainer, "predict", as_phase("eval")),
+            (trainer, "_save_checkpoint", as_phase("checkpoint")),
+            (trainer, "log", _with_figures),
+            *((owner, name, _as_generation) for owner, name in trl.generation_methods(trainer)),
+        ]
+        for owner, name, wrapper in wrappers:
+            self._originals.append((owner, name, vars(owner).get(name)))
+            wrap(owner, name, wrapper)
+
+    def begin_step(self) -> None:
+        """A resumed run first reads and discards the data that it has already trained on."""
+        if self._skips_data:
+            self._skips_data = False
+            self.restart_clock()
 
     def end_step(self) -> None:
-        tokens, lengths, self._tokens, self._lengths = self._tokens, self._lengths, 0, []
-        if tokens:
-            seq_lens = [one.lengths() if isinstance(one, Documents) else one for one in lengths]
-            self.report(tokens, None, seq_lens)
+        tokens, self._tokens = self._tokens, 0
+        self.report(tokens or None, None)
 
     def end(self) -> None:
-        for name, original in self._originals.items():
-            vars(self._trainer).pop(name, None)
+        for owner, name, original in self._originals:
             if original is not None:
-                setattr(self._trainer, name, original)
-        self._trainer = None  # The user must be able to free the trainer.
+                setattr(owner, name, original)
+            elif name in vars(owner):
+                delattr(owner, name)
+        self._trainer, self._originals = None, []  # The user must be able to free the trainer.
         self.detach()
 
     @guarded
     def _see_batch(self, model: Any, inputs: Any, *_: Any, **__: Any) -> None:
         self.attach()
-        input_ids = inputs.get("input_ids") if hasattr(inputs, "get") else None
-        shape: Any = getattr(input_ids, "shape", ())
-        if len(shape) != 2:
-            return warn_on_rank_zero(
-                "batch", "The Trainer's batches have no input_ids: none is reported."
-            )
-        rows, length = shape[0], shape[1] * self._sequence_shards
-        self._tokens += rows * length
-        positions = inputs.get("position_ids")
-        is_packed = getattr(positions, "shape", ()) == (rows, length)
-        if is_packed and inputs.get("attention_mask") is None:
-            self._lengths.append(Documents(positions))
-        else:
-            self._lengths += [length] * rows
+        batch = inputs if isinstance(inputs, Mapping) else {}
+        self.see_batch(batch, self._sequence_shards)
+        if shape := getattr(batch.get("input_ids"), "shape", ()):
+            self._tokens += prod(shape) * self._sequence_shards
+
+
+def _read_layout(trainer: Any) -> tuple[Layout | None, int]:
+    """The layout, and the parts that a batch's rows have been split into, as under Ulysses."""
+    tp, cp, sp = (getattr(trainer, f"get_{n}_size", lambda: 1)() for n in ("tp", "cp", "sp"))
+    if cp * sp == 1:
+        cp = trl.whole_batch_shards(trainer)
+        if cp == 1 and trl.splits_sequences_unseen(trainer):
+            return None, 1
+    sizes = {"tp": tp, "cp": cp * sp} if tp * cp * sp > 1 else {}
+    return Layout(tp * cp * sp, sizes), sp
+
+
+def _is_unchanged(trainer: Any) -> bool:
+    """Whether transformers' own code computes the loss, on one of transformers' own models."""
+    methods = ("training_step", "compute_loss")
+    functions = [getattr(getattr(trainer, name), "__func__", None) for name in methods]
+    model_class = type(getattr(trainer.model, "get_base_model", lambda: trainer.model)())
+    return (
+        functions == [getattr(Trainer, name) for name in methods]
+        and getattr(trainer, "compute_loss_func", None) is None
+        and getattr(model_class, "forward", model_class).__module__.startswith("transformers.")
+    )
+
+
+def _with_figures(log: Callable[..., Any]) -> Callable[..., Any]:
+    """The loggers' callbacks come before ours, so the figures are added before any of them."""
+
+    def call(logs: Any, *args: Any, **kwargs: Any) -> Any:
+        is_training_log = isinstance(logs, dict) and "loss" in logs
+        for name, figure in latest().items() if is_training_log else ():
+            logs.setdefault(name, figure)
+        return log(logs, *args, **kwargs)
+
+    return call
+
+
+def _as_generation(generate: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        recorder = LIFECYCLE.recorder
+        if recorder is None or recorder.link.phases.current:  # It is part of an evaluation.
+            return generate(*args, **kwargs)
+        with phase("generation"):
+            return generate(*args, **kwargs)
+
+    return call
 
 
 class MFUCallback(TrainerCallback):  # type: ignore[misc]
-    """Reports each optimizer step, and evaluation and checkpoints as phases.
+    """Reports each optimizer step, and evaluation, generation and checkpoints as phases.
 
     Trainer(model, args, ..., callbacks=[MFUCallback()])
     """
@@ -104,6 +156,11 @@ class MFUCallback(TrainerCallback):  # type: ignore[misc]
             if steps.attach():
                 self._steps = steps
                 steps.begin()
+
+    @guarded
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if self._steps is not None:
+            self._steps.begin_step()
 
     @guarded
     def on_step_end(self, *_: Any, **__: Any) -> None:

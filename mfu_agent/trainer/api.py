@@ -15,7 +15,8 @@ def report_step(tokens: Any, dt: Any = None, *, seq_lens: Any = None, flops: Any
 
     Args:
         tokens: What this data-parallel replica processed over all microbatches, or the global
-            batch under `token_scope="global"`. A number, or a numpy or torch scalar.
+            batch under `token_scope="global"`. A number, or a numpy or torch scalar. For a
+            model without tokens, its samples. None means what went into the model.
         dt: The step's length in seconds. None means the time since the last call, less phases;
             a first such call only starts the clock.
         seq_lens: The documents' lengths, if the batch is packed. Same scope as `tokens`.
@@ -46,6 +47,7 @@ def init(
     straggler: bool | None = None,
     owner: str | None = None,
     labels: Mapping[str, str] | None = None,
+    observe: bool | None = None,
 ) -> None:
     """Says what can't be found out, and starts the agent at once. Optional.
 
@@ -53,8 +55,9 @@ def init(
     that names another `run` starts from fresh arguments.
 
     Args:
-        model: A module (or list of chunks), a config, a dict, or the path of a config.json.
-        seq_len: Tokens in one sequence.
+        model: Any module, or a list of those that a step runs, the trained one first. Or a
+            config, a dict, or the path of a config.json.
+        seq_len: Tokens in one sequence. A module needs none, since its inputs are seen.
         flops_per_token: Forward and backward model FLOPs, in place of counting `model`.
         token_scope: What `tokens` covers: "replica" (the default) or "global".
         model_parallel_size: Ranks in one replica: TP x PP x CP.
@@ -66,6 +69,7 @@ def init(
         straggler: Whether to time one module of the model, to find slow ranks.
         owner: Whom alerts are routed to. The default is the user's login name.
         labels: Up to 8 labels of your own for `mfu_run_info`.
+        observe: Whether a few steps may be recorded to count a model. The default is True.
 
     Raises:
         ValueError: An argument is wrong. Nothing has changed.

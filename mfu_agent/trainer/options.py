@@ -29,6 +29,7 @@ class Options(NamedTuple):
     straggler: bool = False
     owner: str = ""
     labels: dict[str, str] | None = None
+    observe: bool = True
 
     @property
     def destination(self) -> tuple[str | None, str | None]:
@@ -125,6 +126,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "straggler": _switch,
     "owner": _name,
     "labels": _labels,
+    "observe": _switch,
 }
 
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from mfu_agent.trainer.frameworks.framework import Framework
 from mfu_agent.trainer.lifecycle import LIFECYCLE
+
+if TYPE_CHECKING:
+    from mfu_agent.trainer.counting.work_counter import WorkCounter
 
 
 class StepSource(Framework):
@@ -13,6 +17,13 @@ class StepSource(Framework):
 
     A subclass sets `reported_scope`, overrides what its framework can tell, and names pauses
     with `mfu_agent.phase`. Its callbacks must be `guarded`, since these methods may raise.
+
+    The least that a source needs is `reported_scope = "replica"`, `find_model`, and a call of
+    `report(None, dt)` after each optimizer step. `find_model` gives any torch modules, the
+    trained one first, and `find_other_models` those that only help, such as a teacher. `attach`
+    hooks them, so it should come before the first forward pass, as should `job_changed` if they
+    are found later. A step's tokens or samples are then those that went into the first model,
+    and its FLOPs are counted by formula or observed. Calls inside a phase are not a step's.
     """
 
     _was_attached = False
@@ -39,13 +50,39 @@ class StepSource(Framework):
             LIFECYCLE.finish_loop()
 
     def job_changed(self) -> None:
-        """Has the job inspected again before the next step is counted."""
+        """Has the models hooked now, and the job inspected before the next step is counted."""
         if LIFECYCLE.source is self and LIFECYCLE.recorder:
-            LIFECYCLE.recorder.inspect_soon()
+            LIFECYCLE.recorder.follow_job()
+
+    def restart_clock(self) -> None:
+        """A step that comes without a `dt` is timed from now."""
+        if LIFECYCLE.source is self and LIFECYCLE.recorder:
+            LIFECYCLE.recorder.set_source(self)
+
+    def see_batch(self, inputs: Mapping[str, Any], sequence_shards: int = 1) -> None:
+        """Optional: a microbatch begins, with these keyword arguments for the model.
+
+        They stand in for the model's own inputs where those can't be seen, or where ranks split
+        the rows among them. `sequence_shards` is for rows that have been split already.
+        """
+        if counter := self._counter():
+            counter.see_batch(inputs, sequence_shards)
+
+    def see_call(self, module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        """Optional: the call of a model that was already under way when `attach` hooked it."""
+        if counter := self._counter():
+            counter.watcher.see_call(module, args, kwargs)
 
     def report(
         self, tokens: Any, dt: Any, seq_lens: Any = None, squared_lengths: float | None = None
     ) -> None:
-        """As `report_step`. The sum of the documents' squared lengths can replace `seq_lens`."""
+        """As `report_step`. The sum of the documents' squared lengths can replace `seq_lens`.
+
+        `tokens` may be None, for the tokens or samples that were seen at the model's input.
+        """
         if LIFECYCLE.source is self and LIFECYCLE.recorder:
             LIFECYCLE.recorder.record(tokens, dt, seq_lens, None, squared_lengths)
+
+    def _counter(self) -> WorkCounter | None:
+        recorder = LIFECYCLE.recorder
+        return recorder.work.counter if recorder and LIFECYCLE.source is self else None

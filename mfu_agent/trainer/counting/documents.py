@@ -1,4 +1,4 @@
-"""Finds the lengths of a packed batch's documents from its positions, with no sync."""
+"""Finds a batch's padding and packed documents from its masks or positions, with no sync."""
 
 from __future__ import annotations
 
@@ -6,21 +6,75 @@ from typing import Any
 
 from mfu_agent.trainer.cuda_events import HostCopy, has_passed, is_capturing
 
+IGNORED_LABEL = -100
+_MASKED_OUT = -9999.0  # Old models add -10000, and new ones the lowest float.
 
-class Documents:
-    """Made before the batch's forward pass, so that its copy is on the host by the step's end."""
 
-    def __init__(self, positions: Any) -> None:
-        # As in transformers' masks, a document starts wherever a position does not follow the last.
-        numbers = (positions.diff(prepend=positions[:, :1] - 1) != 1).cumsum(1)
-        # The number of documents can't be known without a sync, so this has room for any.
-        counts = numbers.new_zeros(numbers.shape)
-        self._counts = counts.scatter_add_(1, numbers, numbers.new_ones(numbers.shape))
-        self._copy = HostCopy(self._counts) if positions.is_cuda and not is_capturing() else None
+class Counts:
+    """Numbers that were worked out on the batch's device, and may be on their way to the host.
 
-    def lengths(self) -> Any:
-        """A tensor. It is the device's, zeros and all, only if the copy is still on its way."""
-        if self._copy is not None and not has_passed(self._copy.event):
-            return self._counts
-        counts = self._counts if self._copy is None else self._copy.tensor
-        return counts[counts > 0] if counts.is_cpu else counts
+    They are made before the forward pass, so a copy has usually arrived by the step's end.
+    """
+
+    def __init__(self, counts: Any) -> None:
+        self._copy = HostCopy(counts) if counts.is_cuda else None
+        self._tensor = counts if self._copy is None else self._copy.tensor
+        self._positive: list[int] | None = None
+
+    def has_arrived(self) -> bool:
+        return self._copy is None or has_passed(self._copy.event)
+
+    def positive(self) -> list[int]:
+        """The counts that are above zero. Only to be read once they have arrived."""
+        if self._positive is None:
+            few = self._tensor if self._tensor.numel() < 256 else self._tensor[self._tensor > 0]
+            self._positive = [int(count) for count in few.flatten().tolist() if count > 0]
+        return self._positive
+
+
+class KnownCounts(Counts):
+    def __init__(self, counts: list[int]) -> None:
+        self._copy, self._positive = None, counts
+
+
+def is_readable(tensor: Any) -> bool:
+    """False for a DTensor, whose operators may communicate, and for devices that copy slowly."""
+    is_local = hasattr(tensor, "is_cuda") and not hasattr(tensor, "placements")
+    return is_local and (not is_capturing() if tensor.is_cuda else tensor.is_cpu)
+
+
+def from_positions(positions: Any) -> Counts:
+    """As in transformers' masks, a document starts wherever a position does not follow the last."""
+    return _count((positions.diff(prepend=positions[:, :1] - 1) != 1).cumsum(1), 0)
+
+
+def from_numbers(numbers: Any, first: int = 1) -> Counts:
+    """Each token has its document's number, and lower ones are padding: a 0/1 mask is one case."""
+    return _count((numbers.long() + (1 - first)).clamp_(0, numbers.shape[1]), 1)
+
+
+def from_square_mask(mask: Any) -> Counts:
+    """A document starts at a token that can't see the one before it. Padding can't see itself."""
+    square = mask[:, 0] if mask.ndim == 4 else mask
+    own, earlier = (square.diagonal(offset, -2, -1) for offset in (0, -1))
+    if mask.is_floating_point():
+        own, earlier = own > _MASKED_OUT, earlier > _MASKED_OUT
+    numbers = own.new_ones(own.shape).long()
+    numbers[:, 1:] += (earlier == 0).cumsum(1)
+    return _count(numbers * (own != 0), 1)
+
+
+def from_offsets(offsets: Any) -> Counts:
+    return Counts(offsets.flatten().diff())
+
+
+def from_labels(labels: Any) -> Counts:
+    """A decoder's target ends at its last label."""
+    remaining = (labels != IGNORED_LABEL).flip(1).cumsum(1)
+    return Counts((remaining > 0).sum(1))
+
+
+def _count(numbers: Any, first: int) -> Counts:
+    # The number of documents can't be known without a sync, so this has room for any.
+    counts = numbers.new_zeros((numbers.shape[0], numbers.shape[1] + 1))
+    return Counts(counts.scatter_add_(1, numbers, numbers.new_ones(numbers.shape))[:, first:])

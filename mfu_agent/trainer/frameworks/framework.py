@@ -41,9 +41,16 @@ class Framework:
     reported_scope: str | None = None  # The scope of its steps' tokens, if it reports steps.
     only_length_sums = False  # Its packed steps bring the sums of their lengths, not the lengths.
     problem = ""  # Why no MFU can be right for this job.
+    # A step is the model's forward and backward passes alone, so a formula needs no check.
+    runs_only_the_model = False
+    calls_the_model = True  # False if the loop may call the model's parts, and not the model.
 
     def find_model(self) -> list[Any]:
-        """The chunks being trained, for when the user has not given them."""
+        """The modules being trained, for when the user has not given them."""
+        return []
+
+    def find_other_models(self) -> list[Any]:
+        """Models that run inside a step without being trained, such as a teacher."""
         return []
 
     def model_config(self) -> Any:

@@ -1,4 +1,4 @@
-"""A short-lived forward hook that copies, pickles and compilers of the model never see."""
+"""A forward hook that copies, pickles and compilers of the model never see."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from mfu_agent.trainer.guard import swallow
@@ -63,7 +64,16 @@ def _hook(listener: Listener, argument_count: int) -> Callable[..., None]:
         except Exception as error:
             swallow(error, "running a module hook")
 
+    _run_uncompiled(hook.__code__)
     return hook
+
+
+def _run_uncompiled(code: CodeType) -> None:
+    """torch.compile calls a model's hooks outside its graph, but would compile each on its own."""
+    frames: Any = sys.modules.get("torch._C._dynamo.eval_frame")
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
 def _hide(table: Any, keys: set[int]) -> None:

@@ -12,6 +12,7 @@ from mfu_agent.trainer.guard import contained
 from mfu_agent.trainer.inspection.flops_rule import FlopsRule
 from mfu_agent.trainer.inspection.model_flops import ModelFlops
 from mfu_agent.trainer.inspection.modules import Chunks
+from mfu_agent.trainer.inspection.step_work import StepWork
 from mfu_agent.trainer.options import Options
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from mfu_agent.trainer.inspection.straggler_timer import StragglerTimer, Timing
 
 # With a wrong value for one of these options, its default would give a plausible wrong figure.
-_FLOPS_OPTIONS = ("flops_per_token", "seq_len", "peak_tflops", "precision", "attention")
+_FLOPS_OPTIONS = ("flops_per_token", "seq_len", "peak_tflops", "precision", "attention", "observe")
 _TOKEN_OPTIONS = ("token_scope", "model_parallel_size")
 _NO_MODULES = "mfu_agent.init was not given the model's modules"
 
@@ -37,6 +38,7 @@ class JobInspector:
         self.options, self.problems = options._replace(model=None), problems
         self.is_unsettled = False  # The next step should be inspected too, however soon it comes.
         self._flops = ModelFlops(options, problems.get("model", ""))
+        self.work = StepWork(self.options, self._flops)
         self._given_model = Chunks(options.model)
         self._framework = Framework()
         self._model: Chunks | None = None  # The given model, or else the framework's.
@@ -45,6 +47,14 @@ class JobInspector:
         self._scope: TokenScope | None = None
         self._observer: PrecisionObserver | None = None
         self._timer: StragglerTimer | None = None
+
+    def watch(self, world_size: int, source: Framework | None) -> None:
+        """Hooks the models before their first step, where counting needs that. It never raises."""
+        with contained("hooking the model"):
+            if source is None or source.model_config() is None:
+                chunks = self._given_model.get() or (source.find_model() if source else [])
+                layout = source.layout(chunks, world_size) if source else None
+                self._watch(chunks, world_size, source, layout)
 
     def inspect(
         self, world_size: int, tokens: float | None, source: Framework | None = None
@@ -62,6 +72,8 @@ class JobInspector:
         layout = self._layout or Layout()
         size = self.options.model_parallel_size or layout.model_parallel_size
         with contained("counting FLOPs") as counting:
+            if tokens is not None:
+                self._watch(chunks, world_size, source, layout)
             flops = self._count_flops()
         with contained("finding the token scope") as scoping:
             scope = self._find_scope(tokens, world_size, size)
@@ -70,6 +82,7 @@ class JobInspector:
         if problem := finding.problem or counting.problem:
             given = None if self._wrong(_FLOPS_OPTIONS) else self.options.flops_per_token
             reason = f"{problem}: set MFU_AGENT_FLOPS_PER_TOKEN."
+            self.work.is_refused = True
             flops = FlopsRule((given, 0.0)) if given else FlopsRule(reason=reason)
         if scoping.problem:
             scope = TokenScope(None, f"{scoping.problem}: set MFU_AGENT_TOKEN_SCOPE.")
@@ -77,7 +90,9 @@ class JobInspector:
             precision = _unknown_precision(observing.problem or finding.problem)
 
         notes = [scope.explanation] if scope.name else []
-        if flops.counter and "text part only" in flops.counter.shape.notes:
+        shape = flops.counter.shape if flops.counter else None
+        is_watched = self.work.counter is not None and self.work.counter.is_wanted
+        if shape and "text part only" in shape.notes and not is_watched:
             notes.insert(0, "Only the FLOPs of the model's text part are counted.")
         linear_ratio, score_ratio = flops.recomputed_ratios
         workload = Workload(
@@ -90,6 +105,7 @@ class JobInspector:
             recomputed_score_ratio=score_ratio,
             reason=flops.reason if scope.name else scope.explanation,
             note=" ".join(notes).strip(),
+            notes=list(shape.notes) if shape else [],
         )
         return Inspection(flops, workload)
 
@@ -106,6 +122,19 @@ class JobInspector:
 
     def close(self) -> None:
         """Removes our hooks from the user's model."""
+        with contained("removing a hook"):
+            self.work.close()
+        self._close_observers()
+
+    def _watch(
+        self, chunks: list[Any], world_size: int, source: Framework | None, layout: Layout | None
+    ) -> None:
+        layout = layout or Layout()
+        size = self.options.model_parallel_size or layout.model_parallel_size
+        self.work.follow(chunks, source, layout)
+        self.work.set_layout(layout._replace(model_parallel_size=size), world_size)
+
+    def _close_observers(self) -> None:
         for hooked in (self._observer, self._timer):
             with contained("removing a hook"):
                 if hooked is not None:
@@ -126,7 +155,7 @@ class JobInspector:
         is_same_model = is_same_job and self._model is not None and self._model.holds(chunks)
         self._layout = (layout if is_same_model else None) or framework.layout(chunks, world_size)
         if not is_same_model:
-            self.close()
+            self._close_observers()
             self._flops.follow(chunks, framework)
             self._model, self._model_config = Chunks(chunks), config
         return chunks
@@ -136,6 +165,7 @@ class JobInspector:
 
     def _count_flops(self) -> FlopsRule:
         problem = self._wrong(_FLOPS_OPTIONS) or self._framework.problem
+        self.work.is_refused = bool(problem)
         return FlopsRule(reason=problem) if problem else self._flops.rule(self._framework)
 
     def _find_scope(self, tokens: float | None, world_size: int, size: int) -> TokenScope:

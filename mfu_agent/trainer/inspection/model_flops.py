@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from mfu_agent.flops import ModelShape, StepCounter, StepFlops
 
 _NO_MODEL = (
-    "The model is not known: pass model and seq_len, or flops_per_token, to mfu_agent.init, or "
+    "The model is not known: pass the model, or flops_per_token, to mfu_agent.init, or "
     "set MFU_AGENT_MODEL and MFU_AGENT_SEQ_LEN."
 )
 _NO_LENGTH = (
@@ -39,11 +39,11 @@ class ModelFlops:
         self._counter: StepCounter | None = None
         self._reason = model_problem or _NO_MODEL
         self._per_token: dict[float | None, StepFlops] = {}  # At the latest sequence length.
+        self._weight_ratio: float | None = None
         is_module = bool(Chunks(options.model).get())
-        self._has_config = bool(model_problem) or (options.model is not None and not is_module)
+        self.has_config = bool(model_problem) or (options.model is not None and not is_module)
         mistake = None if options.model is None else self._read(options.model)
-        # With the user's own FLOPs, a module is given only for its precision to be observed.
-        if mistake and not (is_module and options.flops_per_token):
+        if mistake and not is_module:  # A module that has no formula is observed.
             raise mistake
 
     @property
@@ -57,10 +57,28 @@ class ModelFlops:
             return None
         return self._counter.shape
 
+    def fits(self, models: list[Any], is_split: bool = False) -> bool:
+        """Whether the formula covers the models' weights, which ranks may have split."""
+        if self._counter is None or not models:
+            return False
+        if self._weight_ratio is None:
+            from mfu_agent.flops.modules.mismatch import weight_ratio
+
+            self._weight_ratio = weight_ratio(self._counter.shape, models[0])
+        return self._weight_ratio <= 1 if is_split else (self._weight_ratio, len(models)) == (1, 1)
+
+    def is_complete(self, models: list[Any], is_split: bool) -> bool:
+        """Whether the formula and `seq_len` tell a token's FLOPs, with no look at the inputs."""
+        from mfu_agent.flops.calls import has_decoder
+
+        if self._counter is None or self.seq_len is None:
+            return False
+        return self.fits(models, is_split) and not has_decoder(self._counter.shape)
+
     def follow(self, chunks: list[Any], framework: Framework) -> None:
         """Reads the model as it is at its first step. A config that the user gave comes first."""
         model = chunks or framework.model_config()
-        if model is not None and not self._has_config:
+        if model is not None and not self.has_config:
             self._read(model)
         self.seq_len = self._options.seq_len or framework.sequence_length(chunks) or self.seq_len
 
@@ -91,7 +109,7 @@ class ModelFlops:
 
     def _read(self, model: Any) -> ValueError | None:
         """Returns the user's mistake, if there is one. Any failure leaves a reason."""
-        self._counter, self._per_token = None, {}
+        self._counter, self._per_token, self._weight_ratio = None, {}, None
         with contained("reading the model") as reading:
             from mfu_agent import flops
 

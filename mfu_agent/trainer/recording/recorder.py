@@ -5,7 +5,7 @@ from __future__ import annotations
 from _thread import RLock, get_ident
 from collections.abc import Callable
 from time import monotonic, sleep
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mfu_agent.channel.messages import Ending, StepTotals
 from mfu_agent.trainer.cuda_events import mark_stream
@@ -13,10 +13,14 @@ from mfu_agent.trainer.frameworks.framework import Framework
 from mfu_agent.trainer.guard import contained, swallow, warn_once
 from mfu_agent.trainer.inspection.inspector import JobInspector
 from mfu_agent.trainer.inspection.placement import find_placement
+from mfu_agent.trainer.inspection.step_work import ReportedStep, StepCount, StepWork
 from mfu_agent.trainer.recording import values
 from mfu_agent.trainer.recording.agent_link import AgentLink, departing_links, reap_departed_agents
 from mfu_agent.trainer.recording.phases import PhaseSpan
 from mfu_agent.trainer.recording.values import MAX_FLOPS, MAX_SECONDS, MAX_TOKENS, BadValueError
+
+if TYPE_CHECKING:
+    from mfu_agent.trainer.counting.watcher import WatchedStep
 
 INSPECTION_SECONDS = 3.0
 _REAPING_SECONDS = 0.2  # Inspections are this close while an earlier run's agent is leaving.
@@ -31,6 +35,7 @@ class _WaitingStep(NamedTuple):
     squared_lengths: float | None
     started_at: float
     ended_at: float
+    watched: WatchedStep | None
 
 
 class StepRecorder:
@@ -54,6 +59,10 @@ class StepRecorder:
         self._is_idle = True  # No step has been reported yet, or the loop has finished.
         self.set_source(source)
 
+    @property
+    def work(self) -> StepWork:
+        return self._inspector.work
+
     def record(
         self, tokens: Any, dt: Any, seq_lens: Any, flops: Any, squared_lengths: float | None = None
     ) -> None:
@@ -69,16 +78,22 @@ class StepRecorder:
                 self.link.publish_status()
             started_at, self._clock_started_at = self._clock_started_at, now
             self._times_steps = dt is None
+            work = self._inspector.work
+            watched = work.end_step(now, dt) if work.counter else None
             if started_at is None:
                 started_at, self._phase_seconds_at_start = now, phases.total_seconds
                 if dt is None:
                     return
-            if self._waiting or not values.are_plain(tokens, dt, seq_lens, flops):
-                self._queue(
-                    _WaitingStep([tokens, dt, seq_lens, flops], squared_lengths, started_at, now)
-                )
+            if tokens is None and (work.counter or self._source):
+                tokens = work.size_of(watched)
+            is_ready = watched is None or watched.has_arrived()
+            if self._waiting or not is_ready or not values.are_plain(tokens, dt, seq_lens, flops):
+                given = [tokens, dt, seq_lens, flops]
+                self._queue(_WaitingStep(given, squared_lengths, started_at, now, watched))
             else:
-                self._write(tokens, dt, seq_lens, flops, squared_lengths, started_at, now)
+                self._write(tokens, dt, seq_lens, flops, squared_lengths, started_at, now, watched)
+            if work.counter:
+                work.counter.begin_step()
 
     def start_agent(self) -> None:
         with self._lock:
@@ -105,14 +120,20 @@ class StepRecorder:
     def inspect_soon(self) -> None:
         self._inspection_due = 0.0
 
+    def follow_job(self) -> None:
+        self.inspect_soon()
+        self._inspector.watch(find_placement().world_size, self._source)
+
     def replace_inspector(self, inspector: JobInspector) -> None:
         with self._lock:
             self._inspector.close()
-            self._inspector, self._inspection_due = inspector, 0.0
+            self._inspector = inspector
+            self.follow_job()
 
     def set_source(self, source: Framework | None) -> None:
         with self._lock:
-            self._source, self._inspection_due = source, 0.0
+            self._source = source
+            self.follow_job()
             self._clock_started_at = monotonic() if source else None
             self._times_steps = source is not None
             self._phase_seconds_at_start = self.link.phases.total_seconds
@@ -127,11 +148,13 @@ class StepRecorder:
             if self._training_thread not in (None, get_ident()):
                 return False
             self.link.names_phases = True
+            self.work.pause()
             self._close_span(self.link.phases.enter(name, monotonic(), self._mark_gpu()))
             return True
 
     def leave_phase(self) -> None:
         with self._lock:
+            self.work.resume()
             self._close_span(self.link.phases.leave(monotonic(), self._mark_gpu()))
 
     def close(self, ending: Ending, wait: bool) -> None:
@@ -192,14 +215,15 @@ class StepRecorder:
                 self.link.phases.add(first.name, seconds)
                 continue
             try:
-                if not values.has_arrived(first.values):
+                is_ready = first.watched is None or first.watched.has_arrived()
+                if not (is_ready and values.has_arrived(first.values)):
                     return self._waiting.insert(0, first)
             except Exception as error:
                 self._drop(error)
             else:
                 tokens, dt, seq_lens, flops = first.values
                 squares, start, end = first.squared_lengths, first.started_at, first.ended_at
-                self._write(tokens, dt, seq_lens, flops, squares, start, end)
+                self._write(tokens, dt, seq_lens, flops, squares, start, end, first.watched)
 
     def _write(
         self,
@@ -210,6 +234,7 @@ class StepRecorder:
         squares: float | None,
         start: float,
         end: float,
+        watched: WatchedStep | None,
     ) -> None:
         """Every step takes this path. Only a bad value keeps a step from being written."""
         phases = self.link.phases
@@ -224,28 +249,39 @@ class StepRecorder:
         except Exception as error:
             return self._drop(error)
         try:
-            if end >= self._inspection_due:
+            if self.work.reread_if_frozen() or end >= self._inspection_due:
                 with contained("inspecting the job"):
                     self._inspect(tokens)
         finally:  # A signal handler's exception passes through, and must not cost the step.
-            try:
-                counted = self._flops.count_step(tokens, lengths, squares, flops)
-            except Exception as error:
-                counted = None
-                swallow(error, "counting a step's FLOPs")
-            linear, scores = counted or (0.0, 0.0)
             scale, before = self._workload.token_scale, self._totals
+            try:
+                count = self._count(ReportedStep(tokens, dt, lengths, squares, flops, watched))
+            except Exception as error:
+                count = StepCount()
+                swallow(error, "counting a step's FLOPs")
             self._totals = StepTotals(
                 before.steps + 1,
                 before.tokens + tokens * scale,
                 before.seconds + dt,
-                before.counted_seconds + (dt if counted and scale else 0.0),
-                before.linear_flops + linear * scale,
-                before.score_flops + scores * scale,
+                before.counted_seconds + count.counted_seconds,
+                before.linear_flops + count.linear_flops,
+                before.score_flops + count.score_flops,
                 end,
                 phases.packed_seconds,
+                before.padding_tokens + count.padding_tokens,
             )
             self.link.channel.write_step(self._totals)
+
+    def _count(self, step: ReportedStep) -> StepCount:
+        count = self.work.count(step, self._flops, self._workload.token_scale)
+        if self.work.has_changed:
+            self._publish_setup()
+        return count
+
+    def _publish_setup(self) -> None:
+        with contained("describing the job to the agent"):
+            workload = self.work.describe(self._workload)
+            self.link.publish_setup(self._inspector, workload, has_stepped=True)
 
     def _drop(self, error: Exception) -> None:
         if isinstance(error, BadValueError):
@@ -268,8 +304,7 @@ class StepRecorder:
         self._flops, self._workload = inspector.inspect(world_size, tokens, self._source)
         if inspector.is_unsettled:
             self.inspect_soon()
-        with contained("describing the job to the agent"):
-            self.link.publish_setup(inspector, self._workload, has_stepped=True)
+        self._publish_setup()
         with contained("timing a module"):
             if timing := inspector.take_timing():
                 self.link.add_timing(timing.seconds / timing.work)

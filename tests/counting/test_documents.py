@@ -19,7 +19,7 @@ from mfu_agent.trainer.counting import documents
     ],
 )
 def test_a_document_ends_where_its_positions_do(positions, lengths):
-    assert documents.Documents(torch.tensor(positions)).lengths().tolist() == lengths
+    assert documents.from_positions(torch.tensor(positions)).positive() == lengths
 
 
 class OnGpu(torch.Tensor):
@@ -40,10 +40,11 @@ def test_on_a_gpu_the_copy_starts_with_the_batch_and_is_never_waited_for(monkeyp
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: "stream")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: gpu.capturing)
-    batch = documents.Documents(torch.tensor([[0, 1, 2, 0]]).as_subclass(OnGpu))
+    batch = documents.from_positions(torch.tensor([[0, 1, 2, 0]]).as_subclass(OnGpu))
     assert gpu.recorded == 1
-    assert batch.lengths().tolist() == [[3, 1, 0, 0]]
+    assert not batch.has_arrived()
     gpu.done = gpu.capturing = True
-    assert batch.lengths().tolist() == [[3, 1, 0, 0]]
+    assert not batch.has_arrived()
     gpu.capturing = False
-    assert batch.lengths().tolist() == [3, 1]
+    assert batch.has_arrived()
+    assert batch.positive() == [3, 1]

@@ -1,0 +1,116 @@
+"""Decides when torch's operators are recorded, and keeps that within a budget of time."""
+
+from __future__ import annotations
+
+import sys
+from time import monotonic, thread_time
+from typing import Any, NamedTuple
+
+from mfu_agent.trainer.counting import execution_trace
+from mfu_agent.trainer.counting.execution_trace import FIRST_CALL_MARK, ExecutionTrace
+from mfu_agent.trainer.counting.operators import Trace
+from mfu_agent.trainer.counting.products import Product, find_products
+
+# Observing may take this long, and this share of the run beside it: 3.4 s of the first hour.
+_FIRST_BUDGET_SECONDS = 2.5
+_BUDGET_SHARE = 0.00025
+_RECORDING_COST = 3.0  # Recording an operator takes about this many times as long as reading it.
+_ENOUGH_BYTES = 8 << 20  # A step with more operators than this is recorded in part.
+
+
+class Recording(NamedTuple):
+    trace: Trace
+    products: list[Product]
+    call_count: int  # It covers this many of the step's first calls.
+    is_from_start: bool  # It began with the step, and not with the step's first call.
+
+    @property
+    def has_early_products(self) -> bool:
+        """Whether a model that has no hook, such as a teacher, ran before the first call."""
+        first_call = min(self.trace.numbers.get(FIRST_CALL_MARK, [0]))
+        return self.products != [] and self.products[0].operator.number < first_call
+
+
+class Observer:
+    def __init__(self) -> None:
+        self.has_compiled = False  # torch.compile has been at work in this step.
+        self._spent_seconds = self._last_cost_seconds = 0.0
+        self._created_at = monotonic()
+        self._trace: ExecutionTrace | None = None
+        self._is_from_start = self._was_told_of_compiles = False
+        self._part: tuple[bytes | None, int] | None = None  # A recording that has ended early.
+
+    @property
+    def is_recording(self) -> bool:
+        return self._trace is not None or self._part is not None
+
+    @property
+    def can_afford(self) -> bool:
+        budget = _FIRST_BUDGET_SECONDS + _BUDGET_SHARE * (monotonic() - self._created_at)
+        return self._spent_seconds + self._last_cost_seconds <= budget
+
+    def start(self, is_from_start: bool) -> None:
+        if not self.is_recording and self.can_afford and execution_trace.is_available():
+            self._was_told_of_compiles = self.follow_compiles()
+            self._trace, self._is_from_start = ExecutionTrace.start(), is_from_start
+
+    def see_call(self, earlier_calls: int) -> None:
+        """Ends a long recording between two microbatches, which then stand for the others."""
+        trace = self._trace
+        if trace is not None and not earlier_calls:
+            trace.mark_first_call()
+        elif trace is not None and trace.saw_backward() and trace.size_bytes > _ENOUGH_BYTES:
+            self._trace, self._part = None, (trace.stop(), earlier_calls)
+
+    def pause(self) -> None:
+        if self._trace is not None:
+            self._trace.pause()
+
+    def resume(self) -> None:
+        if self._trace is not None:
+            self._trace.resume()
+
+    def finish(self, call_count: int) -> Recording | None:
+        """Is called as each step ends."""
+        trace, part, self._trace, self._part = self._trace, self._part, None, None
+        if trace is None and part is None:
+            return None
+        began = thread_time()
+        data, call_count = (trace.stop(), call_count) if trace else part or (None, 0)
+        if data is None:
+            if trace is None or not trace.was_cancelled:  # The step has too many operators.
+                self._spent_seconds = self._last_cost_seconds = _FIRST_BUDGET_SECONDS
+            return None
+        read = Trace(data)
+        products = find_products(read, until_last_backward=part is not None)
+        self._last_cost_seconds = (thread_time() - began) * (1 + _RECORDING_COST)
+        self._spent_seconds += self._last_cost_seconds
+        if not self._was_told_of_compiles and "CompiledFunction" in read.numbers:
+            return None
+        return Recording(read, products, call_count, self._is_from_start)
+
+    def cancel(self) -> None:
+        trace, self._trace, self._part = self._trace, None, None
+        if trace is not None:
+            trace.cancel()
+
+    def follow_compiles(self) -> bool:
+        """A compiler runs products of its own, so a step that compiles is not recorded."""
+        handler = _compile_callbacks()
+        if handler is not None and self._on_compile not in handler.start_callbacks:
+            handler.register_start_callback(self._on_compile)
+        return handler is not None
+
+    def close(self) -> None:
+        self.cancel()
+        handler = _compile_callbacks()
+        if handler is not None and self._on_compile in handler.start_callbacks:
+            handler.remove_start_callback(self._on_compile)
+
+    def _on_compile(self, *_: Any) -> None:
+        self.has_compiled = True
+        self.cancel()
+
+
+def _compile_callbacks() -> Any:
+    return getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)

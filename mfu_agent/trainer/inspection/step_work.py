@@ -1,0 +1,189 @@
+"""Chooses how each step is counted: by the user's figures, a fixed formula, or what ran."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from mfu_agent.channel.messages import Layout, Workload
+from mfu_agent.trainer.frameworks.framework import Framework
+from mfu_agent.trainer.frameworks.megatron import Megatron
+from mfu_agent.trainer.guard import contained
+from mfu_agent.trainer.inspection.flops_rule import FlopsRule
+from mfu_agent.trainer.inspection.model_flops import ModelFlops
+from mfu_agent.trainer.inspection.modules import Chunks
+from mfu_agent.trainer.options import Options
+
+if TYPE_CHECKING:
+    from mfu_agent.trainer.counting.watcher import WatchedStep
+    from mfu_agent.trainer.counting.weights import TrainedWeights
+    from mfu_agent.trainer.counting.work_counter import WorkCounter
+
+_DT_MARGIN = 1.1  # A step is reported a little after it has been timed.
+
+
+class ReportedStep(NamedTuple):
+    tokens: float
+    seconds: float
+    lengths: list[int] | None = None
+    squared_lengths: float | None = None
+    flops: float | None = None
+    watched: WatchedStep | None = None
+
+
+class StepCount(NamedTuple):
+    """What a step adds to the run's totals. That may include steps that were counted late."""
+
+    linear_flops: float = 0.0
+    score_flops: float = 0.0
+    counted_seconds: float = 0.0
+    padding_tokens: float = 0.0
+
+
+class StepWork:
+    def __init__(self, options: Options, model_flops: ModelFlops) -> None:
+        self.counter: WorkCounter | None = None  # It exists only while the models are hooked.
+        self.is_refused = False  # No count of this job can be right, whatever is seen.
+        self.has_changed = False  # `describe` has something new to say.
+        self._options, self._model_flops = options, model_flops
+        self._models, self._source = Chunks(), Framework()
+        self._given_source: Framework | None = None
+        self._trained: TrainedWeights | None = None  # For a formula that needs no hooks.
+        self._trained_then = b""
+        self._replicas, self._missed_steps, self._has_seen_calls = 1.0, 0, False
+        self._description: dict[str, Any] = {}
+
+    def follow(self, chunks: list[Any], source: Framework | None, layout: Layout) -> None:
+        """Hooks the models if their steps can't be counted otherwise."""
+        models = [*chunks, *(source.find_other_models() if source and chunks else ())]
+        if self._models.holds(models) and source is self._given_source:
+            return
+        self.close()
+        self._models, self._source = Chunks(models), source or Framework()
+        self._given_source = source
+        if not models or Megatron.is_training(models) or self._source.model_config() is not None:
+            return
+        if source is None and self._is_stated:
+            return
+        from mfu_agent.trainer.counting.weights import TrainedWeights
+        from mfu_agent.trainer.counting.work_counter import WorkCounter
+
+        is_split = (self._options.model_parallel_size or layout.model_parallel_size) > 1
+        if source is None and self._model_flops.is_complete(models, is_split):
+            self._trained = TrainedWeights(models[0])
+            self._trained_then = self._trained.read()
+        else:
+            self.counter = WorkCounter(models, self._source, self._options)
+            self.counter.is_wanted = not self._is_stated
+
+    def set_layout(self, layout: Layout, world_size: int) -> None:
+        self._replicas = world_size / layout.model_parallel_size
+        if self.counter is not None:
+            self.counter.layout, self.counter.world_size = layout, world_size
+
+    def reread_if_frozen(self) -> bool:
+        """Whether weights have been frozen or thawed under a formula that has no hooks."""
+        if self._trained is None or self._trained_then == (trained := self._trained.read()):
+            return False
+        self._trained_then = trained
+        self._model_flops.follow(self._models.get(), self._source)
+        return True
+
+    def pause(self) -> None:
+        """What runs inside a phase is not a step's work."""
+        if self.counter is not None:
+            self.counter.watcher.pause()
+
+    def resume(self) -> None:
+        if self.counter is not None:
+            self.counter.watcher.resume()
+
+    def end_step(self, now: float, dt: Any) -> WatchedStep | None:
+        """`dt` is as the user gave it. It never raises."""
+        with contained("observing a step"):
+            if self.counter is not None:
+                began_at = now - dt * _DT_MARGIN if type(dt) is float else None
+                return self.counter.end_step(began_at)
+        return None
+
+    def size_of(self, watched: WatchedStep | None) -> int:
+        """The tokens, or else the samples, that went into the model."""
+        if watched is None or not watched.calls:
+            self._missed_steps += not self._has_seen_calls
+            return 0
+        # The first step is missed where it takes that step to find the module to hook.
+        steps, self._missed_steps = 1 + (self._missed_steps == 1), 0
+        self._has_seen_calls = True
+        return steps * (watched.tokens or watched.samples)
+
+    def count(self, step: ReportedStep, rule: FlopsRule, scale: float) -> StepCount:
+        """`scale` turns the step's tokens into the run's."""
+        counter, watched, lengths = self.counter, step.watched, step.lengths
+        padding = step.tokens - sum(lengths) if lengths else 0.0
+        is_given = step.flops is not None or bool(self._options.flops_per_token)
+        if counter is None or watched is None or not scale:
+            self._describe(flops_source="given" if is_given else "formula")
+            return _by_rule(step, rule, scale)._replace(padding_tokens=padding * scale)
+
+        own_tokens = step.tokens * scale / self._replicas  # This replica's.
+        if lengths is None and watched.tokens and own_tokens != watched.real_tokens:
+            padding = step.tokens * (1 - watched.real_tokens / watched.tokens)
+        if watched.calls:
+            is_samples = own_tokens != watched.tokens and (
+                own_tokens == watched.samples
+                or (not watched.tokens and self._source.reported_scope)
+            )
+            self._describe(unit="samples" if is_samples else "tokens")
+        has_lengths = lengths is not None and self._model_flops.fits(self._models.get())
+        counter.is_wanted = not (is_given or has_lengths or self._is_stated or self.is_refused)
+        if counter.is_wanted:
+            if lengths is not None and own_tokens == watched.tokens:
+                watched = watched.with_lengths(lengths)
+            linear, scores, seconds = counter.count(watched, own_tokens, step.seconds)
+            count = StepCount(linear * self._replicas, scores * self._replicas, seconds)
+            source, reason, notes, _ = counter.status
+            self._describe(flops_source=source, reason=reason, notes=list(notes))
+        else:
+            if lengths is None and own_tokens == watched.tokens:
+                step = step._replace(lengths=watched.lengths() or None)
+            count = _by_rule(step, rule, scale)
+            self._describe(flops_source="given" if is_given else "formula")
+        return count._replace(padding_tokens=padding * scale)
+
+    def describe(self, workload: Workload) -> Workload:
+        """Adds what counting has found to what the inspection has."""
+        self.has_changed = False
+        description, counter = self._description, self.counter
+        if counter is None or not counter.is_wanted or not workload.token_scale or self.is_refused:
+            has_none = workload.reason and description.get("flops_source") != "given"
+            keys = ("unit",) if has_none else ("unit", "flops_source")
+            return workload._replace(**{k: description[k] for k in keys if k in description})
+        linear_ratio, score_ratio = counter.status.recomputed_ratios
+        return workload._replace(
+            **{"reason": "", **description},
+            model=workload.model or counter.model_name,
+            recomputed_linear_ratio=linear_ratio,
+            recomputed_score_ratio=score_ratio,
+            is_count_pending=not description.get("reason"),
+        )
+
+    def close(self) -> None:
+        counter, self.counter, self._trained = self.counter, None, None
+        self._models, self._description = Chunks(), {}
+        if counter is not None:
+            counter.close()
+
+    @property
+    def _is_stated(self) -> bool:
+        """The user has said what to count: the FLOPs of a token, or a config."""
+        return bool(self._options.flops_per_token) or self._model_flops.has_config
+
+    def _describe(self, **fields: Any) -> None:
+        if any(self._description.get(name) != value for name, value in fields.items()):
+            self._description, self.has_changed = {**self._description, **fields}, True
+
+
+def _by_rule(step: ReportedStep, rule: FlopsRule, scale: float) -> StepCount:
+    counted = rule.count_step(step.tokens, step.lengths, step.squared_lengths, step.flops)
+    if counted is None or not scale:
+        return StepCount()
+    return StepCount(counted[0] * scale, counted[1] * scale, step.seconds)

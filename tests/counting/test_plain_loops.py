@@ -1,0 +1,357 @@
+"""`init(model)` alone counts any module, in a loop of the user's own."""
+
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import mfu_agent
+from mfu_agent.trainer.counting import observer
+from mfu_agent.trainer.step_source import StepSource
+from tests.counting import loops
+from tests.counting.loops import (
+    Decoder,
+    cnn,
+    counted_by_torch,
+    decoder_flops,
+    ids,
+    llama,
+    llama_flops,
+    train,
+)
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """The size of each trace that was read."""
+    sizes, trace = [], observer.Trace
+    monkeypatch.setattr(observer, "Trace", lambda data: sizes.append(len(data)) or trace(data))
+    return sizes
+
+
+def text(*shape, **more):
+    tokens = ids(*shape)
+    return {"input_ids": tokens, "labels": tokens, **more}
+
+
+def test_a_cnn_is_counted_in_samples_with_a_short_last_batch(reported, recordings, capfd):
+    model, batches = cnn(), [torch.randn(rows, 3, 16, 16) for rows in [4] * 11 + [3]]
+    flops, losses = counted_by_torch(model, batches)
+    mfu_agent.init(model)
+    assert train(model, batches) == losses
+    assert reported.flops == pytest.approx(flops)
+    assert (reported.totals.steps, reported.totals.tokens) == (12, 47)
+    assert (reported.workload.unit, reported.workload.flops_source) == ("samples", "observed")
+    assert len(recordings) <= 4
+    assert capfd.readouterr().err == ""
+
+
+def test_images_of_many_sizes_are_counted(reported):
+    sizes = [(16, 16), (20, 12), (13, 27), (24, 24), (9, 31), (18, 22), (30, 10), (21, 21)] * 2
+    model, batches = cnn(), [torch.randn(2, 3, *size) for size in sizes]
+    flops, _ = counted_by_torch(model, batches)
+    mfu_agent.init(model)
+    train(model, batches)
+    assert reported.flops == pytest.approx(flops, rel=0.005)
+
+
+@pytest.mark.parametrize("microbatches", [1, 3])
+def test_lengths_that_vary_are_counted_from_a_few_recordings(reported, recordings, microbatches):
+    lengths = random.Random(0).choices(range(12, 24), k=20 * microbatches)
+    steps = [lengths[i : i + microbatches] for i in range(0, len(lengths), microbatches)]
+    model = Decoder()
+    mfu_agent.init(model, attention="mask")
+    train(model, [[ids(2, length) for length in step] for step in steps])
+    assert reported.flops == pytest.approx(decoder_flops(lengths * 2))
+    assert (reported.totals.tokens, reported.workload.unit) == (2 * sum(lengths), "tokens")
+    assert len(recordings) <= 6
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recomputation_counts_towards_hfu_alone(reported, reentrant):
+    model = Decoder(reentrant)
+    mfu_agent.init(model, attention="mask")
+    train(model, [ids(2, 20)] * 3)
+    assert reported.flops == pytest.approx(decoder_flops([20] * 6))
+    assert reported.workload.recomputed_score_ratio == 0.333
+
+
+def test_padding_is_no_model_work(reported):
+    lengths = [20, 7, 3]
+    mask = torch.arange(20) < torch.tensor(lengths)[:, None]
+    model = Decoder()
+    mfu_agent.init(model, attention="mask")
+    train(model, [{"ids": ids(3, 20), "attention_mask": mask}] * 3)
+    assert reported.flops == pytest.approx(decoder_flops(lengths * 3))
+    assert (reported.totals.tokens, reported.real_tokens) == (180, pytest.approx(90))
+
+
+def test_a_long_step_is_recorded_in_part(reported, recordings, monkeypatch):
+    monkeypatch.setattr(observer, "_ENOUGH_BYTES", 1)
+    model = Decoder()
+    mfu_agent.init(model, attention="mask")
+    train(model, [ids(2, 20)] * 2)
+    whole = recordings[-1]
+    train(model, [[ids(2, 20)] * 8] * 2)
+    assert reported.flops == pytest.approx(decoder_flops([20] * 36))
+    assert recordings[2] < whole
+
+
+@pytest.mark.parametrize("make_model", [llama, Decoder])
+def test_layers_frozen_and_thawed_in_mid_run_are_followed(reported, make_model):
+    def freeze(model, step):
+        for name, weight in model.named_parameters():
+            weight.requires_grad = not (3 <= step < 6 and ("embed" in name or ".0." in name))
+
+    model = make_model()
+    batches = [text(2, 20) if make_model is llama else ids(2, 20)] * 8
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):  # torch counts only this one.
+        flops, _ = counted_by_torch(model, batches, before_step=freeze)
+    mfu_agent.init(model)
+    train(model, batches, before_step=freeze)
+    assert reported.flops == pytest.approx(flops, rel=0.001)
+
+
+def test_a_formula_with_a_length_has_no_hook_and_follows_freezing(reported, recordings):
+    def freeze(model, step):
+        model.model.requires_grad_(step < 2)
+
+    model, batch = llama(), text(2, 20)
+    flops, _ = counted_by_torch(model, [batch] * 4, before_step=freeze)
+    mfu_agent.init(model, seq_len=20)
+    for step in range(4):
+        freeze(model, step)
+        mfu_agent.report_step(40, 0.001)
+    assert reported.flops == pytest.approx(flops, rel=0.001)
+    assert (reported.workload.flops_source, recordings) == ("formula", [])
+    assert not model._forward_pre_hooks
+
+
+def test_a_formula_that_is_right_is_kept(reported, recordings):
+    model = llama()
+    mfu_agent.init(model, attention="mask")
+    train(model, [text(2, length) for length in range(10, 20)])
+    assert reported.flops == llama_flops([*range(10, 20)] * 2)
+    assert (reported.workload.flops_source, len(recordings)) == ("formula", 2)
+
+
+@pytest.mark.parametrize("seq_len", [None, 20])
+def test_an_edited_layer_is_not_counted_from_the_config(reported, seq_len):
+    model = llama()
+    model.model.layers[0].mlp = nn.Sequential(nn.Linear(32, 400), nn.Linear(400, 32))
+    flops, _ = counted_by_torch(model, batches := [text(2, 20)] * 3)
+    mfu_agent.init(model, seq_len=seq_len)
+    train(model, batches)
+    assert reported.flops == pytest.approx(flops)
+    assert reported.workload.flops_source == "observed"
+
+
+@pytest.mark.parametrize("is_given", [True, False])
+def test_a_teacher_is_counted_whether_or_not_it_is_given(reported, is_given):
+    student, teacher = llama(), llama(num_hidden_layers=3).eval()
+
+    def distil(model, batch):
+        with torch.no_grad():
+            target = teacher(batch).logits
+        return (model(batch).logits - target).square().mean()
+
+    batches = [ids(2, length) for length in (12, 20, 16, 18, 14, 13, 19, 15)]
+    flops, _ = counted_by_torch(student, batches, distil)
+    mfu_agent.init([student, teacher] if is_given else student)
+    train(student, batches, distil)
+    assert reported.flops == pytest.approx(flops, rel=0.001)
+    assert reported.totals.tokens == sum(batch.numel() for batch in batches)
+
+
+def test_evaluation_and_phases_are_no_part_of_a_step(reported):
+    def evaluate(model, step):
+        with torch.no_grad():
+            model.eval()(ids(5, 9))
+            with mfu_agent.phase("sampling"):
+                model.train()(ids(5, 9))
+
+    model = Decoder()
+    mfu_agent.init(model, attention="mask")
+    train(model, [ids(2, 20)] * 5, before_step=evaluate)
+    assert reported.flops == pytest.approx(decoder_flops([20] * 10))
+    assert reported.totals.tokens == 200
+
+
+def test_an_optimizers_own_products_are_left_out(reported):
+    model = nn.Sequential(nn.Linear(16, 64, bias=False), nn.Linear(64, 8, bias=False))
+    mfu_agent.init(model)
+    train(model, [torch.randn(4, 16)] * 3, optimizer=torch.optim.Muon(model.parameters()))
+    assert reported.flops == 3 * 4 * (4 * 16 * 64 + 6 * 64 * 8)
+
+
+def test_a_loop_that_calls_the_models_parts_is_counted(reported):
+    def by_parts(model, batch):
+        return model.head(model.blocks[1](model.blocks[0](model.embed(batch)))).mean()
+
+    model = Decoder()
+    mfu_agent.init(model, attention="mask")
+    train(model, [ids(2, 20)] * 4, by_parts)
+    assert reported.flops == pytest.approx(decoder_flops([20] * 8))
+    assert reported.totals.tokens == 160
+
+
+def test_a_recurrent_layer_is_counted(reported):
+    model = nn.LSTM(8, 16, batch_first=True)
+    mfu_agent.init(model)
+    batch = torch.randn(2, 5, 8, requires_grad=True)
+    train(model, [batch] * 3, lambda model, batch: model(batch)[0].mean())
+    assert reported.flops == 3 * 10 * 6 * 4 * 16 * (8 + 16)
+
+
+def test_a_source_needs_to_supply_only_its_model(reported):
+    model = cnn()
+
+    class Minimal(StepSource):
+        reported_scope = "replica"
+
+        def find_model(self):
+            return [model]
+
+    flops, _ = counted_by_torch(model, batches := [torch.randn(4, 3, 8, 8)] * 3)
+    source = Minimal()
+    for batch in batches:
+        assert source.attach()
+        train(model, [batch], report=False)
+        source.report(None, None)
+    assert (reported.totals.tokens, reported.flops) == (12, pytest.approx(flops))
+
+
+class HiddenProduct(torch.autograd.Function):
+    """As a Triton kernel does, it multiplies where torch does not see."""
+
+    @staticmethod
+    def forward(context, x, weight):
+        context.shapes = x.shape, weight.shape
+        return torch.from_numpy(x.detach().numpy() @ weight.detach().numpy().T)
+
+    @staticmethod
+    def backward(context, gradient):
+        return tuple(map(torch.zeros, context.shapes))
+
+
+def with_hidden_layer():
+    model = Decoder()
+    layer = model.blocks[1].up
+    layer.forward = lambda x: HiddenProduct.apply(x, layer.weight)
+    return model
+
+
+class DropsLayers(Decoder):
+    def forward(self, tokens):
+        with torch.no_grad():  # So autograd's nodes give no sign of it.
+            for _ in range(random.randrange(9)):
+                self.blocks[0](self.embed(tokens))
+        return super().forward(tokens)
+
+
+@pytest.mark.parametrize(
+    ("make_model", "observe", "cause"),
+    [
+        (with_hidden_layer, None, "inside HiddenProduct"),
+        (DropsLayers, None, "do different work"),
+        (Decoder, False, "MFU_AGENT_OBSERVE is 0"),
+    ],
+)
+def test_work_that_cannot_be_told_has_a_reason_and_a_remedy(reported, make_model, observe, cause):
+    random.seed(0)
+    model = make_model()
+    mfu_agent.init(model, observe=observe)
+    train(model, [ids(2, 20)] * 8)
+    before = reported.totals
+    train(model, [ids(2, 20)])
+    assert reported.totals.counted_seconds == before.counted_seconds
+    assert cause in reported.workload.reason
+    assert "MFU_AGENT_FLOPS_PER_TOKEN" in reported.workload.reason
+    mfu_agent.init(flops_per_token=1000)
+    mfu_agent.report_step(40, 0.001)
+    assert (reported.totals.linear_flops - before.linear_flops, reported.workload.reason) == (
+        40_000,
+        "",
+    )
+    assert reported.workload.flops_source == "given"
+
+
+def test_the_users_own_flops_are_not_checked(reported, recordings):
+    model = Decoder()
+    mfu_agent.init(model)
+    for _ in range(4):
+        train(model, [ids(2, 20)], report=False)
+        mfu_agent.report_step(40, 0.001, flops=1e6)
+    assert (reported.flops, reported.workload.flops_source) == (4e6, "given")
+    assert len(recordings) == 1  # The first step ran before it brought its FLOPs.
+
+
+def test_the_users_profiler_sees_everything_beside_a_recording(reported):
+    model = Decoder()
+    mfu_agent.init(model, attention="mask")
+    train(model, [ids(2, 20)])
+    with torch.profiler.profile() as profile:
+        train(model, [ids(2, 20)] * 2)
+    assert sum(event.name == "aten::linear" for event in profile.events()) == 2 * 9
+    assert reported.flops == pytest.approx(decoder_flops([20] * 6))
+
+
+def test_the_users_execution_trace_comes_first(reported, tmp_path):
+    model = Decoder()
+    mfu_agent.init(model, attention="mask")
+    train(model, [ids(2, 20)])  # The next step is being recorded.
+    theirs = torch.profiler.ExecutionTraceObserver().register_callback(str(tmp_path / "t.json"))
+    theirs.start()
+    train(model, [ids(2, 20)] * 2)
+    theirs.unregister_callback()
+    train(model, [ids(2, 20)] * 2)
+    assert (tmp_path / "t.json").read_text().count('"name": "aten::linear"') == 2 * 9
+    assert reported.flops == pytest.approx(decoder_flops([20] * 10))
+
+
+def test_recordings_stop_when_the_budget_is_spent(reported, recordings, monkeypatch):
+    monkeypatch.setattr(observer, "_FIRST_BUDGET_SECONDS", 1e-6)
+    monkeypatch.setattr(observer, "_BUDGET_SHARE", 0)
+    model = Decoder()
+    mfu_agent.init(model)
+    train(model, [ids(2, length) for length in range(8, 22)])
+    assert (len(recordings), reported.totals.counted_seconds) == (1, 0)
+    assert "too few steps could be recorded" in reported.workload.reason
+
+
+@pytest.mark.parametrize("order", ["compiled first", "compiled later", "in place"])
+@pytest.mark.parametrize("make_model", [cnn, lambda: Decoder(reentrant=False)])
+def test_compiled_code_is_counted_and_left_as_it_is(reported, make_model, order):
+    def run(model, is_reported):
+        torch._dynamo.reset()
+        graphs, calls = [], []
+
+        def backend(graph, inputs):
+            graphs.append([node.name for node in graph.graph.nodes if node.op != "placeholder"])
+            compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+            return lambda *arguments: calls.append(1) or compiled(*arguments)
+
+        if is_reported and order != "compiled first":
+            mfu_agent.init(model, attention="mask")
+        if order == "in place":
+            model.compile(backend=backend)
+        else:
+            model = torch.compile(model, backend=backend, fullgraph=True)
+        if is_reported and order == "compiled first":
+            mfu_agent.init(model, attention="mask")
+        losses = train(model, batches, report=is_reported)
+        if is_reported:
+            assert (reported.flops, reported.totals.tokens) == (pytest.approx(flops), size)
+            mfu_agent.shutdown()
+        return losses + train(model, batches[:1], report=False), graphs, len(calls)
+
+    model = make_model()
+    if make_model is cnn:
+        batches, size = [torch.randn(4, 3, 8, 8)] * 5, 20
+        flops, _ = counted_by_torch(model, batches)
+    else:
+        batches, size, flops = [ids(2, 20)] * 5, 200, loops.decoder_flops([20] * 10)
+    alone = run(copy.deepcopy(model), False)
+    assert run(model, True) == alone
