@@ -4,3 +4,6 @@ MAX_PHASES = 32
 MAX_LABELS = 8
 WARM_UP_STEPS = 20  # A slow step among this many first ones is warm-up.
 MAX_RECENT_STEPS = 256  # In one report.
+# A step's record holds the seconds of each cause in each place, in this order.
+WAIT_CAUSES = ("input", "gc", "compile")
+WAIT_PLACES = ("step", "gap", "phase")

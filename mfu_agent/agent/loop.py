@@ -12,6 +12,7 @@ from mfu_agent.agent.accounting.ledger import Ledger
 from mfu_agent.agent.gpu.backend import Gpu, GpuHint, GpuInfo
 from mfu_agent.agent.gpu.sampler import Sampler
 from mfu_agent.agent.host.activity import describe_activity, describe_ending, milestone
+from mfu_agent.agent.host.cpu_delay import CpuDelay
 from mfu_agent.agent.host.job import Job, clean
 from mfu_agent.agent.host.trainer_process import Trainer
 from mfu_agent.agent.job_log import JobLog
@@ -60,6 +61,7 @@ class Agent:
         self._sampler = Sampler(open_gpu, self._hint())
         self._ledger = Ledger(self._world_size, trainer.started)
         self._schedule = ReportSchedule()
+        self._cpu, self._cpu_read_at_step = CpuDelay(), 0
         self._profiled_setup: RankSetup | None = None
         self._profiled_gpu: GpuInfo | None = None
         self._milestone = StepTotals()
@@ -193,6 +195,10 @@ class Agent:
             else None,
         )
         ledger.fill(report, self._acknowledged_steps)
+        if ledger.totals.steps > self._cpu_read_at_step:
+            self._cpu_read_at_step = ledger.totals.steps
+            if delay := self._cpu.measure(self._setup.waits.thread_id, now):
+                report.recent_steps.cpu.CopyFrom(delay)
         report.profile.unavailable_reason = clean(reason, MAX_REASON_LENGTH)
         report.activity.milestone_step = self._milestone.steps
         report.activity.milestone_tokens = self._milestone.tokens

@@ -50,6 +50,13 @@ def make_profile(setup: RankSetup, gpu: GpuInfo | None, peaks: PeakModel) -> pb.
         boost_hertz=device.boost_hz if device else 0.0,
         tensor_cap_hertz=device.rates[device.sixteen_bit].cap_hz if device else None,
         owner=clean(setup.owner),
+        pipeline=pb.PipelineStage(**workload.pipeline._asdict()),
+        waits=pb.WaitNotes(
+            uses_gpu=setup.waits.uses_gpu,
+            loader_workers=setup.waits.loader_workers,
+            input_phase=clean(setup.waits.input_phase),
+            recompile_reason=clean(setup.waits.recompile_reason),
+        ),
         labels={name: clean(text) for name, text in setup.labels.items()},
     )
 

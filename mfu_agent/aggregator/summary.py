@@ -1,4 +1,4 @@
-"""Words a run as the one line that ends the job's log."""
+"""Words a run and its verdict as the one line that ends the job's log."""
 
 from __future__ import annotations
 
@@ -30,4 +30,9 @@ def summarise(run: Mapping[str, Any]) -> str:
     if run["attempts"] > 1:
         parts.append(f"totals over {run['attempts']} attempts")
     state = "left by rank 0" if run["state"] in LIVE_STATES else run["state"]
-    return f"run {run['run']} {state}: {', '.join(parts)}"
+    line = f"run {run['run']} {state}: {', '.join(parts)}"
+    losses = [
+        f"({place}) {item['label']}, {item['cost']:.0%}: {item['advice']}"
+        for place, item in enumerate(run["verdict"], 1)
+    ]
+    return f"{line}. Largest losses: {' '.join(losses)}" if losses else line

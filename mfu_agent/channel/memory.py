@@ -26,12 +26,13 @@ from mfu_agent.channel.messages import (
     TrainerStatus,
 )
 from mfu_agent.channel.process import CHANNEL_FD
-from mfu_agent.limits import MAX_PHASES
+from mfu_agent.limits import MAX_PHASES, WAIT_CAUSES, WAIT_PLACES
 
 Message = TypeVar("Message")
 
 _FILE_NAME = "mfu_agent"
-_STEP = struct.Struct(f"=Q6d{8 * MAX_PHASES}sd")  # The fields of StepTotals.
+_WAIT_BYTES = 8 * len(WAIT_CAUSES) * len(WAIT_PLACES)
+_STEP = struct.Struct(f"=Q6d{8 * MAX_PHASES}sd{_WAIT_BYTES}s")  # The fields of StepTotals.
 RING_RECORD = struct.Struct(f"={_STEP.size}sI")  # A step, and its CRC-32.
 RING_SLOTS = 2048
 _RING_BYTES = RING_SLOTS * RING_RECORD.size

@@ -21,6 +21,7 @@ class StepTotals(NamedTuple):
     # Packed doubles: each phase's seconds, in the order of `TrainerStatus.phase_seconds`.
     phase_totals: bytes = b""
     padding_tokens: float = 0.0  # The part of `tokens` that was seen to be padding.
+    wait_totals: bytes = b""  # Packed doubles, for each of WAIT_CAUSES in each of WAIT_PLACES.
 
 
 class Placement(NamedTuple):
@@ -64,6 +65,26 @@ class Precision(NamedTuple):
     quantized_weight_ratio: float | None = None
 
 
+class PipelineStage(NamedTuple):
+    """As the protocol's message of this name."""
+
+    microbatches: int = 0
+    virtual_stages: int = 0
+    layers: int = 0
+    layer_flops: float = 0.0
+    other_flops: float = 0.0
+
+
+class WaitNotes(NamedTuple):
+    """As the protocol's message of this name, and the thread whose CPU delay the agent reads."""
+
+    thread_id: int = 0
+    uses_gpu: bool = False
+    loader_workers: int | None = None
+    input_phase: str = ""
+    recompile_reason: str = ""
+
+
 class Workload(NamedTuple):
     """What the trainer's latest inspection found."""
 
@@ -73,6 +94,7 @@ class Workload(NamedTuple):
     # under replica scope, and 0 while the scope is unknown, so that nothing is counted.
     token_scale: float = 1.0
     layout: Layout = Layout()
+    pipeline: PipelineStage = PipelineStage()
     precision: Precision = Precision()
     recomputed_linear_ratio: float = 0.0  # Extra hardware FLOPs for each model FLOP.
     recomputed_score_ratio: float = 0.0
@@ -101,6 +123,7 @@ class RankSetup(NamedTuple):
     logged_problems: list[str] = []  # The trainer has logged these, so the agent need not.
     cuda: CudaDevice = CudaDevice()
     workload: Workload = Workload()
+    waits: WaitNotes = WaitNotes()
 
 
 class Ending(NamedTuple):

@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "address": set(),
     "text": set(),
     "wire": {"limits"},
-    "channel": set(),
+    "channel": {"limits"},
     "trainer": {"flops", "channel", *_SMALL},
     "integrations": {"trainer", "channel", *_SMALL},
     "agent": {"wire", "devices", "channel", *_SMALL},

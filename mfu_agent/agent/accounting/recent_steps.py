@@ -5,14 +5,20 @@ from __future__ import annotations
 from array import array
 from collections import deque
 from collections.abc import Sequence
+from itertools import product, zip_longest
 from typing import NamedTuple
 
 from mfu_agent.channel.messages import StepTotals
-from mfu_agent.limits import MAX_RECENT_STEPS
+from mfu_agent.limits import MAX_RECENT_STEPS, WAIT_CAUSES, WAIT_PLACES
 from mfu_agent.wire import pb
 
 _LEAST_STEPS = 32
 _STEPS_OF_ALL_RANKS = 16_384  # What one report of each rank may cost the aggregator.
+_LEAST_WAIT_RATIO = 0.002  # Of a report's time. Shorter waits are not worth the aggregator's work.
+_MOST_WAITS = 12
+_WAITS = [
+    (cause, f"WAIT_PLACE_{place.upper()}") for cause, place in product(WAIT_CAUSES, WAIT_PLACES)
+]
 
 
 class _Step(NamedTuple):
@@ -20,6 +26,8 @@ class _Step(NamedTuple):
     seconds: float
     gap_seconds: float
     phase_seconds: dict[int, float]  # The phases' parts of the gap, by each phase's index.
+    before: StepTotals
+    after: StepTotals
 
 
 class RecentSteps:
@@ -27,6 +35,7 @@ class RecentSteps:
         wanted = _STEPS_OF_ALL_RANKS // world_size if world_size > 1 else 0
         self.capacity = min(max(wanted, _LEAST_STEPS), MAX_RECENT_STEPS)
         self._steps: deque[_Step] = deque(maxlen=self.capacity)
+        self._described = StepTotals()  # The newest step of the report before.
 
     def add(self, before: StepTotals, record: StepTotals) -> None:
         if record.steps != before.steps + 1:
@@ -41,7 +50,7 @@ class RecentSteps:
             # A phase inside `dt` is part of the step.
             scale = min(gap / (sum(phases.values()) or gap), 1.0)
             phases = {index: part * scale for index, part in phases.items() if part > 0}
-        self._steps.append(_Step(record.steps, seconds, gap, phases))
+        self._steps.append(_Step(record.steps, seconds, gap, phases, before, record))
 
     def clear(self) -> None:
         self._steps.clear()
@@ -60,4 +69,50 @@ class RecentSteps:
             message.phases.add(
                 name=name, total_seconds=total, gap_seconds=parts if any(parts) else ()
             )
+        flops = [_flops(step.after) - _flops(step.before) for step in steps]
+        if flops and max(flops) - min(flops) > 1e-6 * max(flops):
+            message.flops[:] = [max(value, 0.0) for value in flops]
+        before, self._described = self._described, newest
+        if newest.steps > before.steps:
+            message.waits.extend(_describe_waits(steps, before, newest, names))
         return message
+
+
+def _describe_waits(
+    steps: Sequence[_Step], before: StepTotals, newest: StepTotals, names: Sequence[str]
+) -> list[pb.RecentWait]:
+    """The longest waits since the step `before`, and phases that `dt` covers."""
+    keys = [*_WAITS, *((name, "WAIT_PLACE_PHASE_IN_STEP") for name in names)]
+    least_seconds = _LEAST_WAIT_RATIO * (newest.seconds - before.seconds)
+    whole = _waited(before, newest)[: len(keys)]
+    found = [index for index, seconds in enumerate(whole) if seconds > least_seconds]
+    rows = [_waited(step.before, step.after) for step in steps] if found else []
+    return [
+        pb.RecentWait(
+            name=keys[index][0],
+            place=keys[index][1],
+            seconds=[row[index] if index < len(row) else 0.0 for row in rows],
+            mean_seconds=whole[index] / (newest.steps - before.steps),
+        )
+        for index in sorted(found, key=whole.__getitem__)[-_MOST_WAITS:]
+    ]
+
+
+def _waited(before: StepTotals, after: StepTotals) -> list[float]:
+    """The seconds of each of `_WAITS`, and then those of each phase that the gaps can't hold."""
+    waits = _growth(before.wait_totals, after.wait_totals) or [0.0] * len(_WAITS)
+    if before.phase_totals == after.phase_totals or not before.steps:
+        return waits
+    phases = _growth(before.phase_totals, after.phase_totals)
+    gap_seconds = max(after.ended_at - before.ended_at - (after.seconds - before.seconds), 0.0)
+    inside_ratio = max(1 - gap_seconds / (sum(phases) or 1.0), 0.0)
+    return waits + [seconds * inside_ratio for seconds in phases]
+
+
+def _growth(before: bytes, after: bytes) -> list[float]:
+    pairs = zip_longest(array("d", before), array("d", after), fillvalue=0.0)
+    return [max(now - then, 0.0) for then, now in pairs]
+
+
+def _flops(totals: StepTotals) -> float:
+    return totals.linear_flops + totals.score_flops

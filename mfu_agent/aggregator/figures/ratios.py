@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from mfu_agent.aggregator.figures.steady import SteadyPeriod
 from mfu_agent.aggregator.figures.sums import Sums, quotient
 from mfu_agent.aggregator.figures.timeline import Timeline
 from mfu_agent.devices import PRECISIONS
+from mfu_agent.wire import pb
 
 _RATES = ("mfu", "mfu_datasheet", "mfu_bf16", "hfu", "goodput", "tokens_per_second")
 HEADLINES = (*_RATES, "step_seconds")
@@ -19,6 +21,13 @@ _LOSS_LABELS = {
     "recomputation": "Recomputation",
     "clocks": "Clocks under boost",
     "waiting": "Waiting for the slowest GPU",
+    "input": "Waiting for input",
+    "gc": "Garbage collection",
+    "compile": "Compilation",
+    "cpu": "Waiting for a CPU",
+    "imbalance": "Uneven work",
+    "bubble": "Pipeline bubble",
+    "padding": "Padding",
     "rest": "Rest of the step",
     "between_steps": "Between steps",
     "stalled": "Stalled",
@@ -99,33 +108,62 @@ def describe_steady(
     return {**described, "steps": period.timeline.steps, "spread": period.spread}
 
 
-def break_down(sums: Sums, timeline: Timeline, waiting: float) -> list[Loss]:
+def busy_ratio(timeline: Timeline) -> float:
+    """The share of step time that no measured cause has taken."""
+    lost = sum(_lost_in(timeline, pb.WAIT_PLACE_STEP).values())
+    return max(1 - lost / timeline.step_seconds, 0.0) if timeline.step_seconds > 0 else 1.0
+
+
+def break_down(
+    sums: Sums, timeline: Timeline, waiting: float, waste: Mapping[str, float]
+) -> list[Loss]:
     """Splits the peak over wall time into parts that are never negative and add up to 1.
 
-    `waiting` is the estimated share of step time spent waiting for the slowest GPU.
+    `waiting` is the estimated share of step time spent waiting for the slowest GPU, and `waste`
+    has the estimated shares of the busy time that the set-up loses, by part.
     """
     goodput = timeline.goodput
     if goodput is None or (goodput and not sums.ceiling_flops > 0):
         return []
     ceiling = sums.ceiling_flops or 1.0
     slow = min(sums.slow_clock_flops / ceiling, 1.0)
-    claims = {
-        "useful": sums.used_datasheet_flops / ceiling,
-        "recomputation": sums.recomputed_flops / ceiling,
-        "clocks": slow,
-        "waiting": waiting * (1 - slow),
-        "rest": 1.0,
-    }
-    losses, left = [], 1.0
-    for part, claim in claims.items():  # Measured parts get their share before estimated ones.
-        share = max(min(claim, left), 0.0)
-        losses.append(Loss(part, share * goodput))
-        left -= share
-    outside = max(timeline.wall_seconds - timeline.step_seconds, 0.0)
+    per_second = (1 - slow) / (timeline.step_seconds or 1.0)
+    busy = busy_ratio(timeline) * (1 - slow)
+    phases = _lost_in(timeline, pb.WAIT_PLACE_PHASE_IN_STEP)
+    in_steps = [  # Measured parts get their share before estimated ones.
+        Loss("useful", sums.used_datasheet_flops / ceiling),
+        Loss("recomputation", sums.recomputed_flops / ceiling),
+        Loss("clocks", slow),
+        *(Loss(p, s * per_second) for p, s in _lost_in(timeline, pb.WAIT_PLACE_STEP).items()),
+        Loss("waiting", waiting * (1 - slow)),
+        *(Loss(part, share * busy) for part, share in waste.items() if share > 0),
+        *(Loss("phase", seconds * per_second, name) for name, seconds in phases.items()),
+        Loss("rest", 1.0),
+    ]
+    ratios: defaultdict[tuple[str, str], float] = defaultdict(float)
+    for claims, whole in ((in_steps, goodput), (_claims_outside_steps(timeline), 1 - goodput)):
+        left = 1.0
+        for claim in claims:
+            share = max(min(claim.ratio, left), 0.0)
+            ratios[claim.part, claim.phase] += share * whole
+            left -= share
+    return [Loss(part, ratio, phase) for (part, phase), ratio in ratios.items()]
+
+
+def _claims_outside_steps(timeline: Timeline) -> list[Loss]:
+    """As shares of the time outside steps."""
     phases = {name: s for name, s in sorted(timeline.phase_seconds.items()) if s > 0}
     stalled = max(timeline.stalled_seconds, 0.0)
-    named = sum(phases.values()) + stalled
-    per_second = (1 - goodput) / max(named, outside, 1e-12)
-    losses += [Loss("phase", seconds * per_second, name) for name, seconds in phases.items()]
-    losses += [Loss("stalled", stalled * per_second)] if stalled else []
-    return [*losses, Loss("between_steps", max(1 - goodput - named * per_second, 0.0))]
+    outside = timeline.wall_seconds - timeline.step_seconds
+    seconds = max(sum(phases.values()) + stalled, outside, 1e-12)
+    return [
+        *(Loss("phase", own / seconds, name) for name, own in phases.items()),
+        *([Loss("stalled", stalled / seconds)] if stalled else []),
+        *(Loss(part, own / seconds) for part, own in _lost_in(timeline, pb.WAIT_PLACE_GAP).items()),
+        Loss("between_steps", 1.0),
+    ]
+
+
+def _lost_in(timeline: Timeline, place: int) -> dict[str, float]:
+    lost = sorted(timeline.lost_seconds.items())
+    return {name: seconds for (name, where), seconds in lost if where == place and seconds > 1e-9}

@@ -13,6 +13,7 @@ from collections import Counter, defaultdict
 from operator import add
 from typing import NamedTuple
 
+from mfu_agent.aggregator.causes.accounts import CauseAccounts
 from mfu_agent.aggregator.figures.peer_waits import PeerWaits
 from mfu_agent.aggregator.figures.reported_steps import (
     RankAtStep,
@@ -46,6 +47,7 @@ class StepAccounts:
         self.step_counts: Counter[int] = Counter()  # By histogram bucket.
         self.phase_seconds: dict[str, float] = {}  # Before the first step and inside steps too.
         self.steady = SteadySteps()
+        self.causes = CauseAccounts()
         self.timekeeper: Rank | None = None
         self.last_step = 0  # The newest step in the timeline, and when it ended.
         self.last_step_ended_at: float | None = None
@@ -65,6 +67,7 @@ class StepAccounts:
         self._newest[rank] = steps.after
         self._held.append(steps)
         self._waits.add(steps)
+        self.causes.add(steps)
 
     def succeed(self, predecessor: Rank, rank: Rank) -> None:
         """`rank` has restarted alone, and its totals include those of `predecessor`."""
@@ -147,7 +150,8 @@ class StepAccounts:
             stalled = min(self.pause.time.stalled_seconds, max(wall - in_steps, 0.0))
             named = longest_of(named, self.pause.time.phase_seconds)
         named = fit_into(wall - in_steps - stalled, named)
-        self.timeline += Timeline(wall, in_steps, count, named, stalled)
+        lost = self.causes.book(steps, waits, wall, self.pause.step if self.pause else 0)
+        self.timeline += Timeline(wall, in_steps, count, named, stalled, lost)
         self.timed_tokens += steps.sums.timed_tokens * count / steps.sums.steps
         for name, part in longest_of(steps.phase_seconds(), named, self.phases_since_step).items():
             self.phase_seconds[name] = self.phase_seconds.get(name, 0.0) + part

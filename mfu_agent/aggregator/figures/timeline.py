@@ -8,6 +8,9 @@ from operator import add, sub
 
 from mfu_agent.aggregator.figures.sums import quotient
 
+_MAX_LOSSES = 64
+LostTime = Mapping[tuple[str, int], float]  # Seconds on the critical path, by cause and WaitPlace.
+
 
 @dataclass(frozen=True)
 class Timeline:
@@ -16,6 +19,7 @@ class Timeline:
     steps: int = 0
     phase_seconds: Mapping[str, float] = field(default_factory=dict)  # Outside steps.
     stalled_seconds: float = 0.0
+    lost_seconds: LostTime = field(default_factory=dict)
 
     def __add__(self, other: Timeline) -> Timeline:
         return self._combine(other, add)
@@ -36,12 +40,17 @@ class Timeline:
         phases = dict(self.phase_seconds)
         for name, seconds in other.phase_seconds.items():
             phases[name] = operation(phases.get(name, 0.0), seconds)
+        lost = dict(self.lost_seconds)
+        for key, seconds in other.lost_seconds.items():
+            if key in lost or len(lost) < _MAX_LOSSES:
+                lost[key] = operation(lost.get(key, 0.0), seconds)
         return Timeline(
             operation(self.wall_seconds, other.wall_seconds),
             operation(self.step_seconds, other.step_seconds),
             int(operation(self.steps, other.steps)),
             phases,
             operation(self.stalled_seconds, other.stalled_seconds),
+            lost,
         )
 
 

@@ -7,6 +7,8 @@ from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from mfu_agent.aggregator.causes.accounts import CauseAccounts
+from mfu_agent.aggregator.causes.pipeline import Pipeline
 from mfu_agent.aggregator.figures.ratios import Figures
 from mfu_agent.aggregator.figures.step_accounts import StepAccounts
 from mfu_agent.aggregator.figures.sums import Sums
@@ -31,6 +33,10 @@ class AttemptSnapshot:
     name_clashes: Sequence[str]
     settled: bool  # All ranks have had time to report a first step.
     is_mixed_up: bool = False  # Some of its ranks may belong to another job.
+    causes: CauseAccounts = field(default_factory=CauseAccounts)
+    pipeline: Pipeline | None = None
+    busy_ratio: float = 1.0  # The share of step time that no measured cause has taken.
+    padding_ratio: float = 0.0  # Of the tokens.
 
 
 @dataclass

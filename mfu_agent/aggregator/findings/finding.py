@@ -30,6 +30,8 @@ class Finding:
     recovered: tuple[tuple[int, str], ...] = ()  # Ranks that it named earlier, with their UUIDs.
     advice: str = ""  # What to do about it, in whole sentences.
     blame: Blame = "unknown"
+    outside_ratio: float = 0.0  # The share of its cost that lowers goodput, and not MFU.
+    phase: str = ""  # The phase of the loss breakdown that its cost lies in, if any.
 
     def is_worse_than(self, other: Finding) -> bool:
         return SEVERITIES.index(self.severity) < SEVERITIES.index(other.severity)
@@ -77,3 +79,7 @@ def name_with_hosts(ranks: Sequence[Rank]) -> str:
 
 def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.3g} s"
+
+
+def short_duration(seconds: float) -> str:
+    return duration(seconds) if seconds >= 1 else f"{seconds * 1000:.3g} ms"

@@ -14,6 +14,8 @@ from mfu_agent.aggregator.findings.detectors import (
     stall,
     straggler,
     throttle,
+    waits,
+    waste,
 )
 from mfu_agent.aggregator.findings.finding import SEVERITIES, Finding
 
@@ -35,6 +37,8 @@ class Kind:
     logs_new_ranks: bool = False  # It is logged again when it names other ranks.
     logged_by_agents: bool = False  # The agents of its ranks write it to the job's log.
 
+
+_NEW_OR_ADVICE = "warning if it began later and slowed the run, else info"
 
 # Causes come before their effects: detectors run in this order, and findings are listed in it.
 # fmt: off
@@ -58,6 +62,33 @@ _ROWS = (
          per_host=True, explains_drop=True, flags_gpus=True),
     Kind("precision_fallback", precision.FallbackDetector, "Precision fell back", "warning",
          "FP8 or FP4 was requested, or ran earlier, and no rank runs it", explains_drop=True),
+    Kind("input_wait", waits.WaitDetector, "Waiting for input", _NEW_OR_ADVICE,
+         "the named ranks keep the run [waiting](causes.md) for their data loader",
+         explains_drop=True, labels_ranks=False),
+    Kind("gc_pauses", waits.WaitDetector, "Garbage collection pauses", _NEW_OR_ADVICE,
+         "the same, for Python's garbage collector",
+         explains_drop=True, labels_ranks=False),
+    Kind("recompiling", waits.WaitDetector, "Compiling again and again", _NEW_OR_ADVICE,
+         "the same, for `torch.compile`",
+         explains_drop=True, labels_ranks=False),
+    Kind("cpu_starved", waits.WaitDetector, "Waiting for a CPU", _NEW_OR_ADVICE,
+         "the same, for a free CPU",
+         explains_drop=True, labels_ranks=False),
+    Kind("length_imbalance", waits.WaitDetector, "Uneven batches", _NEW_OR_ADVICE,
+         "some replicas have more FLOPs than others in a step",
+         explains_drop=True, labels_ranks=False),
+    Kind("stage_imbalance", waste.WasteDetector, "Uneven pipeline stages", "info",
+         "one [pipeline stage](causes.md#the-set-up) has more FLOPs than the others",
+         explains_drop=True, labels_ranks=False),
+    Kind("pipeline_bubble", waste.WasteDetector, "Pipeline bubble", "info",
+         "the schedule leaves GPUs idle",
+         explains_drop=True, labels_ranks=False),
+    Kind("padding", waste.WasteDetector, "Padding", _NEW_OR_ADVICE,
+         "the GPUs work on padding",
+         explains_drop=True, labels_ranks=False),
+    Kind("fp32_matmuls", waste.WasteDetector, "Matrix products in FP32", _NEW_OR_ADVICE,
+         "the model computes in FP32 or TF32",
+         explains_drop=True, labels_ranks=False),
     Kind("mfu_drop", drops.DropDetector, "MFU has dropped",
          "warning, or info for a decay that recurs",
          "`mfu_bf16_ratio` is [10% under its baseline](#drops) for 60 s (`sudden`), or 4.5% "

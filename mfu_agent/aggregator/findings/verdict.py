@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from mfu_agent.aggregator.figures.ratios import Loss
+from mfu_agent.aggregator.findings.detectors.waits import CAUSES
 from mfu_agent.aggregator.findings.finding import LEAST_COST, Finding
 from mfu_agent.aggregator.findings.kinds import KINDS, title
 
@@ -19,6 +20,8 @@ _PHASE_ADVICE = {
 _LOSS_ADVICE = {
     "phase": "Shorten this phase, enter it less often, or overlap it with the steps.",
     "between_steps": "Name the work between steps with mfu_agent.phase, to see what it is.",
+    "input": "Give the data loader more workers.",
+    "gc": "Call gc.freeze() after set-up, or collect on all ranks at the same step.",
     "recomputation": "Recompute fewer layers, if the GPUs have the memory.",
 }
 
@@ -41,7 +44,9 @@ def reach_verdict(
         items[finding.kind] = VerdictItem(finding.kind, title(finding), finding.cost or 0.0, advice)
     found = list(items.values())
     if steps >= _LEAST_STEPS and step_seconds >= _LEAST_STEP_SECONDS:
-        for loss in losses:
+        explained = {(cause.part, "") for cause in CAUSES if cause.kind in items}
+        explained |= {("phase", finding.phase) for finding in causes}
+        for loss in (loss for loss in losses if (loss.part, loss.phase) not in explained):
             advice = _PHASE_ADVICE.get(loss.phase) or _LOSS_ADVICE.get(loss.part, "")
             found.append(VerdictItem(loss.part, loss.label, loss.ratio, advice))
     found = [item for item in found if item.advice and item.cost >= LEAST_COST]

@@ -66,6 +66,9 @@ def check_identity(identity: pb.Identity) -> None:
 
 def check_profile(profile: pb.Profile) -> None:
     _check_names([*_profile_names(profile), *profile.labels.values()])
+    _check_names((profile.waits.input_phase, profile.waits.recompile_reason))
+    stage_flops = (profile.pipeline.layer_flops, profile.pipeline.other_flops)
+    check_numbers(stage_flops, "a pipeline stage's FLOPs are negative or not finite")
     if len(profile.unavailable_reason) > limits.MAX_REASON_LENGTH:
         raise RefusedError("invalid", f"a reason is over {limits.MAX_REASON_LENGTH} characters")
     if len(profile.labels) > MAX_LABELS:
@@ -117,10 +120,18 @@ def check_steps(report: pb.ReportRequest) -> None:
     recent = report.recent_steps
     count, phases = len(recent.step_seconds), recent.phases
     lengths = {len(recent.gap_seconds), *(len(phase.gap_seconds) or count for phase in phases)}
-    if lengths != {count} or count > MAX_RECENT_STEPS or len(phases) > MAX_PHASES:
+    waits = recent.waits
+    lengths |= {len(recent.flops) or count, *(len(wait.seconds) or count for wait in waits)}
+    if lengths != {count} or count > MAX_RECENT_STEPS or max(len(phases), len(waits)) > MAX_PHASES:
         raise RefusedError("invalid", "the lists of recent steps are too long, or uneven")
     numbers = [recent.wall_seconds, *recent.step_seconds, *map(abs, recent.gap_seconds)]
     for phase in phases:
         _check_names([phase.name])
         numbers += [phase.total_seconds, *phase.gap_seconds]
+    for wait in waits:
+        _check_names([wait.name])
+        numbers += [wait.mean_seconds, *wait.seconds]
+    numbers += recent.flops
+    if recent.HasField("cpu"):
+        numbers += [recent.cpu.delay_ratio, recent.cpu.running_ratio, recent.cpu.quota_cpus]
     check_numbers(numbers, "a recent step's time is negative or not finite")

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from operator import add
 
+from mfu_agent.aggregator.causes.pipeline import Pipeline, read_pipeline
 from mfu_agent.aggregator.errors import ErrorGuard
 from mfu_agent.aggregator.figures.periods import RecentPeriod
 from mfu_agent.aggregator.figures.ratios import (
     Figures,
     Loss,
     break_down,
+    busy_ratio,
     compute_figures,
     describe_steady,
 )
@@ -62,6 +64,8 @@ class Attempt:
         self.time = TimeAccounts()
         self.recent = RecentPeriod(settings.window_seconds)
         self.steady: dict[str, float | None] | None = None
+        self._pipeline: Pipeline | None = None
+        self._busy_ratio, self._padding_ratio = 1.0, 0.0
         self.diagnosis = Diagnosis(settings, guard)
         self._publish(Figures(), [])
 
@@ -218,6 +222,9 @@ class Attempt:
         token_share = 1.0 if lead.reports_whole_batch or self.is_rejoining else groups.coverage
         known_share = None if lead.profile.tokens_unknown else token_share
         balanced = groups.stages_balanced
+        pipeline = self._pipeline = read_pipeline(groups.stepped, lead)
+        time.steps.causes.slack_by_stage = pipeline.slack_by_stage() if pipeline else {}
+        self._busy_ratio = busy_ratio(timeline)
         figures, losses, self.steady = Figures(), [], None
         if (
             self.is_dt_believed
@@ -226,12 +233,20 @@ class Attempt:
         ):
             figures = compute_figures(sums, timeline, known_share, balanced)
             if not figures.implausible and (figures.mfu_datasheet is not None or not sums.steps):
-                losses = break_down(sums, timeline, self.diagnosis.evidence.waiting_share)
+                waiting = self.diagnosis.evidence.waiting_share
+                losses = break_down(sums, timeline, waiting, self._waste())
             if self.state == STALLED:
                 figures = compute_figures(whole_sums, whole, known_share, balanced).stalled()
             if period := time.steps.steady.period(whole_sums, whole, time.steps.timekeeper or lead):
                 self.steady = describe_steady(period, known_share, balanced)
         self._publish(figures, losses)
+
+    def _waste(self) -> dict[str, float]:
+        """Shares of the busy time. Only the part that is not idle can be spent on padding."""
+        pipeline = self._pipeline
+        uneven, bubble = (pipeline.imbalance_share, pipeline.bubble_share) if pipeline else (0, 0)
+        padding = self._padding_ratio * (1 - uneven - bubble)
+        return {"imbalance": uneven, "bubble": bubble, "padding": padding}
 
     def _publish(self, figures: Figures, losses: list[Loss]) -> None:
         self.figures, self.losses = figures, losses
@@ -252,4 +267,8 @@ class Attempt:
             name_clashes=self.name_clashes,
             settled=settled or final or self.is_over,
             is_mixed_up=self.is_mixed_up,
+            causes=self.time.steps.causes,
+            pipeline=self._pipeline,
+            busy_ratio=self._busy_ratio,
+            padding_ratio=self._padding_ratio,
         )

@@ -62,6 +62,7 @@ class Rank:
         self.last_added = Sums()  # What the newest report with steps added.
         self.recent_steps: pb.RecentSteps | None = None  # None if they can't be compared.
         self.warm_up, self.reports_warm_up = pb.Totals(), first.HasField("recent_steps")
+        self.cpu_delay = pb.CpuDelay()  # The newest that was worth reporting.
         self.sequence = -1
         self.streams = 0
         self.heard_at = now
@@ -103,6 +104,8 @@ class Rank:
             self.last_added = added
             is_aligned = report.HasField("recent_steps") and not self.has_restarted
             self.recent_steps = report.recent_steps if is_aligned else None
+            if report.recent_steps.HasField("cpu"):
+                self.cpu_delay = report.recent_steps.cpu
         if is_warm_up_news:
             self.warm_up = report.warm_up
         self.internal_errors = self._inherited_errors + self.activity.internal_errors

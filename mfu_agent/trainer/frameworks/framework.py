@@ -71,6 +71,10 @@ class Framework:
     def stage_contents(self, chunks: list[Any]) -> StageContents:
         raise NotVisibleError("this stage's share of the FLOPs is not known")
 
+    def microbatches(self) -> int:
+        """How many a pipeline runs in the current step. 0 if that is not known."""
+        return 0
+
     def token_scope(self, tokens: float, seq_len: int | None) -> TokenScope:
         """What the `tokens` of a user's own `report_step` cover, if the user has not said."""
         return TokenScope("replica")

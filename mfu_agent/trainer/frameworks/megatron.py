@@ -111,6 +111,10 @@ class Megatron(Framework):
         has_mtp = any(getattr(model, "mtp_process", False) for model in models)
         return StageContents(layers, any(model.post_process for model in models), has_mtp)
 
+    def microbatches(self) -> int:
+        count = getattr(_calculator(), "num_micro_batches", None)
+        return count if isinstance(count, int) else 0
+
     def token_scope(self, tokens: float, seq_len: int | None) -> TokenScope:
         packed = self.packed_sums()
         return match_batch(tokens, batch_sequences(), seq_len, packed.tokens if packed else None)
@@ -155,8 +159,8 @@ class Megatron(Framework):
             names += ["linear_qkv", "linear_kv_up_proj", "in_proj"]
         found: dict[str, tuple[Any, ...]] = {}
         for path, lineage in walk(chunks):
-            if path and path[-1] in names:
-                found.setdefault(path[-1], lineage)
+            if path and path[-1] in names and "mtp" not in path:
+                found[path[-1]] = lineage  # The last, by when the host is ahead of the GPU.
         if not found:
             raise NotVisibleError(
                 "under this layout, every large module of the stage holds a collective"
@@ -166,7 +170,7 @@ class Megatron(Framework):
 
 def batch_sequences() -> BatchSequences | None:
     """The sequences in the current step, which may follow a schedule."""
-    calculator = _state("core.num_microbatches_calculator", "_GLOBAL_NUM_MICROBATCHES_CALCULATOR")
+    calculator = _calculator()
     try:
         replica = calculator.get() * calculator.micro_batch_size
         running = getattr(calculator, "current_running_global_batch_size", None)
@@ -202,6 +206,10 @@ def match_batch(
 
 def _state(module: str, name: str) -> Any:
     return getattr(sys.modules.get(f"megatron.{module}"), name, None)
+
+
+def _calculator() -> Any:
+    return _state("core.num_microbatches_calculator", "_GLOBAL_NUM_MICROBATCHES_CALCULATOR")
 
 
 def _arguments() -> Any:

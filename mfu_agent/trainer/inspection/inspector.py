@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mfu_agent.channel.messages import Layout, Precision, Workload
+from mfu_agent.channel.messages import Layout, PipelineStage, Precision, Workload
 from mfu_agent.trainer.frameworks import recognise_framework
 from mfu_agent.trainer.frameworks.framework import Framework, TokenScope
 from mfu_agent.trainer.guard import contained
@@ -45,6 +45,7 @@ class JobInspector:
         self._model_config: Any = None
         self._layout: Layout | None = Layout()
         self._scope: TokenScope | None = None
+        self._stage: PipelineStage | None = None
         self._observer: PrecisionObserver | None = None
         self._timer: StragglerTimer | None = None
 
@@ -100,6 +101,7 @@ class JobInspector:
             token_scope=scope.name or "replica",
             token_scale={"replica": world_size / size, "global": 1.0, None: 0.0}[scope.name],
             layout=layout._replace(model_parallel_size=size),
+            pipeline=self._find_stage(chunks, layout),
             precision=precision,
             recomputed_linear_ratio=linear_ratio,
             recomputed_score_ratio=score_ratio,
@@ -139,7 +141,7 @@ class JobInspector:
             with contained("removing a hook"):
                 if hooked is not None:
                     hooked.close()
-        self._observer = self._timer = None
+        self._observer = self._timer = self._stage = None
 
     def _follow_model(self, world_size: int, source: Framework | None) -> list[Any]:
         """The modules being trained. An in-process restart brings new ones, and a new layout."""
@@ -159,6 +161,17 @@ class JobInspector:
             self._flops.follow(chunks, framework)
             self._model, self._model_config = Chunks(chunks), config
         return chunks
+
+    def _find_stage(self, chunks: list[Any], layout: Layout) -> PipelineStage:
+        if chunks and layout.sizes.get("pp", 1) > 1:
+            with contained("reading the pipeline stage"):
+                from mfu_agent.trainer.inspection.pipeline import describe_stage
+
+                flops, framework = self._flops, self._framework
+                if self._stage is None:
+                    self._stage = describe_stage(framework, chunks, flops.shape, flops.seq_len)
+                return self._stage._replace(microbatches=framework.microbatches())
+        return PipelineStage()
 
     def _wrong(self, names: tuple[str, ...]) -> str:
         return next((self.problems[name] for name in names if name in self.problems), "")

@@ -33,6 +33,7 @@ class _Call:
             sys.modules["torch"].cuda.current_stream(tensor.device) if tensor.is_cuda else None
         )
         self._end: Any = None
+        self.ran_dry = False
         self._start = self._now()
 
     def _now(self) -> Any:
@@ -44,6 +45,8 @@ class _Call:
 
     def stop(self) -> None:
         self._end = self._now()
+        # A GPU that has reached the start already was waiting for the host to launch these kernels.
+        self.ran_dry = self._stream is not None and has_passed(self._start)
 
     def is_done(self) -> bool:
         return self._stream is None or has_passed(self._end)
@@ -78,7 +81,8 @@ class StragglerTimer:
         if not self._choices or not all(call.is_done() for call in self._calls):
             return None
         calls, self._calls = self._calls, []
-        samples = [sample for sample in map(_Call.read, calls) if min(sample) > 0]
+        timings = (call.read() for call in calls if not call.ran_dry)
+        samples = [timing for timing in timings if min(timing) > 0]
         self._idle_inspections = self._idle_inspections + 1 if self._hooks and not calls else 0
         self.close()
         modules, _ = self._choices[0]
@@ -132,7 +136,7 @@ class StragglerTimer:
 
 
 def _choose(chunks: list[Any], model_parallel_size: int) -> TimedModule:
-    """The largest linear module of the numbered layers, which is the same on all ranks."""
+    """The last of the layers' largest linear modules, by when the host is ahead of the GPU."""
     if not chunks:
         raise NotVisibleError("it needs the model itself, so pass the module to mfu_agent.init")
     if model_parallel_size > 1:
@@ -144,7 +148,7 @@ def _choose(chunks: list[Any], model_parallel_size: int) -> TimedModule:
     ]
     if not linears:
         raise NotVisibleError("the model has no linear layer")
-    *_, lineage = max(linears, key=lambda linear: linear[:2])
+    *_, lineage = max(reversed(linears), key=lambda linear: linear[:2])
     if "DataParallel" in classes(lineage[0], "torch"):
         raise NotVisibleError("nn.DataParallel runs several GPUs in one rank")
     return TimedModule(lineage)

@@ -7,7 +7,14 @@ import sys
 import time
 
 from mfu_agent.channel.memory import Channel
-from mfu_agent.channel.messages import CudaDevice, Ending, RankSetup, TrainerStatus, Workload
+from mfu_agent.channel.messages import (
+    CudaDevice,
+    Ending,
+    RankSetup,
+    TrainerStatus,
+    WaitNotes,
+    Workload,
+)
 from mfu_agent.trainer import guard
 from mfu_agent.trainer.frameworks import ray_train
 from mfu_agent.trainer.inspection.inspector import JobInspector
@@ -15,6 +22,7 @@ from mfu_agent.trainer.inspection.placement import find_cuda_device, find_placem
 from mfu_agent.trainer.interruptions import pass_on_interruption
 from mfu_agent.trainer.recording.agent_process import AgentProcess
 from mfu_agent.trainer.recording.phases import PhaseClock
+from mfu_agent.trainer.waits.timers import WaitTimers
 
 _KEPT_TIMINGS = 3  # The agent reports their median.
 
@@ -29,6 +37,7 @@ class AgentLink:
         self.placement = find_placement()
         self.channel = Channel()
         self.phases = PhaseClock()
+        self.waits, self._wait_notes = WaitTimers(self.phases), WaitNotes()
         self.names_phases = False
         self.dropped_steps = 0
         self.finished_at: float | None = None
@@ -54,6 +63,8 @@ class AgentLink:
             except Exception as error:  # The launcher's variables will have to name the GPU.
                 pass_on_interruption(error)
                 self.cuda = CudaDevice()
+        if self.ending is None:
+            self._wait_notes = self.waits.follow(self.cuda.ordinal)
         options = inspector.options
         setup = RankSetup(
             incarnation=self._incarnation,
@@ -70,14 +81,17 @@ class AgentLink:
             logged_problems=list(inspector.problems.values()),
             cuda=self.cuda,
             workload=workload,
+            waits=self._wait_notes,
         )
         if setup != self.channel.setup.read():
             self.channel.setup.write(setup)
 
     def replace(self, inspector: JobInspector, workload: Workload) -> AgentLink:
         """Ends this link, which was made under the wrong rank. The new one keeps its phases."""
+        self.waits.close()
         new = AgentLink(inspector, workload)
         new.phases, new.names_phases = self.phases, self.names_phases
+        new.waits.clock.phases = self.phases
         new.dropped_steps = self.dropped_steps
         self.end(Ending("withdrawn", "", time.monotonic()))
         return new
@@ -111,6 +125,7 @@ class AgentLink:
             AgentLink._ended_runs += 1
             AgentLink._previous_run_ended_at = ending.time
         self.ending = ending
+        self.waits.close()
         self.publish_status()
         is_in_use = self.channel.newest_step(0) or not self.channel.presence.read().has_withdrawn
         if self.agent.was_started and is_in_use:

@@ -39,6 +39,7 @@ class PhaseClock:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
+        self.entries: dict[str, int] = {}  # How often each phase has been entered.
         self.total_seconds = 0.0
         self.packed_seconds = b""  # The values of `seconds`, as each step's record carries them.
         self.current, self.since = "", 0.0
@@ -53,6 +54,7 @@ class PhaseClock:
         if name not in self.seconds and len(self.seconds) >= MAX_PHASES - 1:
             name = "other"
         self.seconds.setdefault(name, 0.0)
+        self.entries[name] = self.entries.get(name, 0) + 1
         self._open.append(name)
         return self._switch(now, event)
 

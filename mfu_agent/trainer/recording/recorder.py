@@ -51,7 +51,6 @@ class StepRecorder:
         self._waiting: list[_WaitingStep | PhaseSpan] = []  # In the order that they happened.
         self._clock_started_at: float | None = None  # For a step that comes without a `dt`.
         self._phase_seconds_at_start = 0.0
-        self._times_steps = False  # The latest step came without a `dt`.
         self._training_thread: int | None = None
         self._inspector, self._source, self._inspection_due = inspector, source, 0.0
         self._flops, self._workload = inspector.inspect(find_placement().world_size, None)
@@ -77,7 +76,6 @@ class StepRecorder:
                 phases.disown()
                 self.link.publish_status()
             started_at, self._clock_started_at = self._clock_started_at, now
-            self._times_steps = dt is None
             work = self._inspector.work
             watched = work.end_step(now, dt) if work.counter else None
             if started_at is None:
@@ -135,7 +133,6 @@ class StepRecorder:
             self._source = source
             self.follow_job()
             self._clock_started_at = monotonic() if source else None
-            self._times_steps = source is not None
             self._phase_seconds_at_start = self.link.phases.total_seconds
             # An integration names all pauses. Nobody names those that follow it, as a last save.
             self.link.names_phases = source is not None
@@ -176,9 +173,9 @@ class StepRecorder:
             self.start_agent()
 
     def _mark_gpu(self) -> Any:
-        """A step that is timed here loses the time of its phases, but only once the GPU is free."""
+        """A phase's time begins only once the GPU is free."""
         phases = self.link.phases
-        is_wanted = phases.start_event is not None if phases.current else self._times_steps
+        is_wanted = not phases.current or phases.start_event is not None
         if is_wanted and len(self._waiting) < _MAX_WAITING:
             with contained("marking a phase on the GPU"):
                 return mark_stream(self.link.cuda.ordinal, only_if_busy=not phases.current)
@@ -238,6 +235,7 @@ class StepRecorder:
     ) -> None:
         """Every step takes this path. Only a bad value keeps a step from being written."""
         phases = self.link.phases
+        waits, is_timed_here = self.link.waits.clock, dt is None
         if dt is None:
             dt = max(end - start - (phases.total_seconds - self._phase_seconds_at_start), 1e-9)
         self._phase_seconds_at_start = phases.total_seconds
@@ -259,6 +257,11 @@ class StepRecorder:
             except Exception as error:
                 count = StepCount()
                 swallow(error, "counting a step's FLOPs")
+            if waits.ended:
+                try:
+                    waits.settle(start if is_timed_here else end - dt, end, before.steps + 1)
+                except Exception as error:
+                    swallow(error, "adding up a step's waits")
             self._totals = StepTotals(
                 before.steps + 1,
                 before.tokens + tokens * scale,
@@ -269,6 +272,7 @@ class StepRecorder:
                 end,
                 phases.packed_seconds,
                 before.padding_tokens + count.padding_tokens,
+                waits.packed_seconds,
             )
             self.link.channel.write_step(self._totals)
 

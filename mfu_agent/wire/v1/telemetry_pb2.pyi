@@ -6,6 +6,14 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class WaitPlace(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    WAIT_PLACE_UNSPECIFIED: _ClassVar[WaitPlace]
+    WAIT_PLACE_STEP: _ClassVar[WaitPlace]
+    WAIT_PLACE_GAP: _ClassVar[WaitPlace]
+    WAIT_PLACE_PHASE: _ClassVar[WaitPlace]
+    WAIT_PLACE_PHASE_IN_STEP: _ClassVar[WaitPlace]
+
 class FrameOrigin(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     FRAME_ORIGIN_UNSPECIFIED: _ClassVar[FrameOrigin]
@@ -20,6 +28,11 @@ class EndingKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ENDING_KIND_EXCEPTION: _ClassVar[EndingKind]
     ENDING_KIND_SIGNALLED: _ClassVar[EndingKind]
     ENDING_KIND_KILLED: _ClassVar[EndingKind]
+WAIT_PLACE_UNSPECIFIED: WaitPlace
+WAIT_PLACE_STEP: WaitPlace
+WAIT_PLACE_GAP: WaitPlace
+WAIT_PLACE_PHASE: WaitPlace
+WAIT_PLACE_PHASE_IN_STEP: WaitPlace
 FRAME_ORIGIN_UNSPECIFIED: FrameOrigin
 FRAME_ORIGIN_USER: FrameOrigin
 FRAME_ORIGIN_LIBRARY: FrameOrigin
@@ -59,16 +72,22 @@ class ReportRequest(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., acknowledged: _Optional[_Union[Totals, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., gpu: _Optional[_Union[GpuReading, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., ending: _Optional[_Union[Ending, _Mapping]] = ..., recent_steps: _Optional[_Union[RecentSteps, _Mapping]] = ..., warm_up: _Optional[_Union[Totals, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., hardware_events: _Optional[_Iterable[_Union[HardwareEvent, _Mapping]]] = ...) -> None: ...
 
 class RecentSteps(_message.Message):
-    __slots__ = ("step_seconds", "gap_seconds", "phases", "wall_seconds")
+    __slots__ = ("step_seconds", "gap_seconds", "phases", "wall_seconds", "waits", "flops", "cpu")
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     GAP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PHASES_FIELD_NUMBER: _ClassVar[int]
     WALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WAITS_FIELD_NUMBER: _ClassVar[int]
+    FLOPS_FIELD_NUMBER: _ClassVar[int]
+    CPU_FIELD_NUMBER: _ClassVar[int]
     step_seconds: _containers.RepeatedScalarFieldContainer[float]
     gap_seconds: _containers.RepeatedScalarFieldContainer[float]
     phases: _containers.RepeatedCompositeFieldContainer[RecentPhase]
     wall_seconds: float
-    def __init__(self, step_seconds: _Optional[_Iterable[float]] = ..., gap_seconds: _Optional[_Iterable[float]] = ..., phases: _Optional[_Iterable[_Union[RecentPhase, _Mapping]]] = ..., wall_seconds: _Optional[float] = ...) -> None: ...
+    waits: _containers.RepeatedCompositeFieldContainer[RecentWait]
+    flops: _containers.RepeatedScalarFieldContainer[float]
+    cpu: CpuDelay
+    def __init__(self, step_seconds: _Optional[_Iterable[float]] = ..., gap_seconds: _Optional[_Iterable[float]] = ..., phases: _Optional[_Iterable[_Union[RecentPhase, _Mapping]]] = ..., wall_seconds: _Optional[float] = ..., waits: _Optional[_Iterable[_Union[RecentWait, _Mapping]]] = ..., flops: _Optional[_Iterable[float]] = ..., cpu: _Optional[_Union[CpuDelay, _Mapping]] = ...) -> None: ...
 
 class RecentPhase(_message.Message):
     __slots__ = ("name", "gap_seconds", "total_seconds")
@@ -79,6 +98,56 @@ class RecentPhase(_message.Message):
     gap_seconds: _containers.RepeatedScalarFieldContainer[float]
     total_seconds: float
     def __init__(self, name: _Optional[str] = ..., gap_seconds: _Optional[_Iterable[float]] = ..., total_seconds: _Optional[float] = ...) -> None: ...
+
+class RecentWait(_message.Message):
+    __slots__ = ("name", "place", "seconds", "mean_seconds")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MEAN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    place: WaitPlace
+    seconds: _containers.RepeatedScalarFieldContainer[float]
+    mean_seconds: float
+    def __init__(self, name: _Optional[str] = ..., place: _Optional[_Union[WaitPlace, str]] = ..., seconds: _Optional[_Iterable[float]] = ..., mean_seconds: _Optional[float] = ...) -> None: ...
+
+class CpuDelay(_message.Message):
+    __slots__ = ("delay_ratio", "running_ratio", "allowed_cpus", "quota_cpus")
+    DELAY_RATIO_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_RATIO_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_CPUS_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_CPUS_FIELD_NUMBER: _ClassVar[int]
+    delay_ratio: float
+    running_ratio: float
+    allowed_cpus: int
+    quota_cpus: float
+    def __init__(self, delay_ratio: _Optional[float] = ..., running_ratio: _Optional[float] = ..., allowed_cpus: _Optional[int] = ..., quota_cpus: _Optional[float] = ...) -> None: ...
+
+class WaitNotes(_message.Message):
+    __slots__ = ("uses_gpu", "loader_workers", "input_phase", "recompile_reason")
+    USES_GPU_FIELD_NUMBER: _ClassVar[int]
+    LOADER_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    INPUT_PHASE_FIELD_NUMBER: _ClassVar[int]
+    RECOMPILE_REASON_FIELD_NUMBER: _ClassVar[int]
+    uses_gpu: bool
+    loader_workers: int
+    input_phase: str
+    recompile_reason: str
+    def __init__(self, uses_gpu: bool = ..., loader_workers: _Optional[int] = ..., input_phase: _Optional[str] = ..., recompile_reason: _Optional[str] = ...) -> None: ...
+
+class PipelineStage(_message.Message):
+    __slots__ = ("microbatches", "virtual_stages", "layers", "layer_flops", "other_flops")
+    MICROBATCHES_FIELD_NUMBER: _ClassVar[int]
+    VIRTUAL_STAGES_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    OTHER_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    microbatches: int
+    virtual_stages: int
+    layers: int
+    layer_flops: float
+    other_flops: float
+    def __init__(self, microbatches: _Optional[int] = ..., virtual_stages: _Optional[int] = ..., layers: _Optional[int] = ..., layer_flops: _Optional[float] = ..., other_flops: _Optional[float] = ...) -> None: ...
 
 class ReportResponse(_message.Message):
     __slots__ = ("sequence", "interval_seconds", "figures", "summary", "summary_is_final")
@@ -132,7 +201,7 @@ class Identity(_message.Message):
     def __init__(self, run: _Optional[str] = ..., attempt: _Optional[str] = ..., incarnation: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., hostname: _Optional[str] = ..., job_id: _Optional[str] = ..., namespace: _Optional[str] = ..., user: _Optional[str] = ..., simulated: bool = ..., process_age_seconds: _Optional[float] = ..., agent_version: _Optional[str] = ..., master: _Optional[str] = ...) -> None: ...
 
 class Profile(_message.Message):
-    __slots__ = ("model", "attention", "layout", "model_parallel_size", "pipeline_stage", "replica", "global_scope", "stage_weighted", "precision_source", "requested_precision", "recipe", "quantized_weight_ratio", "gpu_uuid", "gpu_name", "boost_hertz", "tensor_cap_hertz", "unavailable_reason", "owner", "labels", "gpu_provisional", "tokens_unknown", "peak_given")
+    __slots__ = ("model", "attention", "layout", "model_parallel_size", "pipeline_stage", "replica", "global_scope", "stage_weighted", "precision_source", "requested_precision", "recipe", "quantized_weight_ratio", "gpu_uuid", "gpu_name", "boost_hertz", "tensor_cap_hertz", "unavailable_reason", "owner", "labels", "gpu_provisional", "tokens_unknown", "peak_given", "waits", "pipeline")
     class LayoutEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -169,6 +238,8 @@ class Profile(_message.Message):
     GPU_PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
     TOKENS_UNKNOWN_FIELD_NUMBER: _ClassVar[int]
     PEAK_GIVEN_FIELD_NUMBER: _ClassVar[int]
+    WAITS_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
     model: str
     attention: str
     layout: _containers.ScalarMap[str, int]
@@ -191,7 +262,9 @@ class Profile(_message.Message):
     gpu_provisional: bool
     tokens_unknown: bool
     peak_given: bool
-    def __init__(self, model: _Optional[str] = ..., attention: _Optional[str] = ..., layout: _Optional[_Mapping[str, int]] = ..., model_parallel_size: _Optional[int] = ..., pipeline_stage: _Optional[int] = ..., replica: _Optional[int] = ..., global_scope: bool = ..., stage_weighted: bool = ..., precision_source: _Optional[str] = ..., requested_precision: _Optional[str] = ..., recipe: _Optional[str] = ..., quantized_weight_ratio: _Optional[float] = ..., gpu_uuid: _Optional[str] = ..., gpu_name: _Optional[str] = ..., boost_hertz: _Optional[float] = ..., tensor_cap_hertz: _Optional[float] = ..., unavailable_reason: _Optional[str] = ..., owner: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., gpu_provisional: bool = ..., tokens_unknown: bool = ..., peak_given: bool = ...) -> None: ...
+    waits: WaitNotes
+    pipeline: PipelineStage
+    def __init__(self, model: _Optional[str] = ..., attention: _Optional[str] = ..., layout: _Optional[_Mapping[str, int]] = ..., model_parallel_size: _Optional[int] = ..., pipeline_stage: _Optional[int] = ..., replica: _Optional[int] = ..., global_scope: bool = ..., stage_weighted: bool = ..., precision_source: _Optional[str] = ..., requested_precision: _Optional[str] = ..., recipe: _Optional[str] = ..., quantized_weight_ratio: _Optional[float] = ..., gpu_uuid: _Optional[str] = ..., gpu_name: _Optional[str] = ..., boost_hertz: _Optional[float] = ..., tensor_cap_hertz: _Optional[float] = ..., unavailable_reason: _Optional[str] = ..., owner: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., gpu_provisional: bool = ..., tokens_unknown: bool = ..., peak_given: bool = ..., waits: _Optional[_Union[WaitNotes, _Mapping]] = ..., pipeline: _Optional[_Union[PipelineStage, _Mapping]] = ...) -> None: ...
 
 class Totals(_message.Message):
     __slots__ = ("steps", "dropped_steps", "tokens", "model_flops", "step_seconds", "timed_tokens", "wall_seconds", "used_clock_flops", "available_clock_flops", "used_datasheet_flops", "available_datasheet_flops", "used_bf16_flops", "available_bf16_flops", "recomputed_flops", "ceiling_flops", "slow_clock_flops", "fp32_flops", "tf32_flops", "fp16_flops", "bf16_flops", "fp8_flops", "fp4_flops", "energy_joules", "step_counts", "throttle_seconds", "phase_seconds")

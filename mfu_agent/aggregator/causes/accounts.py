@@ -1,0 +1,197 @@
+"""Books the time that an attempt loses to waits and to uneven replicas, step by step."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from operator import add, sub
+from typing import NamedTuple
+
+from mfu_agent.aggregator.causes.critical_path import WAIT_PARTS, RankWaits, StepDelays
+from mfu_agent.aggregator.causes.slopes import Slope
+from mfu_agent.aggregator.figures.reported_steps import ReportedSteps
+from mfu_agent.aggregator.figures.timeline import LostTime
+from mfu_agent.wire import pb
+
+MEASURED_PARTS = (*WAIT_PARTS, "imbalance")
+_START_UP_STEPS = 3  # They start workers and compile, which is no finding.
+_MAX_KEPT_STEPS = 8192
+_FADING = 0.9  # Of what is held against each rank, at each booking that a cause delayed.
+_NO_DELAYS = StepDelays()
+
+
+class Tally(NamedTuple):
+    """One cause's totals, beside the run's."""
+
+    wall_seconds: float = 0.0
+    steps: float = 0.0
+    work: float = 0.0  # Tokens, or steps where those are not known.
+    lost_seconds: float = 0.0  # On the critical path.
+    gain_seconds: float = 0.0  # What removing this cause alone would save.
+    outside_seconds: float = 0.0  # The part of `lost_seconds` that was outside steps.
+
+    def since(self, earlier: Tally) -> Tally:
+        return Tally._make(map(sub, self, earlier))
+
+    @property
+    def share(self) -> float:
+        return self.lost_seconds / self.wall_seconds if self.wall_seconds > 0 else 0.0
+
+
+class _RankMeans(NamedTuple):
+    waits: RankWaits
+    slack_seconds: float
+    flops: float
+
+
+class CauseAccounts:
+    def __init__(self) -> None:
+        self.tallies = dict.fromkeys(MEASURED_PARTS, Tally())  # Without the start-up.
+        # By cause and rank, the rank's own recent seconds. They only compare ranks.
+        self.rank_seconds = {part: defaultdict[int, float](float) for part in MEASURED_PARTS}
+        self.slack_by_stage: dict[int, float] = {}  # The share of a step that a light stage idles.
+        self._steps: defaultdict[int, StepDelays] = defaultdict(StepDelays)
+        self._means: dict[int, _RankMeans] = {}  # Of each rank's last report.
+        self._unlisted_step = self._booked_step = 0
+        self._flops_slope, self._cpu_slope = Slope(), Slope()
+        self._cpu_exposure = 0.0  # On a GPU, the share of CPU delay that is seen to lengthen steps.
+
+    def add(self, steps: ReportedSteps) -> None:
+        """Takes one rank's report, as it arrives."""
+        rank, recent, count = steps.rank, steps.rank.recent_steps, steps.sums.steps
+        if recent is None:
+            self._means.pop(rank.number, None)
+            return
+        means = {(wait.name, int(wait.place)): wait.mean_seconds for wait in recent.waits}
+        step_seconds = steps.sums.step_seconds / count
+        if recent.HasField("cpu"):
+            means.update(_cpu_waits(steps, recent.cpu, means))
+        slack = self.slack_by_stage.get(rank.peer_key.pipeline_stage, 0.0) * step_seconds
+        flops = 0.0 if rank.reports_whole_batch else steps.sums.model_flops / count
+        self._means[rank.number] = _RankMeans(means, slack, flops)
+        for (name, place), seconds in means.items() if steps.last > _START_UP_STEPS else ():
+            if name in WAIT_PARTS and place != pb.WAIT_PLACE_PHASE_IN_STEP:
+                self.rank_seconds[name][rank.number] += max(seconds - slack, 0.0) * count
+        if steps.has_unlisted:
+            self._unlisted_step = max(self._unlisted_step, steps.last)
+        listed = min(len(recent.step_seconds), int(count), steps.last - self._booked_step)
+        if not (means or flops) or len(self._steps) > _MAX_KEPT_STEPS:
+            return
+        lists = {
+            (wait.name, int(wait.place)): wait.seconds[:] for wait in recent.waits if wait.seconds
+        }
+        each_flops = recent.flops[:]
+        for index in range(-listed, 0):
+            delays = self._steps[steps.last + index + 1]
+            if flops:
+                delays.include_flops(each_flops[index] if each_flops else flops, rank.number)
+            if means:
+                own = {key: seconds[index] for key, seconds in lists.items()}
+                delays.include_waits({**means, **own}, slack)
+
+    def book(
+        self, steps: ReportedSteps, waits: list[float], wall_seconds: float, pause_step: int
+    ) -> LostTime:
+        """Takes the timekeeper's steps, once all ranks have reported them.
+
+        `waits` are its waits for peers. The phases of step `pause_step` are booked already.
+        """
+        lost: defaultdict[tuple[str, int], float] = defaultdict(float)
+        gains = dict.fromkeys(MEASURED_PARTS, 0.0)
+        of_means = self._delays_of_means() if steps.first <= self._unlisted_step else None
+        for time, wait in zip(steps.times, waits, strict=True):
+            delays = of_means or self._steps.get(time.number or 0, _NO_DELAYS)
+            if delays is _NO_DELAYS:
+                continue
+            busy_seconds = time.seconds - wait
+            for (name, place), seconds in delays.longest.items():
+                lost[name, place] += seconds * time.repeats
+                busy_seconds -= seconds * (place == pb.WAIT_PLACE_STEP)
+            for name in WAIT_PARTS if delays.longest else ():
+                gains[name] += delays.gain_seconds(name) * time.repeats
+            if not steps.first <= pause_step <= steps.last:
+                for name, seconds in delays.phase_seconds.items():
+                    lost[name, pb.WAIT_PLACE_PHASE_IN_STEP] += seconds * time.repeats
+            if delays.ranks_with_flops > 1 and (time.number or steps.first) > _START_UP_STEPS:
+                uneven = self._uneven_seconds(delays, max(busy_seconds, 0.0)) * time.repeats
+                if uneven > 0:
+                    lost["imbalance", pb.WAIT_PLACE_STEP] += uneven
+                    gains["imbalance"] += uneven
+                    self.rank_seconds["imbalance"][delays.heaviest_rank] += uneven
+        self._booked_step = steps.last
+        for number in [number for number in self._steps if number <= steps.last]:
+            del self._steps[number]
+        if steps.rank.profile.waits.uses_gpu:
+            self._discount_hidden_cpu(steps, wall_seconds, lost, gains)
+        if steps.first > _START_UP_STEPS and wall_seconds > 0:
+            self._tally(steps, wall_seconds, lost, gains)
+        return dict(lost)
+
+    def _delays_of_means(self) -> StepDelays:
+        delays = StepDelays()
+        for number, means in self._means.items():
+            if means.waits:
+                delays.include_waits(means.waits, means.slack_seconds)
+            if means.flops:
+                delays.include_flops(means.flops, number)
+        return delays
+
+    def _uneven_seconds(self, delays: StepDelays, busy_seconds: float) -> float:
+        """Time follows the heaviest replica's FLOPs, as far as the steps so far bear that out."""
+        line = self._flops_slope
+        line.add(delays.most_flops, busy_seconds)
+        if not line.is_ready or delays.excess_flops < 1e-6 * delays.most_flops:
+            return 0.0
+        slope, proportional = line.estimate(), busy_seconds / delays.most_flops
+        return delays.excess_flops * (proportional if slope is None else min(slope, proportional))
+
+    def _discount_hidden_cpu(
+        self,
+        steps: ReportedSteps,
+        wall_seconds: float,
+        lost: dict[tuple[str, int], float],
+        gains: dict[str, float],
+    ) -> None:
+        """A host that is ahead of its GPU can be delayed for free, and nothing marks when."""
+        keys = [key for key in lost if key[0] == "cpu" and key[1] != pb.WAIT_PLACE_PHASE_IN_STEP]
+        delay = sum(lost[key] for key in keys)
+        if steps.first > _START_UP_STEPS and not any(time.phase_seconds for time in steps.times):
+            others = sum(lost.values()) - delay
+            count = steps.sums.steps
+            self._cpu_slope.add(delay / count, (wall_seconds - others) / count)
+        if (slope := self._cpu_slope.estimate()) is not None:
+            self._cpu_exposure = min(slope, 1.0)
+        gains["cpu"] *= self._cpu_exposure
+        for key in keys:
+            lost[key] *= self._cpu_exposure
+
+    def _tally(
+        self, steps: ReportedSteps, wall_seconds: float, lost: LostTime, gains: dict[str, float]
+    ) -> None:
+        count = steps.sums.steps
+        for part, tally in self.tallies.items():
+            in_step = lost.get((part, pb.WAIT_PLACE_STEP), 0.0)
+            outside = lost.get((part, pb.WAIT_PLACE_GAP), 0.0)
+            outside += lost.get((part, pb.WAIT_PLACE_PHASE), 0.0)
+            work = steps.sums.timed_tokens or count
+            added = Tally(wall_seconds, count, work, in_step + outside, gains[part], outside)
+            self.tallies[part] = Tally._make(map(add, tally, added))
+            if added.lost_seconds:
+                own = self.rank_seconds[part]
+                for number in own:
+                    own[number] *= _FADING
+
+
+def _cpu_waits(steps: ReportedSteps, cpu: pb.CpuDelay, means: RankWaits) -> RankWaits:
+    """The delay is known only over the whole report, so it is spread evenly over its steps."""
+    time = steps.mean() if steps.times else None
+    if time is None:
+        return {}
+    gap_seconds = max(time.gap_seconds - sum(time.phase_seconds.values()), 0.0)
+    # Collections and compilations need the CPU throughout, so their times include some delay.
+    delayed = cpu.delay_ratio / (cpu.delay_ratio + cpu.running_ratio or 1.0)
+    waits = {}
+    for place, seconds in ((pb.WAIT_PLACE_STEP, time.seconds), (pb.WAIT_PLACE_GAP, gap_seconds)):
+        counted = delayed * sum(means.get((name, place), 0.0) for name in ("gc", "compile"))
+        room = seconds - sum(means.get((name, place), 0.0) for name in WAIT_PARTS)
+        waits["cpu", int(place)] = max(min(cpu.delay_ratio * seconds - counted, room), 0.0)
+    return waits

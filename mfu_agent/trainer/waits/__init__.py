@@ -1,0 +1,1 @@
+"""Times what the training thread waits for: its loader, garbage collection and compilation."""

@@ -1,0 +1,101 @@
+"""Adds up the training thread's waits, as far as they left the GPU with nothing to do."""
+
+from __future__ import annotations
+
+import struct
+from _thread import get_ident
+from collections import deque
+from time import monotonic
+from typing import Any, NamedTuple
+
+from mfu_agent.limits import WAIT_CAUSES, WAIT_PLACES
+from mfu_agent.trainer.cuda_events import has_passed, mark_stream
+from mfu_agent.trainer.recording.phases import PhaseClock
+
+INPUT, GC, COMPILE = range(len(WAIT_CAUSES))
+_IN_STEP, _IN_GAP, _IN_PHASE = range(len(WAIT_PLACES))
+_COUNT = len(WAIT_CAUSES) * len(WAIT_PLACES)
+_TOTALS = struct.Struct(f"={_COUNT}d")
+_MAX_WAITS = 8192  # Between two steps. Older ones are forgotten.
+
+
+class GpuMarks(NamedTuple):
+    """Events around a wait that began with work queued. The GPU was idle only between them."""
+
+    start: Any
+    end: Any
+
+
+class WaitClock:
+    """Only the training thread's waits count, so only that thread calls these methods."""
+
+    def __init__(self, phases: PhaseClock) -> None:
+        self.phases = phases
+        self.thread = get_ident()
+        self.device: int | None = None
+        self.uses_gpu = False
+        self.open_cause: int | None = None
+        self.loader_workers: int | None = None
+        self.input_phase = ""  # The loop's own name for its wait for input.
+        self.packed_seconds = b""  # The totals, as each step's record carries them.
+        # Each is (cause, start, end, phase, the cause that it interrupted, marks, thread).
+        self.ended: deque[tuple[Any, ...]] = deque(maxlen=_MAX_WAITS)
+        self.collection_marks: dict[float, GpuMarks | None] = {}  # By the collection's start.
+        self._seconds = [0.0] * _COUNT
+        self._began_at = 0.0
+        self._start_event: Any = None
+
+    def begin(self, cause: int) -> bool:
+        """False if this wait is another thread's, or part of a wait that is being timed."""
+        if self.open_cause is not None or get_ident() != self.thread:
+            return False
+        self._start_event = mark_stream(self.device, only_if_busy=True) if self.uses_gpu else None
+        self._began_at, self.open_cause = monotonic(), cause
+        return True
+
+    def end(self) -> None:
+        cause, self.open_cause, marks = self.open_cause, None, None
+        now, start_event = monotonic(), self._start_event
+        if start_event is not None:
+            if not has_passed(start_event):
+                return  # The GPU is still at work, so the wait was free.
+            marks = GpuMarks(start_event, mark_stream(self.device, only_if_busy=False))
+        phase = self.phases.current
+        self.ended.append((cause, self._began_at, now, phase, None, marks, self.thread))
+
+    def settle(self, step_began_at: float, step_ended_at: float, steps: int) -> None:
+        """Adds the waits that have ended to the totals, as step number `steps` ends."""
+        totals, added = self._seconds, [0.0] * _COUNT
+        # A step whose values came late from the GPU is written after later waits have ended.
+        while self.ended and self.ended[0][2] <= step_ended_at:
+            cause, start, end, phase, interrupted, marks, thread = self.ended.popleft()
+            if thread != self.thread or interrupted == COMPILE:
+                continue
+            # Waits in a phase that most steps lack, such as an evaluation, are that phase's.
+            if phase and self.phases.entries[phase] * 2 <= max(steps, 2):
+                continue
+            seconds = end - start
+            if cause == GC and self.uses_gpu:
+                if start not in self.collection_marks:
+                    continue  # Nothing tells whether the GPU had work during this one.
+                marks = self.collection_marks.pop(start)
+            if marks is not None:
+                if marks.end is None or not has_passed(marks.end):
+                    continue  # Earlier work still runs, so the GPU never waited.
+                seconds = min(marks.start.elapsed_time(marks.end) / 1000, seconds)
+            if phase:
+                self.input_phase = phase if cause == INPUT else self.input_phase
+                parts = [(_IN_PHASE, seconds)]
+            else:
+                in_step = min(max(end - step_began_at, 0.0), seconds)
+                parts = [(_IN_STEP, in_step), (_IN_GAP, seconds - in_step)]
+            for place, part in parts:
+                added[cause * len(WAIT_PLACES) + place] += part
+                if interrupted is not None:
+                    added[interrupted * len(WAIT_PLACES) + place] -= part
+        if not self.ended:
+            self.collection_marks.clear()
+        for index, part in enumerate(added):
+            if part > 0:
+                totals[index] += part
+        self.packed_seconds = _TOTALS.pack(*totals)

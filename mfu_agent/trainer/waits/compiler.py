@@ -1,0 +1,63 @@
+"""Times torch.compile, through Dynamo's callbacks, and reads why it last compiled again."""
+
+from __future__ import annotations
+
+import re
+import sys
+from _thread import get_ident
+from typing import Any
+
+from mfu_agent.trainer.guard import contained
+from mfu_agent.trainer.waits.clock import COMPILE, WaitClock
+
+_MAX_REASON_LENGTH = 200
+_COMPILE_ID = re.compile(r"^[\d/_!-]+: ")
+
+
+class CompileTimer:
+    def __init__(self, clock: WaitClock) -> None:
+        self._clock = clock
+        self._is_timing = self._has_compiled = False
+        self._failure_counts: dict[int, int] = {}  # By the id of the function's code.
+        self._reason = ""
+
+    def attach(self) -> None:
+        """Is called again and again, because `torch.compiler.reset` drops all callbacks."""
+        for callbacks, own in self._lists():
+            if own not in callbacks:
+                callbacks.append(own)
+
+    def close(self) -> None:
+        for callbacks, own in self._lists():
+            if own in callbacks:
+                callbacks.remove(own)
+
+    def reason(self) -> str:
+        """The guard that failed last, in Dynamo's words."""
+        if self._has_compiled:
+            self._has_compiled = False
+            failures = getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {})
+            for code, reasons in list(failures.items()):
+                if len(reasons) > self._failure_counts.get(id(code), 0):
+                    guard = _COMPILE_ID.sub("", str(reasons[-1]).partition("\n")[0])
+                    self._reason = f"{getattr(code, 'co_name', '')}: {guard}"[:_MAX_REASON_LENGTH]
+            self._failure_counts = {id(code): len(each) for code, each in list(failures.items())}
+        return self._reason
+
+    def _lists(self) -> list[tuple[list[Any], Any]]:
+        handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+        pairs = (("start_callbacks", self._begin), ("end_callbacks", self._end))
+        return [(getattr(handler, name), own) for name, own in pairs if hasattr(handler, name)]
+
+    def _begin(self, *_: Any) -> None:
+        with contained("timing a compilation"):
+            self._has_compiled = True
+            self._is_timing |= self._clock.begin(COMPILE)
+
+    def _end(self, *_: Any) -> None:
+        with contained("timing a compilation"):
+            if self._is_timing:  # Where compilations overlap, another thread may end the last.
+                self._is_timing = False
+                if get_ident() == self._clock.thread:
+                    self._clock.end()
+                self._clock.open_cause = None
