@@ -9,14 +9,20 @@ from __future__ import annotations
 import fcntl
 import os
 import sys
+from _thread import get_ident
 from collections.abc import Callable
+from time import monotonic
+from types import FrameType
 from typing import Any
 
 FIRST_CALL_MARK = "mfu_agent.first_call"
 BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
 _MAX_BYTES = 256 << 20  # An operator takes about a kilobyte.
+_MAX_OPEN_RANGES = 32
+_LONGEST_OPERATOR_SECONDS = 5.0
 _active: ExecutionTrace | None = None  # torch has one observer for the process.
 _users_observers = 0
+_removed_at = float("-inf")
 
 
 class ExecutionTrace:
@@ -31,7 +37,7 @@ class ExecutionTrace:
         """None if the observer is in use."""
         global _active
         _give_way_to_the_user()
-        if _active is not None or _users_observers:
+        if _active is not None or _users_observers or _may_have_stale_ranges():
             return None
         file = os.memfd_create("mfu-agent-trace", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         if not _call("add", f"/proc/self/fd/{file}"):
@@ -41,6 +47,7 @@ class ExecutionTrace:
         # The file is sparse, and can't outgrow this even if the step never ends.
         os.ftruncate(file, _MAX_BYTES)
         fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)
+        _pad_the_stack_of_ranges()
         _call("enable")
         return trace
 
@@ -87,14 +94,49 @@ class ExecutionTrace:
             os.close(self._file)
 
     def _remove(self) -> None:
-        global _active
-        _active = None
+        global _active, _removed_at
+        _active, _removed_at = None, monotonic()
         _call("disable")
         _call("remove")
 
 
 def is_available() -> bool:
     return hasattr(sys.modules.get("torch._C._profiler"), "_add_execution_trace_observer")
+
+
+def _pad_the_stack_of_ranges() -> None:
+    """Keeps a profiler range that began under the last recording from crashing the process.
+
+    As such a range ends, torch pops the new observer's stack of open ranges, even if that stack is
+    empty. Ranges that end while the observer is disabled stay on the stack, to be popped instead.
+    """
+    record_function = sys.modules["torch"].autograd.profiler.record_function
+    ranges = [record_function("mfu_agent.padding") for _ in range(_MAX_OPEN_RANGES)]
+    _call("enable")
+    for one in ranges:
+        one.__enter__()
+    _call("disable")
+    for one in reversed(ranges):
+        one.__exit__(None, None, None)
+
+
+def _may_have_stale_ranges() -> bool:
+    """Another thread's stack can't be padded, so its operators, such as pinning, must end first."""
+    if monotonic() - _removed_at > _LONGEST_OPERATOR_SECONDS:
+        return False
+    frames = sys._current_frames()
+    del frames[get_ident()]
+    return any(map(_may_be_in_a_range, frames.values()))
+
+
+def _may_be_in_a_range(frame: FrameType | None) -> bool:
+    """A thread that waits in the standard library is not, unless it waits for a DataLoader."""
+    module = str(frame.f_globals.get("__name__")) if frame else "sys"
+    if module.partition(".")[0] not in sys.stdlib_module_names:
+        return True
+    while frame is not None and frame.f_globals.get("__name__") != "torch.utils.data.dataloader":
+        frame = frame.f_back
+    return frame is not None
 
 
 def _call(action: str, *arguments: str) -> Any:
