@@ -12,6 +12,7 @@ from time import monotonic
 from types import ModuleType
 from typing import Any
 
+from mfu_agent.integrations.optimizer import STEPS
 from mfu_agent.integrations.wrapping import (
     Wrapper,
     as_phase,
@@ -21,6 +22,8 @@ from mfu_agent.integrations.wrapping import (
     wrap,
 )
 from mfu_agent.trainer import options
+from mfu_agent.trainer.api import latest
+from mfu_agent.trainer.frameworks.frames import outer_variables
 from mfu_agent.trainer.frameworks.megatron import Megatron, batch_sequences
 from mfu_agent.trainer.guard import warn_on_rank_zero
 from mfu_agent.trainer.inspection.modules import Chunks
@@ -81,6 +84,7 @@ class MegatronLoop(StepSource, Megatron):
         if self._step is not None and self._step.has_run:
             self.finish()
         self._step = None  # One that never ended was cut short by a restart.
+        STEPS.stand_aside()  # The script may have made an optimizer before it set Megatron up.
         if self.attach():
             chunks = Chunks(model)
             if not self._chunks.holds(chunks.get()):  # The first step, or the first of a restart.
@@ -246,6 +250,25 @@ class MFUCallback:
 
     def on_train_step_end(self, context: Any) -> None:
         LOOP.end()
+
+    @guarded
+    def on_log(self, context: Any) -> None:
+        """Adds to the line that Megatron-LM prints for an iteration."""
+        figures, fragments = latest(), getattr(context, "log_fragments", None)
+        if isinstance(fragments, list):
+            shown = (name for name in ("mfu", "hfu", "goodput") if name in figures)
+            fragments.extend(f" {name}: {figures[name]:.4f} |" for name in shown)
+
+    @guarded
+    def on_tensorboard_log(self, context: Any) -> None:
+        """The context holds no writer, so they are taken from the function that is logging."""
+        variables = outer_variables("iteration", "writer", "wandb_writer")
+        iteration, writer, wandb_writer = next(variables, (None, None, None))
+        figures = latest()
+        for name, value in figures.items() if writer else ():
+            writer.add_scalar(name, value, iteration)
+        if wandb_writer and figures:
+            wandb_writer.log(figures, iteration)
 
     def on_train_end(self, context: Any) -> None:
         LOOP.finish()

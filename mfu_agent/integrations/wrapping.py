@@ -77,3 +77,21 @@ def as_phase(name: str, before: Callable[[], None] = lambda: None) -> Wrapper:
         return call
 
     return wrapper
+
+
+def phase_while(name: str, applies: Callable[..., object]) -> Wrapper:
+    """Makes a phase of only those calls for whose arguments `applies` is true."""
+
+    def wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            is_phase: object = False
+            with contained("following the training loop"):
+                is_phase = applies(*args, **kwargs)
+            if not is_phase:
+                return function(*args, **kwargs)
+            with phase(name):
+                return function(*args, **kwargs)
+
+        return call
+
+    return wrapper

@@ -3,7 +3,8 @@
 from types import SimpleNamespace
 from unittest.mock import Mock
 
-from mfu_agent.integrations.megatron import MegatronLoop
+from mfu_agent.integrations.megatron import LOOP, MegatronLoop, MFUCallback
+from mfu_agent.trainer.lifecycle import LIFECYCLE
 
 
 def test_a_middle_stage_of_a_bridge_builder_takes_the_length_from_the_jobs_config():
@@ -16,3 +17,18 @@ def test_a_middle_stage_of_a_bridge_builder_takes_the_length_from_the_jobs_confi
     loop.finish()
     (step,) = loop.report.call_args_list
     assert (step.args[0], step.kwargs["squared_lengths"]) == (8 * 32, None)
+
+
+def test_the_callback_adds_the_figures_to_megatrons_line_and_writers(monkeypatch):
+    monkeypatch.setattr(LIFECYCLE, "latest_figures", lambda: {"mfu": 0.41237, "step_seconds": 2.0})
+    monkeypatch.setattr(LOOP, "expect_steps", Mock())
+    context, tensorboard, wandb = SimpleNamespace(log_fragments=[]), Mock(), Mock()
+
+    def training_log(iteration, writer, wandb_writer):
+        MFUCallback().on_tensorboard_log(context)
+        MFUCallback().on_log(context)
+
+    training_log(7, tensorboard, wandb)
+    assert context.log_fragments == [" mfu: 0.4124 |"]
+    tensorboard.add_scalar.assert_any_call("mfu", 0.41237, 7)
+    wandb.log.assert_called_once_with({"mfu": 0.41237, "step_seconds": 2.0}, 7)

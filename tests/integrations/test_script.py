@@ -65,7 +65,7 @@ def test_help_comes_before_the_script(run):
 def test_it_says_once_that_no_step_came_and_forked_children_say_nothing(run):
     (line,) = run("import os, sys\nif not os.fork(): sys.exit()\nos.wait()").stderr.splitlines()
     assert NO_STEP in line
-    assert "training loop was imported" in line
+    assert "no torch optimizer took a step" in line
 
 
 def test_it_is_silent_when_disabled(run):
@@ -80,3 +80,24 @@ def test_a_megatron_without_the_usual_functions_trains_on_and_is_named(run, tmp_
     assert (done.returncode, done.stdout) == (0, "trained\n")
     assert "train_step or" in done.stderr
     assert NO_STEP in done.stderr
+
+
+@pytest.mark.parametrize("how", [MODULE, COMMAND])
+def test_a_module_sees_what_it_would_under_python(tmp_path, how):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "train.py").write_text("""
+import atexit, pickle, sys
+class Own: pass
+print(sys.argv, sys.path[0], __name__, __file__, __package__, __spec__.name)
+atexit.register(lambda: print(len(pickle.dumps(Own()))))
+sys.exit(3)
+""")
+
+    def run(*words):
+        command = [sys.executable, *words, "--help", "-m", "x"]
+        env = {**os.environ, "PYTHONPATH": str(ROOT)}
+        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, check=False)
+
+    ours, pythons = run(*how, "-m", "job.train"), run("-m", "job.train")
+    assert (ours.returncode, ours.stdout) == (3, pythons.stdout)
+    assert b"No module named job.absent" in run(*how, "-m", "job.absent").stderr

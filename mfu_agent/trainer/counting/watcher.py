@@ -81,6 +81,11 @@ class ModelWatcher:
         self._thread: int | None = None
         self._hook(with_parts)
 
+    @property
+    def first_call_at(self) -> float | None:
+        """When the current step first called a model with gradients."""
+        return next((call.began_at for call in self._calls if call.has_gradients), None)
+
     def trained(self) -> tuple[bytes, ...]:
         """Which parameters are trained in this step."""
         if self._state is None:

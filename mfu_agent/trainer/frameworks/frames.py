@@ -14,11 +14,11 @@ def outer_variables(*names: str) -> Iterator[tuple[Any, ...]]:
     while frame is not None:
         own = (*frame.f_code.co_varnames, *frame.f_code.co_cellvars)
         if all(name in own for name in names):
-            yield _read_variables(frame, names)
+            yield read_variables(frame, names)
         frame = frame.f_back
 
 
-def _read_variables(frame: FrameType, names: tuple[str, ...]) -> tuple[Any, ...]:
+def read_variables(frame: FrameType, names: tuple[str, ...]) -> tuple[Any, ...]:
     variables = frame.f_locals
     values = tuple(map(variables.get, names))
     # Before Python 3.13 that was a copy of every variable, which the frame keeps until it returns:

@@ -1,4 +1,4 @@
-"""Unpacks pinned Megatron and Transformer Engine wheels into the project's cache."""
+"""Unpacks the wheels of Megatron and other frameworks into the project's cache."""
 
 import os
 import shutil
@@ -32,7 +32,9 @@ def _install(requirement, folder):
     partial = Path(f"{folder}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     # megatron-core has wheels for Python 3.12 alone; the harness uses none of their binaries.
-    options = "-q --no-deps --no-compile --only-binary :all: --python-version 3.12"
+    options = "-q --no-deps --no-compile --only-binary :all:"
+    if requirement.startswith(("megatron", "transformer-engine")):
+        options += " --python-version 3.12"
     command = [sys.executable, "-m", "pip", "install", *options.split()]
     command += ["--ignore-requires-python", "--target", str(partial), requirement]
     done = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -1,0 +1,224 @@
+"""Follows any PyTorch loop, plain or under accelerate, through its optimizers' steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+from weakref import WeakSet
+
+from mfu_agent.integrations.callers import callers_use_report_step, find_owners
+from mfu_agent.integrations.wrapping import guarded
+from mfu_agent.trainer.api import phase
+from mfu_agent.trainer.frameworks.dtensor import DTensorJob
+from mfu_agent.trainer.frameworks.megatron import Megatron
+from mfu_agent.trainer.inspection.modules import Chunks, is_compiled
+from mfu_agent.trainer.lifecycle import LIFECYCLE
+from mfu_agent.trainer.step_source import StepSource
+
+
+class OptimizerRounds:
+    """Tells when a step ends: once each of the optimizers that take turns has stepped.
+
+    At first that is every optimizer that exists. When one steps again before the others have,
+    those others are taken to be idle, or to step less often, and are not waited for again.
+    """
+
+    def __init__(self) -> None:
+        self._awaited: WeakSet[Any] = WeakSet()
+        self._stepped: WeakSet[Any] = WeakSet()
+        self._has_new_gradients: WeakSet[Any] | None = None  # None until a backward pass is seen.
+        self.known: WeakSet[Any] = WeakSet()
+
+    def add(self, optimizer: Any) -> None:
+        self.known.add(optimizer)
+        self._awaited.add(optimizer)
+        if self._has_new_gradients is not None:
+            self._has_new_gradients.add(optimizer)
+
+    def see_backward(self) -> None:
+        self._has_new_gradients = self.known.copy()
+
+    def has_seen_backward(self) -> bool:
+        return self._has_new_gradients is not None
+
+    def see_step(self, optimizer: Any) -> int:
+        """How many steps have ended. It is two if the first was still waiting for another."""
+        if self._has_new_gradients is not None:
+            if optimizer not in self._has_new_gradients:
+                return 0  # DeepSpeed steps one optimizer once for each group of weights.
+            self._has_new_gradients.discard(optimizer)
+        ended = 0
+        if optimizer in self._stepped:
+            # This is its second turn. Only optimizers that have had a first are awaited now.
+            self._awaited = (self._stepped & self._awaited) or WeakSet([optimizer])
+            self._stepped, ended = WeakSet(), 1
+        self._stepped.add(optimizer)
+        if self._awaited <= self._stepped:
+            self._stepped, ended = WeakSet(), ended + 1
+        return ended
+
+
+class OptimizerSteps(StepSource, DTensorJob):
+    """The model is whatever owns the optimizers' weights, and its input gives the tokens."""
+
+    reported_scope = "replica"
+
+    def __init__(self) -> None:
+        self._rounds = OptimizerRounds()
+        self._chunks = Chunks()
+        self._weight_ids: set[int] = set()  # Of the chunks.
+        self._evaluation: phase | None = None
+        self._has_stepped = self._is_pipelined = False
+        self._open_steps = 0
+        self._returned: list[Any] = []  # The optimizers that have stepped inside the open steps.
+        self.is_left_to_user = False  # The script calls `report_step` itself.
+        self.running_frameworks = 0  # Each reports its own steps.
+
+    def find_model(self) -> list[Any]:
+        return self._chunks.get()
+
+    @property
+    def calls_the_model(self) -> bool:  # type: ignore[override]
+        """A loop may call `model.encode`, say. A compiled model's parts are left alone."""
+        return any(is_compiled((chunk,)) for chunk in self._chunks.get())
+
+    def layout(self, chunks: list[Any], world_size: int) -> Any:
+        return None if self._is_pipelined else super().layout(chunks, world_size)
+
+    def script_reports(self) -> bool:
+        self.is_left_to_user = self.is_left_to_user or callers_use_report_step()
+        return self.is_left_to_user
+
+    @guarded
+    def stand_aside(self) -> None:
+        if self.is_reporting():
+            self._end_evaluation()
+            LIFECYCLE.set_source(None)
+
+    def has_seen_backward(self) -> bool:
+        return self._rounds.has_seen_backward()
+
+    def is_reporting(self, *_: Any, **__: Any) -> bool:
+        return LIFECYCLE.source is self
+
+    @guarded
+    def see_optimizer(self, optimizer: Any) -> None:
+        """Is called as one is made, so that the model is known before its first forward pass."""
+        self._rounds.add(optimizer)
+        if self._may_report() and not self.script_reports():
+            LIFECYCLE.hand_over = self._hand_over
+            self._find_model(optimizer)
+            self.attach()
+
+    @guarded
+    def see_compiled(self, wrapper: Any, *_: Any, **__: Any) -> None:
+        """A model that is compiled after its optimizer was made is called through `wrapper`."""
+        inside, chunks = set(map(id, wrapper.modules())), self._chunks.get()
+        if any(id(chunk) in inside for chunk in chunks):
+            outermost = (wrapper if id(chunk) in inside else chunk for chunk in chunks)
+            self._chunks = Chunks(list(dict.fromkeys(outermost)))
+            self.job_changed()
+
+    @guarded
+    def see_backward(self) -> None:
+        self._rounds.see_backward()
+
+    @guarded
+    def see_pipeline_stage(self, *_: Any, **__: Any) -> None:
+        self._is_pipelined = True
+
+    def enter_step(self) -> None:
+        self._open_steps += 1
+
+    @guarded
+    def leave_step(self, optimizer: Any) -> None:
+        """`optimizer` is None if its step raised. It may have stepped others inside its own."""
+        self._open_steps -= 1
+        self._returned += [] if optimizer is None else [optimizer]
+        if not self._open_steps:
+            returned, self._returned = self._returned, []
+            for one in {id(one): one for one in returned}.values():
+                self.see_step(one)
+
+    @guarded
+    def see_step(self, optimizer: Any) -> None:
+        if not self._may_report():
+            return
+        if optimizer not in self._rounds.known:  # It was unpickled, or copied.
+            self.see_optimizer(optimizer)
+        ended = self._rounds.see_step(optimizer)
+        if ended and not self.is_left_to_user and self.attach():
+            self._end_evaluation()
+            if not self._chunks.get():
+                self._find_model(optimizer)
+            self.report(None, None if self._has_stepped else self._first_step_seconds())
+            self._has_stepped = True
+            if ended == 2:
+                self.report(0, None)
+
+    @guarded
+    def see_mode(self, module: Any, is_training: object) -> None:
+        """Evaluation lasts from `model.eval()` until `model.train()`."""
+        # torch.compile's wrapper and the module inside it share their mode.
+        chunks = self._chunks.get() if self._has_stepped else []
+        if any(module is chunk or module is getattr(chunk, "_orig_mod", None) for chunk in chunks):
+            if is_training:
+                self._end_evaluation()
+            elif module.training and self._evaluation is None and self.is_reporting():
+                self._evaluation = phase("eval")
+                self._evaluation.__enter__()
+
+    def _first_step_seconds(self) -> float | None:
+        """What came between making the optimizer and the first forward pass is start-up."""
+        counter = self._counter()
+        began_at = counter.watcher.first_call_at if counter else None
+        return None if began_at is None else monotonic() - began_at
+
+    def _hand_over(self) -> bool:
+        """The user's first call covers any steps that were reported before it."""
+        LIFECYCLE.hand_over, self.is_left_to_user = None, True
+        has_counted = self.is_reporting() and self._has_stepped
+        self.stand_aside()
+        return has_counted
+
+    def _may_report(self) -> bool:
+        if self.is_left_to_user or self.running_frameworks or Megatron.is_training([]):
+            return False
+        return LIFECYCLE.source is None or self.is_reporting()
+
+    def _find_model(self, optimizer: Any) -> None:
+        if self._chunks.get() and _weight_ids([optimizer]) <= self._weight_ids:
+            return
+        chunks = find_owners(_weight_ids(self._rounds.known))
+        if not self._chunks.holds(chunks):
+            self._chunks = Chunks(chunks)
+            self._weight_ids = {id(weight) for chunk in chunks for weight in chunk.parameters()}
+            self.job_changed()
+
+    def _end_evaluation(self) -> None:
+        evaluation, self._evaluation = self._evaluation, None
+        if evaluation is not None:
+            evaluation.__exit__()
+
+
+def _weight_ids(optimizers: Any) -> set[int]:
+    groups = (group for one in optimizers for group in getattr(one, "param_groups", ()))
+    return {id(weight) for group in groups for weight in group["params"]}
+
+
+STEPS = OptimizerSteps()
+
+
+def in_place_of_optimizers(train: Callable[..., Any]) -> Callable[..., Any]:
+    """A framework's training function, during which the framework reports and optimizers don't."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        STEPS.stand_aside()
+        STEPS.running_frameworks += 1
+        try:
+            return train(*args, **kwargs)
+        finally:
+            STEPS.running_frameworks -= 1
+
+    return call

@@ -1,0 +1,134 @@
+"""Hooks torch so that a plain loop's optimizers, backward passes, evaluation and saves are seen."""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from mfu_agent.integrations.idle import IDLE_WATCH
+from mfu_agent.integrations.optimizer import STEPS
+from mfu_agent.integrations.torchtitan import follow_calling_trainer
+from mfu_agent.integrations.wrapping import Wrapper, guarded, phase_while, wrap
+from mfu_agent.trainer.guard import untraced
+
+
+def _can_listen() -> bool:
+    return hasattr(getattr(sys.modules["torch"], "compiler", None), "is_compiling")
+
+
+def _listening(listener: Callable[..., None], *, after: bool = False) -> Wrapper:
+    """Hands each call's arguments to `listener`, unless torch.compile is tracing the call."""
+    torch = sys.modules["torch"]
+
+    def wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return function(*args, **kwargs)
+            if not after:
+                untraced(listener)(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if after:
+                untraced(listener)(*args, **kwargs)
+            return result
+
+        return call
+
+    return wrapper
+
+
+@guarded
+def _see_optimizer(optimizer: Any, *_: Any, **__: Any) -> None:
+    _wrap_step(optimizer)
+    if not follow_calling_trainer():
+        STEPS.see_optimizer(optimizer)
+
+
+@guarded
+def _see_backward(*_: Any, **__: Any) -> None:
+    STEPS.see_backward()
+    IDLE_WATCH.see_backward()
+
+
+@guarded
+def _see_mode(module: Any, mode: object = True) -> None:
+    STEPS.see_mode(module, mode)
+
+
+@guarded
+def _see_scaled_step(_scaler: Any, optimizer: Any, *_: Any, **__: Any) -> None:
+    """A step that was skipped for an overflow did its FLOPs too. Any other is not counted again."""
+    if STEPS.has_seen_backward():
+        STEPS.see_step(optimizer)
+
+
+@guarded
+def _wrap_step(optimizer: Any, *_: Any) -> None:
+    wrap(type(optimizer), "step", _as_step)
+
+
+def _as_step(step: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's own step hooks run inside a profiler range, where no recording may start or stop.
+
+    torch.compile breaks its graph at an optimizer's step anyway, so these calls add no break.
+    """
+    enter, leave = untraced(STEPS.enter_step), untraced(STEPS.leave_step)
+
+    def call(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        enter()
+        try:
+            result = step(optimizer, *args, **kwargs)
+        except BaseException:
+            leave(None)
+            raise
+        leave(optimizer)
+        return result
+
+    return call
+
+
+def _is_saving(*args: Any, **kwargs: Any) -> bool:
+    """Pickling a tensor calls `torch.save` too, with a buffer."""
+    in_memory = any(isinstance(value, io.BytesIO) for value in (*args, *kwargs.values()))
+    return STEPS.is_reporting() and not in_memory
+
+
+def hook_optimizers(module: ModuleType) -> None:
+    if not _can_listen():
+        return IDLE_WATCH.explain("following a plain loop needs torch 2.3 or later")
+    wrap(module.optim.Optimizer, "__setstate__", _listening(_wrap_step, after=True))
+    wrap(module.optim.Optimizer, "__init__", _listening(_see_optimizer, after=True))
+    wrap(module.nn.Module, "train", _listening(_see_mode))
+    # Both `backward` and `grad` call this. torch.compile knows those two by identity.
+    wrap(module.autograd, "_engine_run_backward", _listening(_see_backward))
+    wrap(module.amp.GradScaler, "step", _listening(_see_scaled_step, after=True))
+
+
+def hook_compiler(dynamo: ModuleType) -> None:
+    eval_frame = dynamo.eval_frame
+    if _can_listen():
+        wrap(eval_frame.OptimizedModule, "__init__", _listening(STEPS.see_compiled, after=True))
+    # After a graph break, torch.compile would try to compile our wrappers' own frames.
+    if hasattr(eval_frame, "skip_code"):
+        for function in (_listening(print)(print), _as_step(print), untraced):
+            eval_frame.skip_code(function.__code__)
+
+
+def hook_pipeline_stages(module: ModuleType) -> None:
+    stage = getattr(module, "_PipelineStageBase", None)
+    if _can_listen():
+        wrap(stage, "__init__", _listening(STEPS.see_pipeline_stage))
+
+
+def hook_saves(*paths: str) -> Callable[[ModuleType], None]:
+    """`paths` are a module's functions, or "Class.method"."""
+
+    def hook(module: ModuleType) -> None:
+        for path in paths:
+            owner, _, name = path.rpartition(".")
+            holder = getattr(module, owner, None) if owner else module
+            wrap(holder, name, phase_while("checkpoint", _is_saving))
+
+    return hook
