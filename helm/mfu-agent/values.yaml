@@ -40,6 +40,16 @@ security:
       caKey: ca.crt  # The authority that Prometheus trusts, in that Secret. "" for a public one.
       serverName: ""  # A name in the certificate. By default FULLNAME.NAMESPACE.svc.
 
+# Records of runs are kept only if one of these two gives them a volume.
+records:
+  # Each shard's own claim, such as {accessModes: [ReadWriteOnce], resources: {requests: {storage: 2Gi}}}.
+  volumeClaimTemplate: {}
+  # Or one volume for all shards, such as {persistentVolumeClaim: {claimName: mfu-records}}.
+  volume: {}
+
+# An existing Secret with a Slack or Mattermost URL, for a site with no Alertmanager.
+webhook: {secretName: "", key: url}
+
 networkPolicy:
   enabled: false
   grpcFrom: [{namespaceSelector: {}}]  # NetworkPolicy peers: the training pods.

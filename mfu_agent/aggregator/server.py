@@ -18,8 +18,10 @@ from aiohttp.http import HttpProcessingError
 
 from mfu_agent.address import join_address
 from mfu_agent.aggregator.http.connections import HttpConnections
+from mfu_agent.aggregator.http.farewell import Farewell
 from mfu_agent.aggregator.http.routes import make_app
 from mfu_agent.aggregator.ingest.service import Ingest
+from mfu_agent.aggregator.outputs import Outputs
 from mfu_agent.aggregator.security import Security
 from mfu_agent.aggregator.state.cluster import Cluster
 from mfu_agent.aggregator.turns import collect_in_turns
@@ -44,14 +46,24 @@ class ListenError(ValueError):
 class Server:
     """Create it inside a running event loop."""
 
-    def __init__(self, cluster: Cluster, security: Security) -> None:
+    def __init__(
+        self, cluster: Cluster, security: Security, outputs: Outputs | None = None
+    ) -> None:
         self.cluster, self._security = cluster, security
+        self.outputs, self.farewell = outputs or Outputs(cluster), Farewell(cluster)
         self.grpc_address = self.url = ""
         self._hosts: dict[str, str] = {}
         self._ingest = Ingest(cluster, security.token)
         self._grpc = grpc.aio.server(handlers=self._ingest.handlers(), options=SERVER_OPTIONS)
         self._review_died, self._connections = asyncio.Event(), HttpConnections()
-        app = make_app(cluster, security.http_token, self._ingest.stopping, self._review_died)
+        app = make_app(
+            cluster,
+            security.http_token,
+            self._ingest.stopping,
+            self._review_died,
+            self.outputs,
+            self.farewell,
+        )
         app.on_response_prepare.append(self._connections.renew)
         logging.getLogger("aiohttp.server").addFilter(_is_not_bad_request)
         self._http = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
@@ -107,6 +119,7 @@ class Server:
                     # This process was frozen. Let the agents report before they are judged silent.
                     await asyncio.sleep(_FROZEN_SECONDS)
                 await collect_in_turns(self.cluster.review())
+                await collect_in_turns(self.outputs.follow())
         except Exception:
             log.exception("Runs are not being reviewed after an internal error, so /healthz fails")
             self._review_died.set()
@@ -115,10 +128,12 @@ class Server:
 class ServerThread:
     """A Server on a thread of its own, for a process that has other work."""
 
-    def __init__(self, cluster: Cluster, security: Security) -> None:
+    def __init__(
+        self, cluster: Cluster, security: Security, outputs: Outputs | None = None
+    ) -> None:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="aggregator", daemon=True).start()
-        self.server = self.call(lambda: Server(cluster, security))
+        self.server = self.call(lambda: Server(cluster, security, outputs))
 
     def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()

@@ -25,6 +25,8 @@ class Settings:
     )
     max_runs: int = _setting(4096, "Runs held at once. More are refused.", least=1)
     max_ranks: int = _setting(65536, "Ranks held at once. More are refused.", least=1)
+    record_days: float = _setting(90.0, "How long a record is kept after its last change.")
+    record_megabytes: float = _setting(1024.0, "The oldest records beyond this size are deleted.")
 
     throttle_peer_gap: float = _setting(
         0.10, "A GPU this far below like GPUs of its stage is throttled.", most=1

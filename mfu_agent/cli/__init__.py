@@ -8,7 +8,10 @@ import click
 
 from mfu_agent import __version__
 
-COMMANDS = ("aggregator", "demo", "devices", "doctor", "flops", "run", "simulate", "top")
+COMMANDS = (
+    *("aggregator", "compare", "demo", "devices", "doctor", "flops"),
+    *("report", "run", "runs", "simulate", "top"),
+)
 
 
 class _LazyGroup(click.Group):

@@ -14,18 +14,22 @@ import click
 
 from mfu_agent import __version__
 from mfu_agent.address import GRPC_PORT, HTTP_PORT
+from mfu_agent.aggregator.outputs import Outputs
 from mfu_agent.aggregator.security import Security, load_grpc_tls, load_tls
 from mfu_agent.aggregator.server import ListenError, Server
 from mfu_agent.aggregator.settings import Settings, variable
 from mfu_agent.aggregator.state.cluster import Cluster
+from mfu_agent.aggregator.webhook.sender import read_url
 from mfu_agent.cli.params import Address
 from mfu_agent.logs import log_to_stderr
+from mfu_agent.records.folder import choose_folder
 from mfu_agent.runtime import SPARE_FILES, raise_file_limit, run_loop
 from mfu_agent.wire.credentials import HTTP_TOKEN_VARIABLE, TOKEN_VARIABLE, read_token
 
 log = logging.getLogger("mfu_agent")
 
 _FLEET_RANKS = 16_384
+_STOPPING_SECONDS = 3.0  # For the last records and messages.
 _FILES = {
     "token_file": "The secret that agents must send. Or set MFU_AGENT_TOKEN.",
     "grpc_tls_cert": "The certificate for gRPC.",
@@ -34,6 +38,7 @@ _FILES = {
     "http_token_file": "The bearer token for HTTP. Or set MFU_AGENT_HTTP_TOKEN.",
     "http_tls_cert": "The certificate for HTTP.",
     "http_tls_key": "Its key.",
+    "webhook_url_file": "Where to post findings and failures. Or set MFU_AGENT_WEBHOOK_URL.",
 }
 
 
@@ -55,8 +60,14 @@ def _tables_as_options(function: Any) -> Any:
 @click.command("aggregator")
 @_option("grpc", type=Address(GRPC_PORT), default=f"127.0.0.1:{GRPC_PORT}", help="For agents.")
 @_option("http", type=Address(HTTP_PORT), default=f"127.0.0.1:{HTTP_PORT}", help="For Prometheus.")
+@_option(
+    "records",
+    default="",
+    metavar="FOLDER",
+    help="For records of runs, or off. By default mfu-agent/records under XDG_STATE_HOME.",
+)
 @_tables_as_options
-def command(grpc: tuple[str, int], http: tuple[str, int], **given: Any) -> None:
+def command(grpc: tuple[str, int], http: tuple[str, int], records: str, **given: Any) -> None:
     """Take every rank's reports, and serve metrics, findings and the status page.
 
     \b
@@ -74,6 +85,7 @@ def command(grpc: tuple[str, int], http: tuple[str, int], **given: Any) -> None:
             ),
             http_tls=load_tls("http", files["http_tls_cert"], files["http_tls_key"]),
         )
+        webhook_url = read_url(os.environ, files["webhook_url_file"])
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     log_to_stderr("%(asctime)s %(levelname)s %(message)s", logging.INFO)
@@ -86,19 +98,27 @@ def command(grpc: tuple[str, int], http: tuple[str, int], **given: Any) -> None:
         )
     # At the limit, a rank gets a clear refusal and Prometheus can still connect.
     settings = dataclasses.replace(settings, max_ranks=min(settings.max_ranks, room))
+    cluster = Cluster(settings)
+    outputs = Outputs(cluster, choose_folder(records, os.environ), webhook_url)
     try:
-        run_loop(_serve(Cluster(settings), security, grpc, http))
+        run_loop(_serve(cluster, security, outputs, grpc, http))
     except ListenError as error:
         raise click.ClickException(f"{error}. Choose another with --grpc or --http.") from None
+    list(outputs.follow(final=True))
+    outputs.wait(_STOPPING_SECONDS, _STOPPING_SECONDS)
 
 
 async def _serve(
-    cluster: Cluster, security: Security, grpc: tuple[str, int], http: tuple[str, int]
+    cluster: Cluster,
+    security: Security,
+    outputs: Outputs,
+    grpc: tuple[str, int],
+    http: tuple[str, int],
 ) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    server = Server(cluster, security)
+    server = Server(cluster, security, outputs)
     try:
         await server.listen_grpc(*grpc)
         await server.listen_http(*http)

@@ -13,17 +13,22 @@ from mfu_agent.agent.host.job import Job
 from mfu_agent.aggregator.findings import Finding
 from mfu_agent.aggregator.findings.kinds import KINDS
 from mfu_agent.aggregator.http import views
+from mfu_agent.aggregator.outputs import Outputs
 from mfu_agent.aggregator.security import Security
 from mfu_agent.aggregator.server import ServerThread
 from mfu_agent.aggregator.settings import Settings
 from mfu_agent.aggregator.state.cluster import Cluster
 from mfu_agent.aggregator.summary import summarise
+from mfu_agent.aggregator.webhook.sender import read_url
+from mfu_agent.records import folder
 from mfu_agent.wire.credentials import HTTP_TOKEN_VARIABLE, read_token
 
 log = logging.getLogger("mfu_agent")
 
 _LINGER_SECONDS = 4.0  # For the other ranks' last reports.
 _FIRST_CONTACT_SECONDS = 1.5
+# The trainer waits up to 2 s for this process. Only a slow folder or webhook uses these up.
+_RECORD_SECONDS, _WEBHOOK_SECONDS = 1.0, 5.0
 
 
 class EmbeddedAggregator:
@@ -32,16 +37,23 @@ class EmbeddedAggregator:
     ) -> None:
         """Raises ListenError if it can't listen anywhere."""
         self._logged: set[str] = set()
-        handler.addFilter(_belongs_in_job_log)
+        self._is_quiet = False
+        handler.addFilter(lambda record: _belongs_in_job_log(record, self._is_quiet))
         try:
             settings = Settings.from_environment(environ)
         except ValueError as error:
             log.warning("%s. The default thresholds are used.", error)
             settings = Settings()
         self._cluster = Cluster(settings, only_attempt=job.attempt)
-        self._thread = ServerThread(
-            self._cluster, Security(token, read_token(environ, HTTP_TOKEN_VARIABLE))
-        )
+        try:
+            webhook_url = read_url(environ)
+        except ValueError as error:
+            log.warning("%s No webhook message is sent.", error)
+            webhook_url = ""
+        records = folder.choose_folder(environ.get(folder.VARIABLE, ""), environ)
+        self._outputs = Outputs(self._cluster, records, webhook_url)
+        security = Security(token, read_token(environ, HTTP_TOKEN_VARIABLE))
+        self._thread = ServerThread(self._cluster, security, self._outputs)
         server = self._thread.server
         # MASTER_ADDR may be 127.0.1.1 here, or a Service's address, so it can't be bound to.
         everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
@@ -63,16 +75,25 @@ class EmbeddedAggregator:
         log.log(logging.WARNING if exposed else logging.INFO, "%s", line)
 
     def finish(self, log_by: float = math.inf) -> None:
-        """Waits briefly for the other ranks, and logs a summary.
+        """Waits briefly for the other ranks, logs a summary, and records the ending.
 
         The job's log may close after `log_by`. Ranks that come later get a second summary.
         """
         deadline = time.monotonic() + _LINGER_SECONDS
+        if not self._thread.call(self._all_ended):  # The launcher may kill this process meanwhile.
+            self._thread.call(self._save_so_far)
         for limit in (min(log_by, deadline), deadline):
             while time.monotonic() < limit and not self._thread.call(self._all_ended):
                 time.sleep(0.02)
             self._thread.call(self._summarise)
-        time.sleep(0.05)  # The last acknowledgements are on their way out.
+        self._thread.call(self._thread.server.farewell.say)
+        time.sleep(0.05)  # The last acknowledgements and answers are on their way out.
+        self._outputs.wait(_RECORD_SECONDS, _WEBHOOK_SECONDS)
+
+    def _save_so_far(self) -> None:
+        if any(run.current.has_stepped for run in self._cluster.runs.values()):
+            self._cluster.refresh()
+            self._outputs.save_records()
 
     def _all_ended(self) -> bool:
         # In a very short job, the other ranks' agents may not have found this one yet.
@@ -85,19 +106,25 @@ class EmbeddedAggregator:
         )
 
     def _summarise(self) -> None:
-        now = self._cluster.clock()
+        now, lines = self._cluster.clock(), []
         for run in self._cluster.runs.values():
-            if not any(rank.sums.steps for rank in run.current.ranks.values()):
-                continue
+            # A job that never stepped gets a record and a message, but no line in its log.
+            has_stepped = any(rank.sums.steps for rank in run.current.ranks.values())
             # Ranks that are still at work have not failed.
             still_going = any(not r.departure and r.streams for r in run.current.ranks.values())
+            self._is_quiet = not has_stepped
             run.current.review(run.name, now, final=not still_going)
-            if (line := summarise(views.describe_run(run, now))) not in self._logged:
+            self._is_quiet = False
+            if has_stepped:
+                lines.append(summarise(views.describe_run(run, now)))
+        list(self._outputs.follow(final=True))  # First, since a write to the job's log can block.
+        for line in lines:
+            if line not in self._logged:
                 self._logged.add(line)
                 log.info("%s", line)
 
 
-def _belongs_in_job_log(record: logging.LogRecord) -> bool:
+def _belongs_in_job_log(record: logging.LogRecord, is_quiet: bool) -> bool:
     """Copies findings and warnings to the job's log, unless a rank has already logged them."""
     if not record.name.startswith("mfu_agent.aggregator"):
         return True
@@ -105,4 +132,4 @@ def _belongs_in_job_log(record: logging.LogRecord) -> bool:
     if finding is None:
         return record.levelno >= logging.WARNING
     logged = KINDS[finding.kind].logged_by_agents and finding.ranks[:1] == (0,)
-    return finding.severity != "info" and not logged
+    return finding.severity != "info" and not (logged or is_quiet)

@@ -79,12 +79,27 @@ def test_the_schema_has_each_setting_with_the_aggregators_own_range():
 def test_the_chart_can_set_every_flag_of_the_aggregator():
     settings = {camel_case(field.name): field.default for field in dataclasses.fields(Settings)}
     values = {"security": EVERY_CREDENTIAL, "settings": {**settings, "maxRanks": 2_000_000}}
+    values.update(records={"volume": {"emptyDir": {}}}, webhook={"secretName": "chat"})
     resources = render(values, "--set=settings.dropSudden=0.25,listenHost=::")
     flags = container(resources)["args"][1:]
     assert {flag.partition("=")[0] for flag in flags} == {p.opts[0] for p in command.params}
     parsed = command.make_context("aggregator", flags).params
     assert (parsed["max_ranks"], parsed["drop_sudden"]) == (2_000_000, 0.25)
     assert parsed["grpc"] == ("::", 9470)
+
+
+def test_each_shard_can_have_a_claim_of_its_own_for_records():
+    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "2Gi"}}}
+    resources = render({"records": {"volumeClaimTemplate": claim}})
+    spec = only(resources, "StatefulSet")["spec"]
+    [mount] = container(resources)["volumeMounts"]
+    assert spec["volumeClaimTemplates"] == [{"metadata": {"name": mount["name"]}, "spec": claim}]
+    assert f"--records={mount['mountPath']}" in container(resources)["args"]
+    assert "volumes" not in spec["template"]["spec"]
+
+
+def test_values_that_were_kept_from_a_chart_with_no_records_still_render():
+    assert container(render({}, "--set=records=null,webhook=null")) == container(render())
 
 
 def test_each_shard_is_scraped_through_one_service_under_the_job_that_the_rules_select():

@@ -52,12 +52,13 @@ class Pod:
         arguments = self.container["args"]
         for mount in self.container.get("volumeMounts", ()):
             (volume,) = (volume for volume in spec["volumes"] if volume["name"] == mount["name"])
-            for source in volume["projected"]["sources"]:
+            for source in volume.get("projected", {}).get("sources", ()):
                 for item in source["secret"]["items"]:
                     data = SECRETS[source["secret"]["name"]][item["key"]]
                     (processes.folder / item["path"]).write_bytes(data)
             arguments = [a.replace(mount["mountPath"], str(processes.folder)) for a in arguments]
-        self.process = processes.start(*MFU_AGENT, *arguments)
+        env = {variable["name"]: variable["value"] for variable in self.container.get("env", ())}
+        self.process = processes.start(*MFU_AGENT, *arguments, env=env)
         self.process.wait_for_output("takes reports on")
 
     def probe(self, name, **changed):
@@ -108,6 +109,16 @@ def test_the_container_answers_its_probes_and_obeys_its_settings(processes):
     pod.process.finish(status=0)
 
 
+@pytest.mark.parametrize("records", [{}, {"volume": {"emptyDir": {}}}])
+def test_the_container_writes_only_to_a_volume_that_it_is_given(processes, tmp_path, records):
+    pod = Pod(processes, records=records)
+    pod.report()
+    Api(f"http://{pod.addresses['http']}").wait_for_run(steps=3)
+    pod.process.terminate()
+    assert "record" not in pod.process.finish(status=0)
+    assert [file.parent for file in tmp_path.rglob("*.json")] == [tmp_path] * len(records)
+
+
 def test_with_every_credential_probes_agents_and_prometheus_get_in_and_others_do_not(
     processes, tmp_path
 ):
@@ -134,7 +145,8 @@ def test_the_systemd_unit_starts_an_aggregator(processes):
     unit = dict(line.split("=", 1) for line in lines if "=" in line and line[0] != "#")
     env = dict(word.split("=") for word in shlex.split(unit["Environment"]))
     env = {name: f"127.0.0.1:{free_port()}" for name in env}
-    arguments = shlex.split(unit["ExecStart"])[1:]
+    state = str(processes.folder / unit["StateDirectory"])
+    arguments = shlex.split(unit["ExecStart"].replace("${STATE_DIRECTORY}", state))[1:]
     process = processes.start(*MFU_AGENT, *arguments, env=env)
     process.wait_for_output(f"takes reports on {env['MFU_AGENT_GRPC']}")
     assert Api(f"http://{env['MFU_AGENT_HTTP']}").runs() == []

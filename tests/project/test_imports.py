@@ -22,7 +22,8 @@ MAY_IMPORT = {
     "trainer": {"flops", "channel", *_SMALL},
     "integrations": {"trainer", "channel", *_SMALL},
     "agent": {"wire", "devices", "channel", *_SMALL},
-    "aggregator": {"wire", "devices", *_SMALL},
+    "records": {"text"},
+    "aggregator": {"wire", "devices", "records", *_SMALL},
 }
 STANDARD_LIBRARY_ONLY = ("flops", "devices", "channel", "trainer", "address", "text", "limits")
 

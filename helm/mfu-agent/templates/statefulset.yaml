@@ -4,6 +4,13 @@
 {{- if and $grpc.clientCA.secretName (not $grpc.tls.secretName) }}
 {{- fail "security.grpc.clientCA needs security.grpc.tls.secretName" }}
 {{- end }}
+{{- /* `helm upgrade --reuse-values` leaves out values that the installed chart lacked. */}}
+{{- $webhook := .Values.webhook | default dict }}
+{{- $records := .Values.records | default dict }}
+{{- $recording := or $records.volume $records.volumeClaimTemplate }}
+{{- if and $records.volume $records.volumeClaimTemplate }}
+{{- fail "give records.volume or records.volumeClaimTemplate, not both" }}
+{{- end }}
 {{- /* Each flag that names a file, with its Secret and key. */}}
 {{- $files := dict }}
 {{- range $flag, $source := dict
@@ -12,6 +19,7 @@
   "grpc-tls-key" (list $grpc.tls.secretName "tls.key")
   "grpc-tls-client-ca" (list $grpc.clientCA.secretName $grpc.clientCA.key)
   "http-token-file" (list $http.token.secretName $http.token.key)
+  "webhook-url-file" (list $webhook.secretName $webhook.key)
   "http-tls-cert" (list $http.tls.secretName "tls.crt")
   "http-tls-key" (list $http.tls.secretName "tls.key") }}
 {{- if first $source }}{{ $_ := set $files $flag $source }}{{ end }}
@@ -35,6 +43,11 @@ spec:
   updateStrategy: {type: RollingUpdate}
   selector:
     matchLabels: {{- include "mfu-agent.selectorLabels" . | nindent 6 }}
+  {{- with $records.volumeClaimTemplate }}
+  volumeClaimTemplates:
+    - metadata: {name: records}
+      spec: {{- toYaml . | nindent 8 }}
+  {{- end }}
   template:
     metadata:
       labels: {{- include "mfu-agent.labels" (list . .Values.podLabels) | nindent 8 }}
@@ -65,6 +78,12 @@ spec:
             {{- range $name, $value := .Values.settings }}
             - --{{ kebabcase $name }}={{ toJson $value | trimAll "\"" }}
             {{- end }}
+            {{- if $recording }}
+            - --records=/var/lib/mfu-agent
+            {{- else }}
+          env:
+            - {name: MFU_AGENT_RECORDS, value: "off"}
+            {{- end }}
           ports:
             - {name: grpc, containerPort: {{ .Values.ports.grpc }}}
             - {name: http, containerPort: {{ .Values.ports.http }}}
@@ -73,7 +92,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 6
-          {{- /* Patient, since a restart forgets the baselines that drops are measured from. */}}
+          {{- /* Patient, since a restart with no records forgets the baselines that drops are measured from. */}}
           livenessProbe:
             httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 20
@@ -82,10 +101,23 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           resources: {{- toYaml .Values.resources | nindent 12 }}
           securityContext: {{- toYaml .Values.securityContext | nindent 12 }}
-      {{- if $files }}
+          {{- if or $files $recording }}
           volumeMounts:
+            {{- if $files }}
             - {name: credentials, mountPath: /etc/mfu-agent, readOnly: true}
+            {{- end }}
+            {{- if $recording }}
+            - {name: records, mountPath: /var/lib/mfu-agent}
+            {{- end }}
+          {{- end }}
+      {{- if or $files $records.volume }}
       volumes:
+      {{- end }}
+      {{- with $records.volume }}
+        - name: records
+          {{- toYaml . | nindent 10 }}
+      {{- end }}
+      {{- if $files }}
         - name: credentials
           projected:
             defaultMode: 288 {{- /* 0440 */}}

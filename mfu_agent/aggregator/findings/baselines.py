@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from statistics import NormalDist, median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mfu_agent.aggregator.settings import Settings
 
@@ -90,6 +90,14 @@ class SuddenFalls:
     def restart(self) -> None:
         """A new attempt is judged by its own epochs, against the earlier baseline."""
         self._recent.clear()
+
+    def save(self) -> dict[str, Any]:
+        """A fall is not saved: the baseline stood still during it, so it is found again."""
+        return {"settled": _rounded(self._settled), "age_seconds": self._age_seconds}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        self._settled.extend(map(float, saved["settled"]))
+        self._age_seconds = float(saved["age_seconds"])
 
     def add(self, epoch: Epoch) -> None:
         settings, recent, now = self._settings, self._recent, epoch.ended_at
@@ -174,6 +182,13 @@ class SlowFalls:
     def restart(self) -> None:
         self._block, self._judged = [], False
 
+    def save(self) -> dict[str, Any]:
+        return {"history": _rounded(self._history), "best": self._best}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        self._history.extend(map(float, saved["history"]))
+        self._best = float(saved["best"])
+
     def add(self, epoch: Epoch) -> None:
         self._block.append(epoch)
         seconds = sum(each.seconds for each in self._block)
@@ -226,6 +241,10 @@ class SlowFalls:
         just_before = median(before[-_WINDOW_BLOCKS:])
         top = max(_levels(before))
         return low > just_before * (1 - 0.75 * share) or just_before < top * (1 - share / 3)
+
+
+def _rounded(values: Iterable[float]) -> list[float]:
+    return [float(f"{value:.5g}") for value in values]
 
 
 def _deviation(values: Iterable[float]) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from mfu_agent.aggregator.causes.accounts import CauseAccounts
 from mfu_agent.aggregator.causes.pipeline import Pipeline
@@ -62,6 +62,13 @@ class Detector(ABC):
 
     def inherit(self, earlier: Detector) -> None:  # noqa: B027
         """Is given the same detector of the run's attempt before, to keep what still holds."""
+
+    def save(self) -> Any:
+        """What it has learned of the run, as JSON for the run's record. None if nothing."""
+        return None
+
+    def restore(self, saved: Any) -> None:  # noqa: B027
+        """Is given what `save` returned under an earlier aggregator."""
 
     @abstractmethod
     def detect(self, attempt: AttemptSnapshot, evidence: Evidence) -> Iterable[Finding]:

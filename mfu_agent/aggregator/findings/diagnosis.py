@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections import deque
+from collections.abc import Mapping
+from typing import Any
 
 from mfu_agent.aggregator.errors import ErrorGuard
 from mfu_agent.aggregator.findings.detector import AttemptSnapshot, Evidence
@@ -28,6 +30,18 @@ class Diagnosis:
         """Lets each detector take what it has learned of the run in the attempt before."""
         for detector, predecessor in zip(self._detectors, earlier._detectors, strict=True):
             detector.inherit(predecessor)
+
+    def save(self) -> dict[str, Any]:
+        """What the detectors have learned, for the run's record."""
+        return {type(d).__name__: saved for d in self._detectors if (saved := d.save()) is not None}
+
+    def restore(self, saved: Any, run: str) -> None:
+        for detector in self._detectors:
+            try:
+                if isinstance(saved, Mapping) and (own := saved.get(type(detector).__name__)):
+                    detector.restore(own)
+            except (LookupError, TypeError, ValueError):
+                log.warning("run %s: the baselines in its record are damaged, and not used", run)
 
     def review(self, attempt: AttemptSnapshot) -> None:
         evidence = self.evidence = Evidence(self.evidence.speed, self.evidence.waiting_share)

@@ -14,6 +14,7 @@ from mfu_agent.aggregator.figures.ratios import HEADLINES
 from mfu_agent.aggregator.findings import Finding
 from mfu_agent.aggregator.findings.kinds import KINDS, title
 from mfu_agent.aggregator.findings.verdict import reach_verdict
+from mfu_agent.aggregator.state.attempt import Attempt
 from mfu_agent.aggregator.state.cluster import Cluster
 from mfu_agent.aggregator.state.run import Run
 from mfu_agent.wire.signals import SIGNALS, Signal
@@ -31,7 +32,8 @@ def encode_cluster(cluster: Cluster) -> str:
     for name, run in sorted(cluster.runs.items()):
         with cluster.guard.around("api", name):
             runs.append(encode(describe_run(run, now)))
-    head = {"version": __version__, "cluster_mfu": cluster.ratio()}
+    head: dict[str, Any] = {"version": __version__, "cluster_mfu": cluster.ratio()}
+    head["embedded"] = cluster.is_embedded
     text = encode({**head, "window_seconds": cluster.settings.window_seconds})
     return f'{text.removesuffix("}")},"runs":[{",".join(runs)}]}}'
 
@@ -40,7 +42,7 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
     """The figures cover the window while the run lives, and its whole last attempt after."""
     attempt, totals, findings = run.current, run.totals(), run.findings(now)
     groups, profile = attempt.rank_groups, attempt.lead.profile
-    tokens = round(totals.tokens)
+    tokens, own = round(totals.tokens), set(map(id, attempt.diagnosis.open.values()))
     oldest, step_age = groups.oldest_heard_at, now - attempt.stepped_at
     verdict = reach_verdict(findings, attempt.losses, totals.steps, run.counters().step_seconds)
     return {
@@ -56,7 +58,9 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
         "gpu_seconds": dict(totals.gpu_seconds) if attempt.is_dt_believed else None,
         "reason": _explain_absence(run, findings, now),
         "verdict": [item._asdict() for item in verdict],
-        "findings": [_describe_finding(finding, now) for finding in findings],
+        "findings": [
+            {**describe_finding(f, now), "earlier_attempt": id(f) not in own} for f in findings
+        ],
         "losses": [{**dataclasses.asdict(loss), "label": loss.label} for loss in attempt.losses],
         "precision": dict(attempt.figures.precision),
         "quantized_weight_ratio": groups.quantized_weight_ratio(),
@@ -99,7 +103,11 @@ def describe_run_in_detail(run: Run, now: float) -> dict[str, Any]:
         **describe_run(run, now),
         "history": history,
         "closed_findings": [
-            {**_describe_finding(finding, now), "closed_seconds_ago": now - closed_at}
+            {
+                **describe_finding(finding, now),
+                "closed_seconds_ago": now - closed_at,
+                "open_at_end": was_open_at_end(attempt, closed_at),
+            }
             for finding, closed_at in reversed(attempt.diagnosis.closed)
         ],
         "gpus": {
@@ -118,11 +126,16 @@ def describe_run_in_detail(run: Run, now: float) -> dict[str, Any]:
     }
 
 
+def was_open_at_end(attempt: Attempt, closed_at: float | None) -> bool:
+    """Most findings close when the steps stop, which does not mean that the fault has gone."""
+    return bool(attempt.ended_at) and (closed_at or math.inf) >= attempt.time.reached_at
+
+
 def _rounded(value: float | None, signal: Signal) -> float | None:
     return None if value is None else round(value, signal.decimals or None)
 
 
-def _describe_finding(finding: Finding, now: float) -> dict[str, Any]:
+def describe_finding(finding: Finding, now: float) -> dict[str, Any]:
     return {
         "kind": finding.kind,
         "severity": finding.severity,

@@ -74,6 +74,10 @@ _ROWS = (
     ("mfu_aggregator_ranks", (), "Ranks held, ended ones too."),
     ("mfu_aggregator_reports_total", (), "Reports taken."),
     ("mfu_aggregator_refused_total", ("reason",), "Streams that were ended with an error."),
+    ("mfu_aggregator_record_failures_total", (),
+     "Writes of a record that failed or hung. Absent while recording is off."),
+    ("mfu_aggregator_webhook_failures_total", (),
+     "Posts to the webhook that failed, and messages dropped. Absent with no webhook."),
     ("mfu_aggregator_errors_total", ("part",), "Internal errors, by the part that failed."),
 )
 # fmt: on

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from prometheus_client import ProcessCollector
 
 from mfu_agent.aggregator.metrics.definitions import METRICS, Metric
 from mfu_agent.aggregator.metrics.gpu_series import gpu_series, shown_ranks
 from mfu_agent.aggregator.metrics.run_series import cluster_series, run_series
-from mfu_agent.aggregator.metrics.text import Page, label
+from mfu_agent.aggregator.metrics.text import Page, Sample, label
 from mfu_agent.aggregator.state.cluster import Cluster
 
 _RANKS_PER_PIECE = 512
 _PROCESS = ProcessCollector(registry=None)
 
 
-def render(cluster: Cluster) -> Iterator[bytes]:
+def render(cluster: Cluster, others: Iterable[Sample] = ()) -> Iterator[bytes]:
     """Yields the page's parts. An empty part only lets the caller do other work."""
     now, unix_now = cluster.clock(), time.time()
     process = [(s, family.documentation) for family in _PROCESS.collect() for s in family.samples]
@@ -32,4 +32,5 @@ def render(cluster: Cluster) -> Iterator[bytes]:
                 yield b""
         yield b""
     page.add(cluster_series(cluster))
+    page.add(others)
     yield from page.parts()

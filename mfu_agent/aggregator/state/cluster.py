@@ -50,6 +50,11 @@ class Cluster:
         self._members: dict[tuple[str, str], tuple[Rank, Attempt]] = {}  # By run and incarnation.
 
     @property
+    def is_embedded(self) -> bool:
+        """Whether it serves one job, and ends with that job."""
+        return self._only_attempt is not None
+
+    @property
     def rank_count(self) -> int:
         return len(self._members)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 
 from mfu_agent.aggregator.figures.history import History
 from mfu_agent.aggregator.figures.totals import RunTotals, add_up
@@ -26,6 +27,7 @@ class Run:
         self.retired: list[Attempt] = []  # Older attempts, whose last reports may still come.
         self.name_clashes: list[Run] = []  # Other jobs with this name, shown as "NAME#2" and on.
         self.history = History()
+        self.on_forget: Callable[[Attempt], None] | None = None  # For the run's record.
         self._logged_state = RUNNING
         self._old_totals = RunTotals()
         self._old_counters = RunTotals()
@@ -71,8 +73,15 @@ class Run:
         self.retired.remove(attempt)
         if not will_return:
             self._old_totals = add_up([self._old_totals, attempt.accounts.totals])
+            if self.on_forget:
+                self.on_forget(attempt)
         self._old_internal_errors += attempt.internal_errors
         self._old_counters = add_up([self._old_counters, attempt.accounts.counters])
+
+    def add_earlier_attempts(self, count: int, totals: RunTotals) -> None:
+        """Takes back attempts from before a restart. Prometheus has counted them already."""
+        self.attempts += count
+        self._old_totals = add_up([self._old_totals, totals])
 
     def log_state(self) -> None:
         if self.current.state != self._logged_state:

@@ -10,6 +10,7 @@ from typing import Any
 
 from mfu_agent.address import HTTP_PORT, split_address
 from mfu_agent.aggregator.settings import Settings
+from mfu_agent.aggregator.webhook.sender import read_url
 from mfu_agent.cli import aggregator, top
 from mfu_agent.cli.doctor_checks.check import Check, fail, ok, warn
 from mfu_agent.devices import load_catalogue
@@ -21,7 +22,7 @@ from mfu_agent.wire.credentials import HTTP_TOKEN_VARIABLE, read_client_credenti
 _PREFIX = "MFU_AGENT_"
 _OTHERS = (
     *("DEBUG", "DEVICES", "DISABLE", "GRPC_VERBOSITY", "HTTP_TOKEN", "TOKEN"),
-    *("TLS", "TLS_CA", "TLS_CERT", "TLS_KEY", "TLS_SERVER_NAME"),
+    *("TLS", "TLS_CA", "TLS_CERT", "TLS_KEY", "TLS_SERVER_NAME", "WEBHOOK_URL"),
 )
 # Kubernetes sets these in every pod, for each Service whose name starts with "mfu-agent".
 _SERVICE_LINK = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP)\w*)?)$")
@@ -74,6 +75,7 @@ def _check_readers() -> Iterator[Check]:
         load_catalogue,
         lambda: read_client_credentials(os.environ),
         lambda: read_token(os.environ, HTTP_TOKEN_VARIABLE),
+        lambda: read_url(os.environ),
         lambda: Settings.from_environment(os.environ),
     )
     for read in readers:

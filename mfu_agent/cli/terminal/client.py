@@ -45,6 +45,17 @@ class Client:
         """None if the aggregator holds no such run."""
         return self._get(f"run?name={urllib.parse.quote(name, safe='', errors='replace')}")
 
+    def records(self) -> tuple[list[dict[str, Any]], list[str]]:
+        """The first line of each record, and a sentence for each file that can't be read."""
+        document = self._get("records")
+        if not (document and document.get("recording")):
+            self.cluster()
+            raise ApiError(f"{self.url} keeps no records: start it with --records FOLDER.")
+        return document["runs"], document["skipped"]
+
+    def record(self, name: str) -> dict[str, Any] | None:
+        return self._get(f"record?name={urllib.parse.quote(name, safe='', errors='replace')}")
+
     def _get(self, path: str) -> dict[str, Any] | None:
         request = urllib.request.Request(f"{self.url}/api/v1/{path}")
         request.add_header("Accept-Encoding", "gzip")
@@ -57,6 +68,8 @@ class Client:
                     body = gzip.decompress(body)
         except urllib.error.HTTPError as error:
             error.close()
+            if error.code == 503 and path.startswith("record"):
+                raise ApiError(f"{self.url} can't read its folder of records (HTTP 503).") from None
             if error.code == 404:
                 return None
             raise self._refusal(error.code) from None

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import add
 from statistics import median
+from typing import Any
 
 from mfu_agent.aggregator.figures.sums import quotient
 from mfu_agent.aggregator.findings.baselines import (
@@ -26,6 +27,7 @@ from mfu_agent.aggregator.settings import Settings
 # falls into one, however long it takes.
 _EPOCH_STEPS = 2
 _WARM_UP_EPOCHS = 2
+_SERIES = ("sudden", "slow", "goodput")
 _SAME_WORK_RATIO = 0.2  # Batches of varying length change a step's FLOPs by less than this.
 _LATE_CAUSE_SECONDS = 30.0  # A cause may be noticed this long after the drop that it made.
 
@@ -57,6 +59,21 @@ class DropDetector(Detector):
     def inherit(self, earlier: Detector) -> None:
         assert isinstance(earlier, DropDetector)
         self._inherited = earlier._baselines or earlier._inherited
+
+    def save(self) -> Any:
+        baselines = self._baselines or self._inherited
+        return baselines and {
+            "setup": baselines.setup,
+            "step_flops": median(baselines.step_flops),
+            **{name: getattr(baselines, name).save() for name in _SERIES},
+        }
+
+    def restore(self, saved: Any) -> None:
+        baselines = self._new_baselines(tuple(saved["setup"]))
+        baselines.step_flops.append(float(saved["step_flops"]))
+        for name in _SERIES:
+            getattr(baselines, name).restore(saved[name])
+        self._inherited = self._inherited or baselines
 
     def detect(self, attempt: AttemptSnapshot, evidence: Evidence) -> Iterator[Finding]:
         self._began_at = min(self._began_at, attempt.now)
@@ -108,7 +125,7 @@ class DropDetector(Detector):
 
     def _choose_baselines(self, attempt: AttemptSnapshot) -> _Baselines:
         """Keeps the last attempt's baselines if this attempt does the same work on like GPUs."""
-        profile, settings = attempt.lead.profile, self.settings
+        profile = attempt.lead.profile
         setup = (
             attempt.ranks.world_size,
             profile.model,
@@ -122,6 +139,10 @@ class DropDetector(Detector):
             for series in (earlier.sudden, earlier.slow, earlier.goodput):
                 series.restart()
             return earlier
+        return self._new_baselines(setup)
+
+    def _new_baselines(self, setup: tuple[object, ...]) -> _Baselines:
+        settings = self.settings
         return _Baselines(setup, SuddenFalls(settings), SlowFalls(settings), SuddenFalls(settings))
 
     def _mfu_drop(self, reason: str, fall: Fall, causes: Sequence[Finding]) -> Finding:

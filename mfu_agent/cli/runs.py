@@ -1,0 +1,126 @@
+"""`mfu-agent runs`: the recorded runs, and the GPU-hours that they held and lost."""
+
+from __future__ import annotations
+
+import gc
+import json
+import re
+import sys
+import time
+from collections.abc import Collection, Sequence
+
+import click
+
+from mfu_agent.cli.record_source import RecordSource, source_options
+from mfu_agent.records import usage
+from mfu_agent.records.format import Record
+from mfu_agent.text import printable
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+def _read_age(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([smhdw])", text.strip().lower())):
+        raise click.BadParameter(f"{text!r} is not an age, such as 90m, 12h, 7d or 2w")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+@click.command("runs")
+@click.option(
+    "--since", metavar="AGE", callback=_read_age, help="Only runs seen within this, such as 7d."
+)
+@click.option("--owner", help="Only this owner's runs.")
+@click.option("--label", "labels", metavar="NAME=VALUE", multiple=True, help="Only runs with it.")
+@click.option("--json", "as_json", is_flag=True, help="Print the runs and the totals as JSON.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print the runs as CSV.")
+@source_options
+def command(
+    since: float | None,
+    owner: str | None,
+    labels: tuple[str, ...],
+    as_json: bool,
+    as_csv: bool,
+    **place: str,
+) -> None:
+    """List recorded runs, and total the GPU-hours held and lost by owner.
+
+    Lost hours are those outside steps: start-up, phases, pauses, stalls and restarts.
+
+    \b
+    Example:
+      mfu-agent runs --since 7d --label team=speech
+    """
+    if as_json and as_csv:
+        raise click.UsageError("Give --json or --csv, not both.")
+    if wrong := [label for label in labels if "=" not in label]:
+        raise click.BadParameter(f"{wrong[0]!r} is not NAME=VALUE", param_hint="--label")
+    wanted = {label.partition("=")[::2] for label in labels}
+    source = RecordSource(place["records"], place["url"], place["ca"])
+    gc.disable()  # Thousands of records hold no cycle, and collections would walk them all.
+    try:
+        found = source.heads()
+    finally:
+        gc.enable()
+    oldest = -1e18 if since is None else time.time() - since
+    heads = [
+        head
+        for head in found
+        if head["updated_at"] >= oldest
+        and (owner is None or owner in usage.by_owner(head))
+        and wanted <= head["labels"].items()
+    ]
+    owners = [row for row in usage.total_by_owner(heads) if owner in (None, row["owner"])]
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+    if as_json:
+        runs = [{**head, **usage.gpu_hours(head["gpu_seconds"])} for head in heads]
+        click.echo(json.dumps({"runs": runs, "owners": owners}))
+    elif as_csv:
+        click.echo(usage.to_csv(heads), nl=False)
+    elif heads:
+        click.echo(f"{_runs_table(heads)}\n\n{_owners_table(owners)}")
+    elif found:
+        click.echo(f"None of the {len(found):,} recorded runs matches.")
+    else:
+        click.echo(printable(f"No run has been recorded in {source.place}."))
+
+
+def _runs_table(heads: Sequence[Record]) -> str:
+    rows = [("RUN", "STATE", "STARTED", "OWNER", "GPUS", "STEPS", "MFU", "GPU-HOURS", "LOST")]
+    for head in heads:
+        mfu, hours = usage.steady_figures(head)["mfu"], usage.gpu_hours(head["gpu_seconds"])
+        rows.append(
+            (
+                printable(head["run"]),
+                printable(head["state"]) + " (simulated)" * head["simulated"],
+                time.strftime("%Y-%m-%d %H:%M", time.localtime(head["started_at"])),
+                printable(", ".join(usage.by_owner(head))),
+                f"{head['world_size']:,}",
+                f"{head['steps']:,}",
+                "-" if mfu is None else f"{mfu:.1%}",
+                usage.word_hours(hours["gpu_hours"]),
+                usage.word_hours(hours["lost_gpu_hours"]),
+            )
+        )
+    return _table(rows, range(4, 9))
+
+
+def _owners_table(owners: Sequence[Record]) -> str:
+    rows = [("OWNER", "RUNS", "GPU-HOURS", "LOST", "SHARE LOST")]
+    for row in owners:
+        held, lost = row["gpu_hours"], row["lost_gpu_hours"]
+        name = printable(row["owner"] or "-") + " (simulated)" * row["simulated"]
+        share = f"{lost / held:.0%}" if held else "-"
+        rows.append(
+            (name, f"{row['runs']:,}", usage.word_hours(held), usage.word_hours(lost), share)
+        )
+    return _table(rows, range(1, 5))
+
+
+def _table(rows: Sequence[Sequence[str]], right: Collection[int]) -> str:
+    """Plain text, since rich takes seconds over 10,000 rows."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    line = "  ".join(f"{{:{'>' if i in right else '<'}{width}}}" for i, width in enumerate(widths))
+    return "\n".join(line.format(*row) for row in rows)

@@ -1,0 +1,164 @@
+"""A run's record as lines, with the verdict first."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.text import Text
+
+from mfu_agent.cli.terminal.cells import amount, columns, count, duration, name, percent
+from mfu_agent.cli.terminal.view import finding_line
+from mfu_agent.records.format import UNKNOWN_STATE, Record
+from mfu_agent.records.usage import gpu_hours, steady_figures, word_hours
+
+_MAX_ATTEMPTS = 20
+_MAX_FINDINGS = 30
+_SMALLEST_LOSS = 0.0005
+_STATES = {
+    "running": "is running",
+    "stalled": "is stalled",
+    "terminated": "was terminated",
+    UNKNOWN_STATE: "has no known ending, since its aggregator stopped first",
+}
+
+
+def report_lines(record: Record) -> list[Text]:
+    steady = record["steady"]
+    cells = figure_cells(steady_figures(record), record).values()
+    figures: list[list[Text | str]] = [[label, Text(v, "bold")] for label, v in cells if v != "-"]
+    if steady and steady.get("spread") is not None:
+        figures.append(["Spread of steps", percent(steady["spread"])])
+    figures.append(["Goodput", Text(percent(record["goodput"]), "bold")])
+    last = " of the last attempt" * (record["attempts"] > 1)
+    period = last if record["ended_at"] else ", in the last window"
+    heading = f"Figures{period}, with warm-up"
+    if steady:
+        heading = f"Steady figures{last}, over {count(int(steady['steps']), 'step')}"
+    return [
+        *_verdict(record),
+        *_section(heading, columns(figures, right=(1,))),
+        *_section("GPU-hours", _hours(record["gpu_seconds"])),
+        *_section(f"Where the peak went{period}", _losses(record["losses"])),
+        *_section("Findings", _findings(record) or [Text("None.")]),
+        *_section("Attempts", _attempts(record) if record["attempts"] > 1 else []),
+        *_section("Set-up", _set_up(record)),
+    ]
+
+
+def figure_cells(figures: Mapping[str, Any], record: Record) -> dict[str, tuple[str, str]]:
+    """Each steady figure's label and value."""
+    rate = "Samples/s" if record.get("unit") == "samples" else "Tokens/s"
+    return {
+        "mfu": ("MFU", percent(figures.get("mfu"))),
+        "mfu_datasheet": ("Datasheet MFU", percent(figures.get("mfu_datasheet"))),
+        "mfu_bf16": ("16-bit MFU", percent(figures.get("mfu_bf16"))),
+        "tokens_per_second": (rate, amount(figures.get("tokens_per_second"))),
+        "step_seconds": ("Step time", duration(figures.get("step_seconds"))),
+    }
+
+
+def _verdict(record: Record) -> list[Text]:
+    state, figures = _STATES.get(record["state"], record["state"]), steady_figures(record)
+    facts = [count(record["steps"], "step")]
+    if record["tokens"] is not None:
+        facts.append(f"{record['tokens']:,.0f} {record.get('unit') or 'tokens'}")
+    if figures["mfu"] is not None:
+        facts.append(f"{'steady ' * bool(record['steady'])}MFU {percent(figures['mfu'])}")
+    hours = gpu_hours(record["gpu_seconds"])
+    if held := hours["gpu_hours"]:
+        share = (hours["lost_gpu_hours"] or 0.0) / held
+        facts.append(f"{word_hours(held)} GPU-hours, of which {share:.0%} were outside steps")
+    simulated = " (simulated)" * record["simulated"]
+    lines = [name(f"Run {record['run']}{simulated} {state}: {', '.join(facts)}.", "bold")]
+    last = record["attempt_log"][-1]["findings"]
+    standing = [f for f in last if f.get("open_at_end") or not f.get("closed_at")]
+    standing.sort(key=lambda finding: finding["severity"] != "critical")
+    lines += map(finding_line, [f for f in standing if f["severity"] != "info"][:3])
+    for item in record.get("verdict") or ():
+        lines.append(name(f"{item['label']} cost {item['cost']:.0%}. {item['advice']}"))
+    if record.get("reason") and all(record["reason"] != f["message"] for f in standing):
+        lines.append(name(f"No MFU: {record['reason']}"))
+    return lines
+
+
+def _section(heading: str, lines: Sequence[Text]) -> list[Text]:
+    return [Text(), Text(heading, "bold"), *(Text("  ") + line for line in lines)] if lines else []
+
+
+def _hours(parts: Mapping[str, float] | None) -> list[Text]:
+    held = sum(parts.values()) if parts else 0.0
+    rows: list[list[Text | str]] = [
+        [name(part.replace("_", " ")), word_hours(seconds / 3600), percent(seconds / held)]
+        for part, seconds in (parts.items() if parts and held else ())
+        if seconds
+    ]
+    return columns([*rows, ["all", word_hours(held / 3600), ""]], right=(1, 2)) if rows else []
+
+
+def _losses(losses: Sequence[Mapping[str, Any]]) -> list[Text]:
+    rows: list[list[Text | str]] = [
+        [name(loss["label"]), percent(loss["ratio"])]
+        for loss in losses
+        if loss["part"] == "useful" or loss["ratio"] >= _SMALLEST_LOSS
+    ]
+    return columns(rows, right=(1,))
+
+
+def _findings(record: Record) -> list[Text]:
+    lines = []
+    for number, attempt in enumerate(record["attempt_log"], 1):
+        for finding in attempt["findings"]:
+            facts = [_date(finding["opened_at"]), *[f"attempt {number}"] * (record["attempts"] > 1)]
+            if finding.get("open_at_end"):
+                facts.append("open at the end")
+            elif finding.get("closed_at"):
+                facts.append(f"for {duration(finding['closed_at'] - finding['opened_at'])}")
+            else:
+                facts.append("open when last seen")
+            lines.append(Text.assemble((f"{', '.join(facts)}: ", "dim"), finding_line(finding)))
+    return _newest(lines, _MAX_FINDINGS)
+
+
+def _attempts(record: Record) -> list[Text]:
+    rows: list[list[Text | str]] = []
+    for number, attempt in enumerate(record["attempt_log"], 1):
+        is_cut_off = attempt["state"] in ("running", "stalled") and number < record["attempts"]
+        rows.append(
+            [
+                str(number),
+                _date(attempt["began_at"]),
+                duration(attempt["seen_at"] - attempt["began_at"]),
+                name(UNKNOWN_STATE if is_cut_off else attempt["state"]),
+                count(int(attempt["totals"].get("steps", 0)), "step"),
+                f"MFU {percent((attempt.get('steady') or {}).get('mfu'))}",
+            ]
+        )
+    return _newest(columns(rows, right=(0, 2, 4)), _MAX_ATTEMPTS)
+
+
+def _set_up(record: Record) -> list[Text]:
+    notes = record.get("notes")
+    facts = {
+        "started": _date(record["started_at"]),
+        "ended" if record["ended_at"] else "last seen": _date(
+            record["ended_at"] or record["updated_at"]
+        ),
+        "GPUs": f"{record['world_size']:,}",
+        **record["info"],
+        "precision": " ".join(f"{n} {percent(share)}" for n, share in record["precision"].items()),
+        "labels": " ".join(f"{label}={text}" for label, text in record["labels"].items()),
+        "flops_source": record.get("flops_source"),
+        "notes": " ".join(map(str, notes)) if isinstance(notes, list) else notes,
+    }
+    return columns([[name(k.replace("_", " ")), name(str(v))] for k, v in facts.items() if v])
+
+
+def _newest(lines: list[Text], most: int) -> list[Text]:
+    hidden = len(lines) - most
+    return [Text(f"{hidden:,} earlier ones are in --json.", "dim")] * (hidden > 0) + lines[-most:]
+
+
+def _date(unix_seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix_seconds))

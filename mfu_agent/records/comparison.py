@@ -1,0 +1,129 @@
+"""Compares two records: their set-up, their steady figures and their losses."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mfu_agent.records.format import Record
+
+FIGURES = ("tokens_per_second", "step_seconds", "mfu", "mfu_datasheet", "mfu_bf16")
+_NOT_SET_UP = ("user", "job_id", "job_namespace")
+_SMALLEST_MOVE = 0.001  # Of the peak.
+# The 99.5th percentile of the normal curve, and of Student's t with 1 to 5 degrees of freedom.
+_Z, _T = 2.576, (63.657, 9.925, 5.841, 4.604, 4.032)
+
+
+class Change(NamedTuple):
+    """B over A, less 1, with its 99% interval where the steps' spread is known."""
+
+    ratio: float
+    low: float | None
+    high: float | None
+
+    @property
+    def is_noise(self) -> bool:
+        return (self.low or 0.0) < 0 < (self.high or 0.0) or not self.ratio
+
+
+@dataclass(frozen=True)
+class Comparison:
+    set_up: dict[str, tuple[str, str]]  # Only what differs.
+    changes: dict[str, Change]  # By steady figure, where both runs have it.
+    losses: dict[str, tuple[float, float]]  # By label, the largest move first.
+    slowdown: Change | None  # How much longer B takes for the same work.
+    basis: str  # What that work is: a token, a sample or a step. Or why there is no slowdown.
+
+    def is_slower_than(self, limit: float) -> bool:
+        """Whether noise can't account for the slowdown's being over the limit."""
+        assert self.slowdown is not None
+        ratio, low, _ = self.slowdown
+        return (ratio if low is None else low) > limit + 1e-9
+
+
+def compare(a: Record, b: Record) -> Comparison:
+    set_up_a, set_up_b = _set_up(a), _set_up(b)
+    pairs = {n: (set_up_a.get(n, ""), set_up_b.get(n, "")) for n in {**set_up_a, **set_up_b}}
+    set_up = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+    losses = _moved_losses(a, b)
+    for record in (a, b):
+        if not record["steady"]:
+            reason = f"{record['run']} has no steady figures: too few steps followed its warm-up"
+            return Comparison(set_up, {}, losses, None, reason)
+    first, second = a["steady"], b["steady"]
+    margin = _margin(first, second)
+    changes = {
+        name: _change(first[name], second[name], margin)
+        for name in FIGURES
+        if (first.get(name) or 0) > 0 and (second.get(name) or 0) > 0
+    }
+    if "unit" in set_up:
+        changes.pop("tokens_per_second", None)
+        return Comparison(set_up, changes, losses, None, "one counts tokens and the other samples")
+    if "tokens_per_second" in changes:
+        slowdown = _change(second["tokens_per_second"], first["tokens_per_second"], margin)
+        return Comparison(set_up, changes, losses, slowdown, set_up_a["unit"].removesuffix("s"))
+    basis = "step" if "step_seconds" in changes else "the steps were not timed"
+    return Comparison(set_up, changes, losses, changes.get("step_seconds"), basis)
+
+
+def _set_up(record: Record) -> dict[str, str]:
+    mix = sorted(record["precision"].items())
+    return {
+        "GPUs": str(record["world_size"]),
+        **{name: text for name, text in record["info"].items() if name not in _NOT_SET_UP},
+        "precision": " ".join(f"{name} {share:.0%}" for name, share in mix),
+        "unit": record.get("unit") or "tokens",
+        "work in a step": _step_size(record),
+        "flops_source": str(record.get("flops_source") or ""),
+        "simulated": "yes" if record["simulated"] else "no",
+        **{f"label {name}": text for name, text in record["labels"].items()},
+    }
+
+
+def _step_size(record: Record) -> str:
+    steady = record["steady"] or record
+    size = (steady.get("tokens_per_second") or 0) * (steady.get("step_seconds") or 0)
+    return f"{float(f'{size:.3g}'):,.0f}" if size else ""
+
+
+def _moved_losses(a: Record, b: Record) -> dict[str, tuple[float, float]]:
+    if not (a["losses"] and b["losses"]):
+        return {}
+    first, second = (
+        {
+            loss["label"] + " (phase)" * bool(loss["phase"]): loss["ratio"]
+            for loss in record["losses"]
+        }
+        for record in (a, b)
+    )
+    pairs = [(n, (first.get(n, 0.0), second.get(n, 0.0))) for n in {**first, **second}]
+    pairs.sort(key=lambda item: -abs(item[1][1] - item[1][0]))
+    return {name: (was, now) for name, (was, now) in pairs if abs(now - was) >= _SMALLEST_MOVE}
+
+
+def _change(before: float, after: float, margin: float | None) -> Change:
+    ratio = after / before
+    if margin is None:
+        return Change(ratio - 1, None, None)
+    return Change(ratio - 1, ratio * math.exp(-margin) - 1, ratio * math.exp(margin) - 1)
+
+
+def _margin(a: Record, b: Record) -> float | None:
+    """Half of Welch's 99% interval for the logarithm of the ratio of two mean step times."""
+    if any(steady.get("spread") is None or steady["steps"] < 2 for steady in (a, b)):
+        return None
+    variances = [steady["spread"] ** 2 / steady["steps"] for steady in (a, b)]
+    if (total := sum(variances)) < 1e-24:
+        return 0.0
+    shares = [(v / total) ** 2 / (s["steps"] - 1) for v, s in zip(variances, (a, b), strict=True)]
+    return min(_t_quantile(1 / sum(shares)) * math.sqrt(total), 100.0)
+
+
+def _t_quantile(freedom: float) -> float:
+    if freedom < len(_T) + 1:
+        return _T[max(int(freedom), 1) - 1]
+    # The first terms of Fisher's expansion.
+    second = (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
+    return _Z + (_Z**3 + _Z) / (4 * freedom) + second
