@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.support.processes import Processes
 
-NAMES = ("hot_path", "training", "agent", "fleet", "findings", "replay")
+NAMES = ("hot_path", "training", "causes", "agent", "fleet", "findings", "replay")
 
 
 def main():
