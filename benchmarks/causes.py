@@ -126,7 +126,11 @@ def describe_faulty(plans, stages, seen):
         if abs(score.get("cost", 9) - score["gain"]) > 0.05:
             outcome = f"cost {score['cost']:.1%}" if "cost" in score else "not named"
             paired = " beside another fault" * score["is_paired"]
-            yield f"{score['run']}, {score['kind']}{paired}", f"gain {score['gain']:.1%}, {outcome}", None
+            yield (
+                f"{score['run']}, {score['kind']}{paired}",
+                f"gain {score['gain']:.1%}, {outcome}",
+                None,
+            )
     figure = (
         f"{len(named)} of {len(due)} ({sum(s['is_paired'] for s in named)} of "
         f"{sum(s['is_paired'] for s in due)} beside another); {len(scores) - len(due)} more "
@@ -164,5 +168,7 @@ def describe_healthy(plans, stages, seen):
     )
     watched = sum(bool(seen[plan["run"]]) for plan in plans)
     warnings = sum(count for (_, severity), count in found.items() if severity != "info")
-    figure = f"{warnings} in {watched} runs of {_FAULTY_SECONDS} s; findings: {dict(found) or 'none'}"
+    figure = (
+        f"{warnings} in {watched} runs of {_FAULTY_SECONDS} s; findings: {dict(found) or 'none'}"
+    )
     yield "warnings (none in 100)", figure, not warnings and watched >= 100

@@ -16,6 +16,13 @@ inhibit_rules:
   - source_matchers: [alertname = MfuRunStalled]
     target_matchers: [alertname = MfuGoodputDrop]
     equal: [job, namespace, run]
+  - source_matchers: [alertname =~ MfuInputWait|MfuGcPauses|MfuRecompiling|MfuCpuStarved]
+    target_matchers: [alertname =~ MfuDropSudden|MfuDropSlow|MfuGoodputDrop|MfuBelowFloor]
+    equal: [job, namespace, run]
+  # A rank without a CPU is also slow to load, to collect and to launch its kernels.
+  - source_matchers: [alertname = MfuCpuStarved]
+    target_matchers: [alertname =~ MfuInputWait|MfuGcPauses|MfuStraggler]
+    equal: [job, namespace, run, hostname]
   - source_matchers: [alertname = MfuDropSudden]
     target_matchers: [alertname = MfuDropSlow]
     equal: [job, namespace, run]

@@ -136,6 +136,66 @@ groups:
       summary: Run {{ .Labels.run }} does not compute in the FP8 or FP4 that it should
       description: 'Check the recipe, the autocast block and --transformer-impl.{{ range printf `group by (reason) (mfu_finding{kind="precision_fallback", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
       runbook_url: docs/runbook.md#mfuprecisionfallback
+  - alert: MfuInputWait
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding{job="mfu-agent", kind="input_wait", severity!="info"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 2m
+    keep_firing_for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: Run {{ .Labels.run }} waits for its input{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
+      description: Its data loader has fallen behind. Check the storage, and the loader's workers.
+      runbook_url: docs/runbook.md#mfuinputwait
+  - alert: MfuGcPauses
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding{job="mfu-agent", kind="gc_pauses", severity!="info"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 2m
+    keep_firing_for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: Run {{ .Labels.run }} pauses for garbage collection{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
+      description: Python's collections have grown. Freeze the heap, or collect on all ranks together.
+      runbook_url: docs/runbook.md#mfugcpauses
+  - alert: MfuRecompiling
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding{job="mfu-agent", kind="recompiling", severity!="info"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 2m
+    keep_firing_for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: Run {{ .Labels.run }} compiles again and again{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
+      description: A shape or a value keeps changing under torch.compile. The finding quotes the guard.
+      runbook_url: docs/runbook.md#mfurecompiling
+  - alert: MfuCpuStarved
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding{job="mfu-agent", kind="cpu_starved", severity!="info"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 2m
+    keep_firing_for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: Run {{ .Labels.run }} lacks CPU time{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
+      description: 'Its training threads wait for a CPU. Check the quota, the pinning and the neighbours.{{ range printf `group by (reason) (mfu_finding{kind="cpu_starved", severity!="info", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
+      runbook_url: docs/runbook.md#mfucpustarved
   - alert: MfuImplausible
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (

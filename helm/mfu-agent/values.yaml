@@ -82,6 +82,10 @@ alerts:
     MfuGpuThrottled: {enabled: true, for: 1m, severity: finding}
     MfuStraggler: {enabled: true, for: 1m, severity: finding}
     MfuPrecisionFallback: {enabled: true, for: 1m, severity: warning}
+    MfuInputWait: {enabled: true, for: 2m, severity: warning}
+    MfuGcPauses: {enabled: true, for: 2m, severity: warning}
+    MfuRecompiling: {enabled: true, for: 2m, severity: warning}
+    MfuCpuStarved: {enabled: true, for: 2m, severity: warning}
     MfuImplausible: {enabled: true, for: 5m, severity: warning}
     MfuDropSudden: {enabled: true, for: 3m, severity: warning}
     MfuDropSlow: {enabled: true, for: 10m, severity: warning}

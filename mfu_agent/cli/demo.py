@@ -45,7 +45,7 @@ _LINE_SECONDS = 2.0
     help=f"For the status page.  [default: 127.0.0.1:{HTTP_PORT}, or a free port]",
 )
 def command(seconds: float, http: tuple[str, int] | None) -> None:
-    """Watch simulated H100s train while one overheats. It needs no GPU and no torch.
+    """Watch simulated H100s train through two faults. It needs no GPU and no torch.
 
     \b
     Example:
@@ -71,17 +71,18 @@ def command(seconds: float, http: tuple[str, int] | None) -> None:
         return views.describe_run_in_detail(run, cluster.clock()) if run else None
 
     overheat_seconds = min(seconds * 0.3, 15)
+    loader_seconds = 1.5 * overheat_seconds
     banner = [
         Text(
             f"{RANKS} simulated H100s train under real agents. One overheats after "
-            f"{overheat_seconds:.0f} s.",
+            f"{overheat_seconds:.0f} s, and a data loader falls behind after {loader_seconds:.0f} s.",
             "bold",
         ),
         Text(f"Status page: {server.url}  Metrics: {server.url}/metrics"),
     ]
     console = open_console()
     print_lines(console, banner)
-    job = SimulatedJob(server.grpc_address, overheat_seconds)
+    job = SimulatedJob(server.grpc_address, overheat_seconds, loader_seconds)
     deadline = time.monotonic() + seconds
 
     def frames() -> Iterator[tuple[dict[str, Any] | None, float]]:

@@ -11,6 +11,7 @@ from mfu_agent.agent.host.job import Job
 from mfu_agent.agent.host.trainer_process import Death
 from mfu_agent.agent.loop import Agent
 from mfu_agent.channel.memory import Channel
+from mfu_agent.channel.messages import WaitNotes
 from mfu_agent.devices import load_catalogue
 from mfu_agent.simulation import workload
 from mfu_agent.simulation.gpu import SimulatedGpu
@@ -18,7 +19,8 @@ from mfu_agent.wire.credentials import ClientCredentials
 
 RUN = "demo-simulated"
 RANKS = 8
-HOT_RANK = 5
+HOT_RANK, SLOW_LOADER_RANK = 5, 2
+_LOADER_SECONDS = 0.15
 _GPUS_PER_HOST = 4
 _TOKENS = 4096  # For each rank and step.
 
@@ -46,16 +48,21 @@ class _Trainer:
 
 
 class SimulatedJob:
-    """Each step takes as long as its slowest GPU needs."""
+    """Each step takes as long as its slowest GPU needs, once every rank has its batch."""
 
-    def __init__(self, address: str, overheat_after_seconds: float) -> None:
+    def __init__(
+        self, address: str, overheat_after_seconds: float, slow_loader_after_seconds: float
+    ) -> None:
         self._gpus = [SimulatedGpu(rank) for rank in range(RANKS)]
         self._channels = [Channel() for _ in self._gpus]
         self._stopping, self._ended = threading.Event(), threading.Event()
-        self._threads = [threading.Thread(target=self._train, args=(overheat_after_seconds,))]
+        onsets = overheat_after_seconds, slow_loader_after_seconds
+        self._threads = [threading.Thread(target=self._train, args=onsets)]
         catalogue, attempt = load_catalogue(), os.urandom(8).hex()
         for rank, (gpu, channel) in enumerate(zip(self._gpus, self._channels, strict=True)):
-            channel.setup.write(workload.setup(rank, RANKS))
+            channel.setup.write(
+                workload.setup(rank, RANKS)._replace(waits=WaitNotes(loader_workers=2))
+            )
             host = f"sim-node{rank // _GPUS_PER_HOST}"
             job = Job(RUN, attempt, host, "", "", "demo", False, "", ())
             agent = Agent(channel, _Trainer(self._ended), job, gpu.open, catalogue, simulated=True)
@@ -71,19 +78,26 @@ class SimulatedJob:
         for thread in self._threads:
             thread.join(5)
 
-    def _train(self, overheat_after_seconds: float) -> None:
+    def _train(self, overheat_after_seconds: float, slow_loader_after_seconds: float) -> None:
         began = last = time.monotonic()
-        steps, rng = 0, random.Random(0)
+        steps, loading_seconds, rng = 0, 0.0, random.Random(0)
         while True:
             self._gpus[HOT_RANK].hot = last - began >= overheat_after_seconds
+            wait_seconds = _LOADER_SECONDS * (last - began >= slow_loader_after_seconds)
             slowest = min(gpu.clock_hz for gpu in self._gpus)
-            if self._stopping.wait(
-                workload.step_seconds(_TOKENS, slowest) * rng.uniform(0.99, 1.01)
-            ):
+            work_seconds = workload.step_seconds(_TOKENS, slowest) * rng.uniform(0.99, 1.01)
+            if self._stopping.wait(wait_seconds + work_seconds):
                 break
-            steps, last = steps + 1, time.monotonic()
-            for channel in self._channels:
-                channel.write_step(
-                    workload.totals(steps, steps * _TOKENS * RANKS, last - began, last)
-                )
+            steps, last, loading_seconds = (
+                steps + 1,
+                time.monotonic(),
+                loading_seconds + wait_seconds,
+            )
+            for rank, channel in enumerate(self._channels):
+                # One rank waits between its steps, and the others wait for it inside theirs.
+                own_seconds = loading_seconds * (rank == SLOW_LOADER_RANK)
+                seconds = last - began - own_seconds
+                totals = workload.totals(steps, steps * _TOKENS * RANKS, seconds, last)
+                waits = workload.wait_totals("input", "gap", own_seconds)
+                channel.write_step(totals._replace(wait_totals=waits))
         self._ended.set()

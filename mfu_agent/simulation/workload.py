@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+from array import array
 
 from mfu_agent.channel.messages import Layout, Placement, Precision, RankSetup, StepTotals, Workload
+from mfu_agent.limits import WAIT_CAUSES, WAIT_PLACES
 
 GPU_NAME = "NVIDIA H100 80GB HBM3"
 FLOPS_PER_TOKEN = 51.47e9  # At 8,192 tokens a sequence.
@@ -19,6 +21,12 @@ def step_seconds(tokens: float, clock_hz: float) -> float:
 
 def totals(steps: int, run_tokens: float, seconds: float, end: float) -> StepTotals:
     return StepTotals(steps, run_tokens, seconds, seconds, run_tokens * FLOPS_PER_TOKEN, 0.0, end)
+
+
+def wait_totals(cause: str, place: str, seconds: float) -> bytes:
+    """Those of a rank that has only ever waited for one thing."""
+    totals = [seconds * ((c, p) == (cause, place)) for c in WAIT_CAUSES for p in WAIT_PLACES]
+    return array("d", totals).tobytes()
 
 
 def uuid(rank: int) -> str:

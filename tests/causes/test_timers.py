@@ -3,7 +3,6 @@
 import gc
 import os
 import pickle
-import sys
 import threading
 import time
 from array import array
@@ -68,12 +67,7 @@ def loop(monkeypatch):
 @pytest.fixture
 def gpu(loop, monkeypatch):
     gpu = LaggingGpu(lambda: loop.now, loop.sleep)
-    with monkeypatch.context() as patch:
-        for name in ("torch", "torch.cuda"):
-            patch.setitem(sys.modules, name, None)
-        stand_in = gpu.install() and sys.modules["torch.cuda"]
-    for name, value in vars(stand_in).items():
-        monkeypatch.setattr(torch.cuda, name, value)
+    gpu.patch(monkeypatch, torch.cuda)
     loop.timers.follow(0)
     return gpu
 

@@ -230,6 +230,23 @@ def implausible(run, since):
     run.mfu = 3.2
 
 
+def waiting_for(cause):
+    def script(run, since):
+        """From the onset, one rank waits for a third of each step."""
+        run.mfu = 0.4 * (2 / 3 if since >= 0 else 1)
+        for number, report in enumerate(run.reports):
+            recent = pb.RecentSteps(wall_seconds=report.totals.wall_seconds + TICK_SECONDS)
+            if since >= 0 and number == CULPRIT and cause == "cpu":
+                recent.cpu.delay_ratio, recent.cpu.running_ratio = 1 / 3, 2 / 3
+            elif since >= 0 and number == CULPRIT:
+                seconds = TICK_SECONDS * run.goodput / _STEPS / 3
+                recent.waits.add(name=cause, place=pb.WAIT_PLACE_STEP, mean_seconds=seconds)
+            report.recent_steps.CopyFrom(recent)
+
+    script.__name__ = f"waiting_for_{cause}"
+    return script
+
+
 def nodes_gone(run, since):
     run.silent = since >= 0
 
@@ -246,6 +263,10 @@ FAULTS = {
     rank_lost: ("MfuRankLost",),
     gpu_lost: ("MfuGpuLost", "MfuRankLost"),
     fp8_fallback: ("MfuPrecisionFallback", "MfuDropSudden"),
+    waiting_for("input"): ("MfuInputWait", "MfuDropSudden"),
+    waiting_for("gc"): ("MfuGcPauses", "MfuDropSudden"),
+    waiting_for("compile"): ("MfuRecompiling", "MfuDropSudden"),
+    waiting_for("cpu"): ("MfuCpuStarved", "MfuDropSudden"),
     implausible: ("MfuImplausible",),
     nodes_gone: ("MfuRanksUnreachable",),
 }

@@ -29,6 +29,16 @@ class LaggingGpu:
 
     def install(self):
         """Stands in for `torch.cuda`, in a process that has not imported torch."""
+        cuda = self._cuda()
+        sys.modules["torch.cuda"], sys.modules["torch"] = cuda, types.SimpleNamespace(cuda=cuda)
+        return self
+
+    def patch(self, monkeypatch, cuda, *names):
+        """Stands in for parts of the real `torch.cuda`, by default all that it can."""
+        for name in names or vars(self._cuda()):
+            monkeypatch.setattr(cuda, name, getattr(self._cuda(), name))
+
+    def _cuda(self):
         gpu = self
 
         class Event:
@@ -45,11 +55,9 @@ class LaggingGpu:
                 assert self._is_timed and end._is_timed and end.query()
                 return (end._at - self._at) * 1000
 
-        cuda = types.SimpleNamespace(
+        return types.SimpleNamespace(
             Event=Event,
             is_initialized=lambda: True,
             is_current_stream_capturing=lambda: False,
             current_stream=lambda device=None: gpu,
         )
-        sys.modules["torch.cuda"], sys.modules["torch"] = cuda, types.SimpleNamespace(cuda=cuda)
-        return self

@@ -11,6 +11,7 @@ from torch import nn
 from mfu_agent.trainer import guard
 from mfu_agent.trainer.inspection import straggler_timer
 from tests.support.inspection import make_inspector
+from tests.support.lagging_gpu import LaggingGpu
 
 
 @pytest.fixture(autouse=True)
@@ -152,3 +153,24 @@ def test_on_a_gpu_events_are_polled_and_never_waited_for(model, monkeypatch):
     assert inspector.take_timing() is None
     gpu.capturing = False
     assert inspector.take_timing() == (0.0025, 2 * 8)
+
+
+@pytest.mark.parametrize(("queued", "timing"), [(0.5, (0.25, 2 * 8)), (0.0, None)])
+def test_a_sample_whose_queue_had_run_dry_is_dropped(model, monkeypatch, queued, timing):
+    now = [0.0]
+    gpu = LaggingGpu(lambda: now[-1])
+    gpu.patch(monkeypatch, torch.cuda, "Event", "current_stream", "is_current_stream_capturing")
+    # The host takes 0.125 s to launch a kernel of 0.25 s.
+    model[1].forward = lambda x: (now.append(0.125), gpu.launch(0.25), x.repeat(1, 2))[-1]
+    inspector = start(model)
+    gpu.launch(queued)
+    model(rows(2).as_subclass(OnGpu))
+    now.append(1.0)
+    assert inspector.take_timing() == timing
+
+
+def test_of_equal_layers_the_last_is_timed():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))).bfloat16()
+    inspector = start(model)
+    assert [hooks(layer) for layer in model] == [0, 0, 2]
+    inspector.close()

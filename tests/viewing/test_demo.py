@@ -7,7 +7,7 @@ from tests.support.processes import MFU_AGENT
 from tests.support.servers import Api
 
 
-def test_piped_it_prints_its_url_live_figures_and_the_hot_gpu(processes):
+def test_piped_it_prints_its_url_live_figures_and_both_faults(processes):
     demo = processes.start(*MFU_AGENT, "demo", "--seconds", 600, "--http", "127.0.0.1:0")
     demo.wait_for_output("MFU 4")
     first, second = demo.output.splitlines()[:2]
@@ -15,9 +15,14 @@ def test_piped_it_prints_its_url_live_figures_and_the_hot_gpu(processes):
     assert Api(re.search(r"Status page: (\S+)", second)[1]).run()["simulated"]
 
     demo.wait_for_output("GPU overheating (throttled): rank 5, sim-node1", 120)
+    demo.wait_for_output("for the data loader, on rank 2 (sim-node0)", 120)
     demo.send_signal(signal.SIGINT)
     text = demo.finish()
     assert "run demo-simulated finished" in text.splitlines()[-1]
+    assert "Raise the loader's num_workers from 2 to 3" in " ".join(
+        text.split("finished")[-1].split()
+    )
+    assert re.search(r"^[12]\. Waiting for input costs \d+%", text, re.M)
     assert "\x1b" not in text and "throttled (critical)" not in text  # The aggregator's log line.
 
 

@@ -50,6 +50,26 @@ alerts:
     cause: true
     summary: "Run {{ .Labels.run }} does not compute in the FP8 or FP4 that it should"
     description: Check the recipe, the autocast block and --transformer-impl.REASON
+  - name: MfuInputWait
+    finding: kind="input_wait", severity!="info"
+    cause: true
+    summary: "Run {{ .Labels.run }} waits for its inputWHERE"
+    description: Its data loader has fallen behind. Check the storage, and the loader's workers.
+  - name: MfuGcPauses
+    finding: kind="gc_pauses", severity!="info"
+    cause: true
+    summary: "Run {{ .Labels.run }} pauses for garbage collectionWHERE"
+    description: Python's collections have grown. Freeze the heap, or collect on all ranks together.
+  - name: MfuRecompiling
+    finding: kind="recompiling", severity!="info"
+    cause: true
+    summary: "Run {{ .Labels.run }} compiles again and againWHERE"
+    description: A shape or a value keeps changing under torch.compile. The finding quotes the guard.
+  - name: MfuCpuStarved
+    finding: kind="cpu_starved", severity!="info"
+    cause: true
+    summary: "Run {{ .Labels.run }} lacks CPU timeWHERE"
+    description: Its training threads wait for a CPU. Check the quota, the pinning and the neighbours.REASON
   - name: MfuImplausible
     finding: kind="implausible_mfu"
     cause: true

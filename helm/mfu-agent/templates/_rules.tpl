@@ -82,7 +82,8 @@ groups:
           sum by (job, namespace, run) (rate(mfu_tokens_total{ {{- $targets -}} }[5m]))
   {{- $alerts := list }}
   {{- range $file.alerts }}
-  {{- if (get $.Values.alerts.rules .name).enabled }}{{ $alerts = append $alerts . }}{{ end }}
+  {{- /* Values that are reused from an earlier chart lack its later alerts. */}}
+  {{- if dig .name "enabled" false $.Values.alerts.rules }}{{ $alerts = append $alerts . }}{{ end }}
   {{- end }}
   {{- if $alerts }}
   - name: mfu-agent.alerts

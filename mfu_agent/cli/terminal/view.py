@@ -38,6 +38,8 @@ _LOSS_STYLES = {
     "clocks": "yellow",
     "waiting": "red",
     "phase": "magenta",
+    **dict.fromkeys(("input", "gc", "compile", "cpu"), "bright_red"),
+    **dict.fromkeys(("imbalance", "bubble", "padding"), "green"),
 }
 _RATIOS = {"mfu": "MFU", "mfu_datasheet": "Datasheet", "mfu_bf16": "16-bit"}
 
@@ -75,7 +77,12 @@ def table_lines(runs: Sequence[Run], chosen: str | None, name_width: int | None)
 def run_lines(run: Run, width: int, most_findings: int | None = None) -> list[Text]:
     """The most important lines come first, because a short terminal cuts off the rest."""
     room = max(width - _LABEL_WIDTH, 20)
-    findings = [finding_line(finding) for finding in run["findings"][:most_findings]]
+    verdict = run.get("verdict", [])  # An older aggregator sends none.
+    advised = {item["advice"] for item in verdict}
+    findings = [
+        finding_line({**finding, "advice": ""} if finding.get("advice") in advised else finding)
+        for finding in run["findings"][:most_findings]
+    ]
     if hidden := len(run["findings"]) - len(findings):
         findings.append(Text(f"and {hidden:,} more: `mfu-agent top --once` lists all", "dim"))
     if run["reason"] and all(run["reason"] != f["message"] for f in run["findings"]):
@@ -83,6 +90,7 @@ def run_lines(run: Run, width: int, most_findings: int | None = None) -> list[Te
     return [
         Text.assemble(name(run["run"], "bold"), "  ", _state(run), "  ", _facts(run)),
         *flow(figures(run), width),
+        *(_verdict_line(place, item) for place, item in enumerate(verdict, 1)),
         *(findings or [Text("No findings.", "green")]),
         Text(),
         *_history(run["history"], room),
@@ -99,6 +107,11 @@ def finding_line(finding: Mapping[str, Any]) -> Text:
     remarks = filter(None, (_BLAMES.get(finding.get("blame", "")), finding.get("advice")))
     advice = name("".join(f" {remark}" for remark in remarks), "italic")
     return Text.assemble(name(heading, style), ": ", name(finding["message"]), advice)
+
+
+def _verdict_line(place: int, item: Mapping[str, Any]) -> Text:
+    heading = name(f"{place}. {item['label']} costs {item['cost']:.0%}", "bold")
+    return Text.assemble(heading, ": ", name(item["advice"]))
 
 
 def _state(run: Run) -> Text:
