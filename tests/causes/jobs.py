@@ -38,7 +38,8 @@ class Job(Schedule):
             before = [rank.totals for rank in self.ranks]
             length = busy or work * max(shares)
             if place == "step":
-                self.step(length + max(totals.values(), default=0))
+                ends = ((busy or work * share) + totals.get(n, 0) for n, share in enumerate(shares))
+                self.step(max(ends))
             else:
                 name = "data" if place == "phase" else ""
                 self.step(length, {rank: [(name, total)] for rank, total in totals.items()})

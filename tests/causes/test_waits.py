@@ -143,6 +143,13 @@ def test_uneven_lengths_are_seen_step_by_step_though_the_totals_are_even():
     assert job.losses()["imbalance"] == approx(1 / 3, abs=0.05)
 
 
+def test_a_wait_is_free_in_the_steps_in_which_its_rank_has_less_work():
+    job = Job().train(20, waits={1: {"input": 0.04}}, loads=lambda n: [[1.5, 0.5], [0.5, 1.5]][n % 2])
+    costs = {kind: finding["cost"] for kind, finding in job.findings().items()}
+    # Steps take 0.15 and 0.19 s. They would take 0.15 s without the wait, and 0.14 s if even.
+    assert costs == approx({"input_wait": 0.02 / 0.17, "length_imbalance": 0.03 / 0.17}, abs=0.015)
+
+
 def test_uneven_flops_that_do_not_lengthen_steps_cost_nothing():
     job = Job()
     job.train(20, busy=0.2, loads=lambda n: [job.rng.uniform(0.3, 1.7) for _ in range(2)])

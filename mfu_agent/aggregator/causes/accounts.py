@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mfu_agent.aggregator.causes.critical_path import WAIT_PARTS, RankWaits, StepDelays
 from mfu_agent.aggregator.causes.slopes import Slope
-from mfu_agent.aggregator.figures.reported_steps import ReportedSteps
+from mfu_agent.aggregator.figures.reported_steps import ReportedSteps, StepTime
 from mfu_agent.aggregator.figures.timeline import LostTime
 from mfu_agent.wire import pb
 
@@ -16,7 +16,7 @@ MEASURED_PARTS = (*WAIT_PARTS, "imbalance")
 _START_UP_STEPS = 3  # They start workers and compile, which is no finding.
 _MAX_KEPT_STEPS = 8192
 _FADING = 0.9  # Of what is held against each rank, at each booking that a cause delayed.
-_NO_DELAYS = StepDelays()
+_OTHERS_WAIT_RATIO = 0.05  # Of a step. Another rank's wait that is shorter hides no FLOPs' time.
 
 
 class Tally(NamedTuple):
@@ -49,10 +49,11 @@ class CauseAccounts:
         # By cause and rank, the rank's own recent seconds. They only compare ranks.
         self.rank_seconds = {part: defaultdict[int, float](float) for part in MEASURED_PARTS}
         self.slack_by_stage: dict[int, float] = {}  # The share of a step that a light stage idles.
-        self._steps: defaultdict[int, StepDelays] = defaultdict(StepDelays)
+        self._steps: dict[int, StepDelays] = {}
         self._means: dict[int, _RankMeans] = {}  # Of each rank's last report.
         self._unlisted_step = self._booked_step = 0
         self._flops_slope, self._cpu_slope = Slope(), Slope()
+        self._seconds_per_flop = 0.0  # As far as steps are seen to grow with their FLOPs.
         self._cpu_exposure = 0.0  # On a GPU, the share of CPU delay that is seen to lengthen steps.
 
     def add(self, steps: ReportedSteps) -> None:
@@ -79,44 +80,40 @@ class CauseAccounts:
         lists = {
             (wait.name, int(wait.place)): wait.seconds[:] for wait in recent.waits if wait.seconds
         }
-        each_flops = recent.flops[:]
+        each_flops = recent.flops[:] if flops else []
         for index in range(-listed, 0):
-            delays = self._steps[steps.last + index + 1]
-            if flops:
-                delays.include_flops(each_flops[index] if each_flops else flops, rank.number)
-            if means:
-                own = {key: seconds[index] for key, seconds in lists.items()}
-                delays.include_waits({**means, **own}, slack)
+            number = steps.last + index + 1
+            if (delays := self._steps.get(number)) is None:
+                delays = self._steps[number] = StepDelays(self._seconds_per_flop)
+            own = {**means, **{key: each[index] for key, each in lists.items()}} if lists else means
+            delays.include(rank.number, each_flops[index] if each_flops else flops, own, slack)
 
     def book(
-        self, steps: ReportedSteps, waits: list[float], wall_seconds: float, pause_step: int
+        self, steps: ReportedSteps, wall_seconds: float, pause_step: int
     ) -> LostTime:
         """Takes the timekeeper's steps, once all ranks have reported them.
 
-        `waits` are its waits for peers. The phases of step `pause_step` are booked already.
+        The phases of step `pause_step` are booked already.
         """
         lost: defaultdict[tuple[str, int], float] = defaultdict(float)
         gains = dict.fromkeys(MEASURED_PARTS, 0.0)
         of_means = self._delays_of_means() if steps.first <= self._unlisted_step else None
-        for time, wait in zip(steps.times, waits, strict=True):
-            delays = of_means or self._steps.get(time.number or 0, _NO_DELAYS)
-            if delays is _NO_DELAYS:
+        for time in steps.times:
+            delays = of_means or self._steps.get(time.number or 0)
+            if delays is None:
                 continue
-            busy_seconds = time.seconds - wait
-            for (name, place), seconds in delays.longest.items():
-                lost[name, place] += seconds * time.repeats
-                busy_seconds -= seconds * (place == pb.WAIT_PLACE_STEP)
-            for name in WAIT_PARTS if delays.longest else ():
-                gains[name] += delays.gain_seconds(name) * time.repeats
+            if delays.ranks_with_flops > 1 and (time.number or steps.first) > _START_UP_STEPS:
+                self._learn_time_of_flops(delays, time)
             if not steps.first <= pause_step <= steps.last:
                 for name, seconds in delays.phase_seconds.items():
                     lost[name, pb.WAIT_PLACE_PHASE_IN_STEP] += seconds * time.repeats
-            if delays.ranks_with_flops > 1 and (time.number or steps.first) > _START_UP_STEPS:
-                uneven = self._uneven_seconds(delays, max(busy_seconds, 0.0)) * time.repeats
-                if uneven > 0:
-                    lost["imbalance", pb.WAIT_PLACE_STEP] += uneven
-                    gains["imbalance"] += uneven
-                    self.rank_seconds["imbalance"][delays.heaviest_rank] += uneven
+            step_lost = delays.lost_seconds()
+            for key, seconds in step_lost.items():
+                lost[key] += seconds * time.repeats
+                if key[0] == "imbalance":
+                    self.rank_seconds["imbalance"][delays.heaviest_rank] += seconds * time.repeats
+            for part in MEASURED_PARTS if step_lost else ():
+                gains[part] += delays.gain_seconds(part) * time.repeats
         self._booked_step = steps.last
         for number in [number for number in self._steps if number <= steps.last]:
             del self._steps[number]
@@ -127,22 +124,25 @@ class CauseAccounts:
         return dict(lost)
 
     def _delays_of_means(self) -> StepDelays:
-        delays = StepDelays()
+        delays = StepDelays(self._seconds_per_flop)
         for number, means in self._means.items():
-            if means.waits:
-                delays.include_waits(means.waits, means.slack_seconds)
-            if means.flops:
-                delays.include_flops(means.flops, number)
+            delays.include(number, means.flops, means.waits, means.slack_seconds)
         return delays
 
-    def _uneven_seconds(self, delays: StepDelays, busy_seconds: float) -> float:
-        """Time follows the heaviest replica's FLOPs, as far as the steps so far bear that out."""
-        line = self._flops_slope
-        line.add(delays.most_flops, busy_seconds)
-        if not line.is_ready or delays.excess_flops < 1e-6 * delays.most_flops:
-            return 0.0
-        slope, proportional = line.estimate(), busy_seconds / delays.most_flops
-        return delays.excess_flops * (proportional if slope is None else min(slope, proportional))
+    def _learn_time_of_flops(self, delays: StepDelays, time: StepTime) -> None:
+        """Learns from the steps that the heaviest replica would hold up, if FLOPs take time."""
+        waits, line = delays.heaviest_waits, self._flops_slope
+        in_step = sum(own for key, own in waits.items() if key[1] == pb.WAIT_PLACE_STEP)
+        in_gap = sum(own for key, own in waits.items() if key[1] == pb.WAIT_PLACE_GAP)
+        unnamed_gap = time.gap_seconds - sum(time.phase_seconds.values())
+        busy = max(time.seconds - in_step + min(unnamed_gap - in_gap, 0.0), 0.0)
+        lead = busy * (1 - delays.mean_flops / delays.most_flops + _OTHERS_WAIT_RATIO)
+        if delays.longest_wait_seconds - sum(waits.values()) > lead:
+            return
+        line.add(delays.most_flops, busy)
+        if line.is_ready:
+            slope, proportional = line.estimate(), line.mean_seconds / line.mean_quantity
+            self._seconds_per_flop = proportional if slope is None else min(slope, proportional)
 
     def _discount_hidden_cpu(
         self,
@@ -159,7 +159,8 @@ class CauseAccounts:
             count = steps.sums.steps
             self._cpu_slope.add(delay / count, (wall_seconds - others) / count)
         if (slope := self._cpu_slope.estimate()) is not None:
-            self._cpu_exposure = min(slope, 1.0)
+            self._seconds_per_flop = 0.0  # As far as steps are seen to grow with their FLOPs.
+        self._cpu_exposure = min(slope, 1.0)
         gains["cpu"] *= self._cpu_exposure
         for key in keys:
             lost[key] *= self._cpu_exposure

@@ -150,7 +150,7 @@ class StepAccounts:
             stalled = min(self.pause.time.stalled_seconds, max(wall - in_steps, 0.0))
             named = longest_of(named, self.pause.time.phase_seconds)
         named = fit_into(wall - in_steps - stalled, named)
-        lost = self.causes.book(steps, waits, wall, self.pause.step if self.pause else 0)
+        lost = self.causes.book(steps, wall, self.pause.step if self.pause else 0)
         self.timeline += Timeline(wall, in_steps, count, named, stalled, lost)
         self.timed_tokens += steps.sums.timed_tokens * count / steps.sums.steps
         for name, part in longest_of(steps.phase_seconds(), named, self.phases_since_step).items():
