@@ -20,7 +20,7 @@ from tests.support.servers import Aggregator
 JOBS_AT_ONCE = 5
 _KINDS = ("input_wait", "gc_pauses", "length_imbalance", "recompiling")
 _LEAST_GAIN = 0.05  # A fault that hides behind another need not be named.
-_HEALTHY_SECONDS, _FAULTY_SECONDS, _STARVED_SECONDS, _MENDED_SECONDS = 6, 16, 32, 6
+_HEALTHY_SECONDS, _FAULTY_SECONDS, _STARVED_SECONDS, _MENDED_SECONDS = 10, 16, 32, 6
 
 
 def plan_fault(kind, rng, work_seconds):

@@ -41,6 +41,7 @@ class Trial:
             torch.compiler.reset()
             torch._dynamo.config.recompile_limit = 200
             self.compiled = torch.compile(lambda x: x * 2, backend=self.backend, dynamic=False)
+            self.compiled(torch.ones(self.size))  # The first compilation imports half of torch.
 
     def own(self, kind):
         """The fault's seconds in this step, on this rank."""

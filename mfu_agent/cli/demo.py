@@ -75,7 +75,7 @@ def command(seconds: float, http: tuple[str, int] | None) -> None:
     banner = [
         Text(
             f"{RANKS} simulated H100s train under real agents. One overheats after "
-            f"{overheat_seconds:.0f} s, and a data loader falls behind after {loader_seconds:.0f} s.",
+            f"{overheat_seconds:.0f} s, and a loader falls behind after {loader_seconds:.0f} s.",
             "bold",
         ),
         Text(f"Status page: {server.url}  Metrics: {server.url}/metrics"),

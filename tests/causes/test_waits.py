@@ -76,7 +76,7 @@ def test_under_three_percent_there_is_no_advice():
     assert job.losses()["input"] == approx(0.003 / 0.103, abs=1e-3)
 
 
-@pytest.mark.parametrize(("place", "drop"), [("step", "mfu_drop")])
+@pytest.mark.parametrize(("place", "drop"), [("step", "mfu_drop"), ("gap", "goodput_drop")])
 def test_a_wait_that_begins_later_is_a_warning_and_the_drop_names_it(place, drop):
     job = Job().train(150, work=0.5).train(12, work=0.5, waits={1: {"input": 0.25}}, place=place)
     found = job.findings()["input_wait"]
@@ -105,6 +105,23 @@ def test_an_ended_run_keeps_its_advice_and_its_summary_gives_it():
         "Largest losses: (1) Waiting for input, 50%: Raise the loader's num_workers from 4 to 8 "
         "or more."
     )
+
+
+def test_a_wait_between_steps_does_not_explain_slower_steps():
+    job = Job().train(150, work=0.5).train(100, 0.5, {1: {"input": 0.25}}, "gap", busy=0.7)
+    assert "No cause was found" in job.findings()["mfu_drop"]["message"]
+
+
+def test_the_verdict_has_the_three_largest_losses_in_the_api_and_in_the_metrics():
+    job = Job().train(15, waits={1: {"input": 0.04, "gc": 0.02, "compile": 0.03}})
+    for _ in range(3):
+        job.step(0.1, {0: [("checkpoint", 0.4)]})
+    job.train(5, waits={1: {"input": 0.04, "gc": 0.02, "compile": 0.03}})
+    verdict = job.bench.run()["verdict"]
+    assert [item["name"] for item in verdict] == ["input_wait", "recompiling", "gc_pauses"]
+    assert 0.03 < job.losses()["checkpoint"] < verdict[-1]["cost"]
+    series = job.bench.metrics().value("mfu_verdict_cost_ratio", loss="Waiting for input")
+    assert series == approx(verdict[0]["cost"])
 
 
 def test_one_hosts_slow_input_is_blamed_on_that_host():
@@ -136,7 +153,7 @@ def test_a_phase_inside_dt_shows_as_that_phase():
 
 
 def test_uneven_lengths_are_seen_step_by_step_though_the_totals_are_even():
-    job = Job().train(12, loads=lambda n: [1.5, 0.5] if n % 2 else [0.5, 1.5])
+    job = Job().train(40, loads=lambda n: [1.5, 0.5] if n % 2 else [0.5, 1.5])
     found = job.findings()["length_imbalance"]
     assert (found["ranks"], found["cost"]) == ([0, 1], approx(1 / 3))
     assert "1.50 times as fast" in found["advice"]
@@ -144,7 +161,9 @@ def test_uneven_lengths_are_seen_step_by_step_though_the_totals_are_even():
 
 
 def test_a_wait_is_free_in_the_steps_in_which_its_rank_has_less_work():
-    job = Job().train(20, waits={1: {"input": 0.04}}, loads=lambda n: [[1.5, 0.5], [0.5, 1.5]][n % 2])
+    job = Job().train(
+        20, waits={1: {"input": 0.04}}, loads=lambda n: [[1.5, 0.5], [0.5, 1.5]][n % 2]
+    )
     costs = {kind: finding["cost"] for kind, finding in job.findings().items()}
     # Steps take 0.15 and 0.19 s. They would take 0.15 s without the wait, and 0.14 s if even.
     assert costs == approx({"input_wait": 0.02 / 0.17, "length_imbalance": 0.03 / 0.17}, abs=0.015)

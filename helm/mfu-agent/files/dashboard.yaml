@@ -54,6 +54,23 @@ dashboard:
         refresh: 2
         sort: 1
   panels:
+    - <<: *table
+      title: Largest losses of $run, and what to do
+      description: The status page has the same advice with the job's own numbers.
+      size: [24, 5]
+      options: {showHeader: true, cellHeight: sm, sortBy: [{displayName: cost, desc: true}]}
+      targets:
+        - {<<: *rows, expr: 'max by (loss, advice) (mfu_verdict_cost_ratio{run="$run"})'}
+      transformations:
+        - id: organize
+          options:
+            excludeByName: {Time: true}
+            indexByName: {loss: 0, Value: 1, advice: 2}
+            renameByName: {Value: cost}
+      fieldConfig:
+        defaults: {}
+        overrides: [{matcher: {id: byName, options: cost}, properties: *percent}]
+
     - {<<: *row, title: Cluster}
     - <<: *graph
       title: Cluster MFU

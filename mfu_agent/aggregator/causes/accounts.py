@@ -88,9 +88,7 @@ class CauseAccounts:
             own = {**means, **{key: each[index] for key, each in lists.items()}} if lists else means
             delays.include(rank.number, each_flops[index] if each_flops else flops, own, slack)
 
-    def book(
-        self, steps: ReportedSteps, wall_seconds: float, pause_step: int
-    ) -> LostTime:
+    def book(self, steps: ReportedSteps, wall_seconds: float, pause_step: int) -> LostTime:
         """Takes the timekeeper's steps, once all ranks have reported them.
 
         The phases of step `pause_step` are booked already.
@@ -159,8 +157,7 @@ class CauseAccounts:
             count = steps.sums.steps
             self._cpu_slope.add(delay / count, (wall_seconds - others) / count)
         if (slope := self._cpu_slope.estimate()) is not None:
-            self._seconds_per_flop = 0.0  # As far as steps are seen to grow with their FLOPs.
-        self._cpu_exposure = min(slope, 1.0)
+            self._cpu_exposure = min(slope, 1.0)
         gains["cpu"] *= self._cpu_exposure
         for key in keys:
             lost[key] *= self._cpu_exposure

@@ -12,7 +12,23 @@ from mfu_agent.aggregator.findings.kinds import KINDS, title
 
 _MOST_ITEMS = 3
 _LEAST_STEPS, _LEAST_STEP_SECONDS = 10, 5.0  # A shorter run is mostly its start and its end.
-_NODE_ADVICE = "Have the GPU checked, or move the job off its node."
+_CHECK_THE_NODE = "Have the GPU checked, or move the job off its node."
+_MORE_WORKERS = "Give the data loader more workers."
+_FREEZE = "Call gc.freeze() after set-up, or collect on all ranks at the same step."
+# Advice with no numbers in it, for a finding that brings none, and for a metric's label.
+_FINDING_ADVICE = {
+    "throttled": _CHECK_THE_NODE,
+    "straggler": _CHECK_THE_NODE,
+    "input_wait": _MORE_WORKERS,
+    "gc_pauses": _FREEZE,
+    "recompiling": "Keep shapes fixed, or compile with dynamic=True.",
+    "cpu_starved": "Ask for more CPUs, or check the pinning.",
+    "length_imbalance": "Pack sequences, or sort them by length.",
+    "stage_imbalance": "Move layers off the heaviest stage.",
+    "pipeline_bubble": "Run more microbatches, or more virtual stages.",
+    "padding": "Pack sequences, or group them by length.",
+    "fp32_matmuls": "Compute in BF16.",
+}
 _PHASE_ADVICE = {
     "checkpoint": "Save less often, or in the background.",
     "eval": "Evaluate less often, or on less data.",
@@ -20,8 +36,8 @@ _PHASE_ADVICE = {
 _LOSS_ADVICE = {
     "phase": "Shorten this phase, enter it less often, or overlap it with the steps.",
     "between_steps": "Name the work between steps with mfu_agent.phase, to see what it is.",
-    "input": "Give the data loader more workers.",
-    "gc": "Call gc.freeze() after set-up, or collect on all ranks at the same step.",
+    "input": _MORE_WORKERS,
+    "gc": _FREEZE,
     "recomputation": "Recompute fewer layers, if the GPUs have the memory.",
 }
 
@@ -32,6 +48,11 @@ class VerdictItem(NamedTuple):
     cost: float  # The share of throughput that it takes.
     advice: str
 
+    @property
+    def general_advice(self) -> str:
+        """It does not change as the run's figures do."""
+        return _FINDING_ADVICE.get(self.name, self.advice)
+
 
 def reach_verdict(
     findings: Iterable[Finding], losses: Iterable[Loss], steps: float, step_seconds: float
@@ -40,7 +61,7 @@ def reach_verdict(
     items: dict[str, VerdictItem] = {}
     causes = [finding for finding in findings if KINDS[finding.kind].explains_drop]
     for finding in sorted(causes, key=lambda finding: finding.cost or 0.0):
-        advice = finding.advice or _NODE_ADVICE * KINDS[finding.kind].per_host
+        advice = finding.advice or _FINDING_ADVICE.get(finding.kind, "")
         items[finding.kind] = VerdictItem(finding.kind, title(finding), finding.cost or 0.0, advice)
     found = list(items.values())
     if steps >= _LEAST_STEPS and step_seconds >= _LEAST_STEP_SECONDS:

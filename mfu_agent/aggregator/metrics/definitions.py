@@ -57,6 +57,8 @@ _ROWS = (
     ("mfu_ranks", ("run", "state"), "Ranks that are running, starting, silent, ended or missing."),
     ("mfu_finding", _FINDING, "1 while a finding is open."),
     ("mfu_finding_cost_ratio", _FINDING, "The share of throughput that a finding takes."),
+    ("mfu_verdict_cost_ratio", ("run", "kind", "loss", "advice"),
+     "The share of throughput that each of a run's three largest avoidable losses takes."),
     ("mfu_throttled_gpus", _RUN, "How many of the run's GPUs are throttled."),
     ("mfu_boost_spread_ratio", ("run", "percentile"), "Percentiles of mfu_gpu_boost_ratio."),
     ("mfu_cluster_ratio", (), "mfu_ratio of all runs, less simulated and implausible ones."),

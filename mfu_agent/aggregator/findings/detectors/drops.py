@@ -90,14 +90,7 @@ class DropDetector(Detector):
         elif slow:
             yield self._mfu_drop("slow", slow, evidence.drop_causes)
         if fall := baselines.goodput.open_fall(now):
-            message = (
-                f"Goodput fell from {fall.was:.0%} to {fall.low:.0%}{_recurrence(fall)}: the time "
-                "between steps grew. Look at data loading, logging and the phases in the loss "
-                "breakdown."
-            )
-            yield Finding(
-                "goodput_drop", "warning", message, cost=fall.cost, opened_at=fall.opened_at
-            )
+            yield self._goodput_drop(fall, evidence.drop_causes)
 
     def _follow(self, progress: Progress, attempt: AttemptSnapshot) -> None:
         self._epoch = epoch = Progress._make(map(add, self._epoch, progress))
@@ -151,10 +144,7 @@ class DropDetector(Detector):
             f"MFU (16-bit basis) {verb} by {fall.cost:.0%}, from {fall.was:.1%} to "
             f"{fall.low:.1%}{_recurrence(fall)}. "
         )
-        # An attempt that is slow from its first epoch may have been slow through its warm-up.
-        with_attempt = fall.began_after < self._warmed_up_at
-        began_after = self._began_at if with_attempt else fall.began_after
-        cause = next((c for c in causes if _explains(c, fall, began_after)), None)
+        cause = self._find_cause(fall, causes, outside_steps=False)
         if cause:
             message += f"Likely cause: {cause.kind}: {cause.message}"
         else:
@@ -171,15 +161,39 @@ class DropDetector(Detector):
             opened_at=fall.opened_at,
         )
 
+    def _goodput_drop(self, fall: Fall, causes: Sequence[Finding]) -> Finding:
+        message = (
+            f"Goodput fell from {fall.was:.0%} to {fall.low:.0%}{_recurrence(fall)}: the time "
+            "between steps grew. "
+        )
+        if cause := self._find_cause(fall, causes, outside_steps=True):
+            message += f"Likely cause: {cause.kind}: {cause.message}"
+        else:
+            message += "Look at data loading, logging and the phases in the loss breakdown."
+        ranks = cause.ranks if cause else ()
+        return Finding(
+            "goodput_drop", "warning", message, ranks, cost=fall.cost, opened_at=fall.opened_at
+        )
 
-def _explains(cause: Finding, fall: Fall, began_after: float) -> bool:
+    def _find_cause(
+        self, fall: Fall, causes: Sequence[Finding], *, outside_steps: bool
+    ) -> Finding | None:
+        # An attempt that is slow from its first epoch may have been slow through its warm-up.
+        with_attempt = fall.began_after < self._warmed_up_at
+        began_after = self._began_at if with_attempt else fall.began_after
+        return next((c for c in causes if _explains(c, fall, began_after, outside_steps)), None)
+
+
+def _explains(cause: Finding, fall: Fall, began_after: float, outside_steps: bool) -> bool:
     """Whether a finding began with a fall, and accounts for at least half of it."""
     began_at = cause.grew_at or cause.opened_at
     if began_at < began_after or fall.recovered:
         return False
+    part = cause.outside_ratio if outside_steps else 1 - cause.outside_ratio
     if cause.cost is not None:
-        return cause.cost >= fall.share / 2
-    return began_at <= fall.noticed_at + _LATE_CAUSE_SECONDS and cause.most_cost >= fall.share / 2
+        return cause.cost * part >= fall.share / 2
+    is_in_time = began_at <= fall.noticed_at + _LATE_CAUSE_SECONDS
+    return is_in_time and cause.most_cost * part >= fall.share / 2
 
 
 def _recurrence(fall: Fall) -> str:
