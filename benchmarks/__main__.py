@@ -10,7 +10,16 @@ from pathlib import Path
 
 from tests.support.processes import Processes
 
-NAMES = ("hot_path", "training", "causes", "agent", "fleet", "findings", "replay")
+NAMES = (
+    "hot_path",
+    "training",
+    "causes",
+    "causes_megatron",
+    "agent",
+    "fleet",
+    "findings",
+    "replay",
+)
 
 
 def main():

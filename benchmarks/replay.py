@@ -4,7 +4,7 @@ import logging
 from itertools import groupby
 from statistics import median
 
-from benchmarks import recordings
+from benchmarks import recordings, straggler_traces
 
 SLOWDOWN, SLOWDOWN_SECONDS, BIN_SECONDS = 0.05, 3600, 900
 
@@ -20,7 +20,14 @@ def run(folder):
     logging.disable()
     try:
         figures = 0
-        for part in (_healthy_intervals, _h100, _a40, _sampled, _healthy_steps):
+        for part in (
+            _healthy_intervals,
+            _h100,
+            _a40,
+            _sampled,
+            _healthy_steps,
+            straggler_traces.replay,
+        ):
             for figure in part(folder):
                 figures += 1
                 yield figure

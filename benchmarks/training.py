@@ -1,68 +1,62 @@
-"""A real CPU training loop with and without the agent, in alternating runs."""
+"""What all default signals cost the training thread in a real loop, beside traceml-ai's."""
 
+import json
 import os
 import sys
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import median
 
 from tests.support.nvml import Nvml, build_library
 from tests.support.programs import ROOT
 from tests.support.servers import Aggregator
 
-ROUNDS = 10
-_T_95 = 2.262  # Student's t, for 9 degrees of freedom.
-_LOOP = """
-import contextlib, sys, time, torch
-from train_gpt import Gpt
-
-mode, model = sys.argv[1], Gpt(2, 128, 2, 128)
-optimizer, ids = torch.optim.AdamW(model.parameters()), torch.randint(256, (8, 128))
-traced = contextlib.nullcontext
-if mode == "mfu_agent":
-    import mfu_agent
-    mfu_agent.init({"model_type": "gpt2", "n_layer": 2, "n_embd": 128, "n_head": 2,
-                    "vocab_size": 256}, seq_len=128)
-if mode == "traceml":
-    import traceml_ai as traceml
-    traceml.init(mode="auto")
-    traced = lambda: traceml.trace_step(model)
-for step in range(130):
-    if step == 30:
-        began = time.perf_counter()
-    step_began = time.perf_counter()
-    with traced():
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.flatten()).backward()
-        optimizer.step()
-    if mode == "mfu_agent":
-        mfu_agent.report_step(ids.numel(), time.perf_counter() - step_began)
-with open("seconds", "w") as file:
-    file.write(str((time.perf_counter() - began) / 100))
-"""
+_BUDGET_MICROSECONDS = {"plain": 25, "trainer": 100}
+_TIMES_CHEAPER = 5
 
 
 def run(processes):
     """BENCH_TRACEML names the `traceml` program of an environment that has torch."""
     folder, aggregator = processes.folder, Aggregator(processes).start()
-    nvml = Nvml(build_library(folder), folder / "nvml").add(1)
-    env = {**aggregator.env, **nvml.env, "PYTHONPATH": f"{ROOT}:{ROOT}/examples"}
-    (folder / "loop.py").write_text(_LOOP)
-    commands = {mode: (sys.executable, "loop.py", mode) for mode in ("without", "mfu_agent")}
-    if traceml := os.environ.get("BENCH_TRACEML"):
-        commands["traceml"] = (Path(traceml).resolve(), "run", "loop.py", "--args", "traceml")
-    seconds = {mode: [] for mode in commands}
-    for round_ in range(ROUNDS):
-        for mode in list(commands)[:: -1 if round_ % 2 else 1]:
-            processes.start(*commands[mode], env=env).finish()
-            seconds[mode].append(float((folder / "seconds").read_text()))
-    base = seconds.pop("without")
-    yield (
-        "step without",
-        f"{fmean(base) * 1e3:.1f} ms, deviation {stdev(base) / fmean(base):.1%}",
-        None,
+    nvml, script = (
+        Nvml(build_library(folder), folder / "nvml").add(1),
+        "benchmarks/jobs/timed_loop.py",
     )
-    for mode, times in seconds.items():
-        changes = [time / plain - 1 for time, plain in zip(times, base, strict=True)]
-        noise = _T_95 * stdev(changes) / ROUNDS**0.5
-        figure = f"{fmean(changes):+.1%} ± {noise:.1%} (95%, {ROUNDS} pairs)"
-        yield f"step with {mode}", figure, fmean(changes) <= noise if mode == "mfu_agent" else None
+    env = {**aggregator.env, **nvml.env, "PYTHONPATH": f"{ROOT}:{ROOT}/examples"}
+    env.update(HF_HUB_OFFLINE=1, HF_HUB_DISABLE_TELEMETRY=1)
+    rounds = int(os.environ.get("BENCH_ROUNDS", 3))
+    for loop, budget in _BUDGET_MICROSECONDS.items():
+        commands = {
+            tool: (sys.executable, ROOT / script, loop, tool) for tool in ("none", "mfu_agent")
+        }
+        if loop == "plain" and (traceml := os.environ.get("BENCH_TRACEML")):
+            arguments = ("run", ROOT / script, "--args", loop, "traceml")
+            commands["traceml"] = (Path(traceml).resolve(), *arguments)
+        results = {tool: [] for tool in commands}
+        for round_ in range(rounds):
+            for tool in list(commands)[:: -1 if round_ % 2 else 1]:
+                processes.start(*commands[tool], env=env).finish(seconds=600)
+                results[tool].append(json.loads((folder / "result.json").read_text()))
+        base = results.pop("none")
+        costs = {tool: _added(each, base) for tool, each in results.items()}
+        for tool, parts in costs.items():
+            total, listed = sum(parts.values()), ", ".join(f"{p} {c:.1f}" for p, c in parts.items())
+            what = f"{loop} loop, {tool}, median of {rounds}"
+            if tool == "mfu_agent":
+                yield (
+                    f"{what} (under {budget} µs)",
+                    f"{total:.1f} µs a step: {listed}",
+                    total < budget,
+                )
+            else:
+                ratio = total / sum(costs["mfu_agent"].values())
+                figure = f"{total:.0f} µs a step, {ratio:.1f} times ours: {listed}"
+                yield f"{what} ({_TIMES_CHEAPER} times ours)", figure, ratio >= _TIMES_CHEAPER
+        losses = {result["loss"] for result in (*base, *results["mfu_agent"])}
+        yield f"{loop} loop, the loss with and without", ", ".join(losses), len(losses) == 1
+
+
+def _added(results, base):
+    def usual(runs, part):
+        return median(run["microseconds"].get(part, 0.0) for run in runs)
+
+    return {part: usual(results, part) - usual(base, part) for part in results[0]["microseconds"]}

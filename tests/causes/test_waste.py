@@ -108,3 +108,16 @@ def test_fp32_costs_the_time_that_sixteen_bits_would_save():
     assert (found["kind"], found["severity"]) == ("fp32_matmuls", "info")
     assert found["cost"] == approx(0.5 * 15 / 16)
     assert "torch.bfloat16" in found["advice"]
+
+
+def test_a_rank_that_was_always_slow_is_not_said_to_cost_nothing():
+    bench, scripts = Bench(), [Script(rank=rank, world=3) for rank in range(3)]
+    for _ in range(20):
+        for script, seconds in zip(scripts, (1.0, 2.5, 1.0), strict=True):
+            script.activity.timer_seconds_per_work = seconds
+            script.activity.timer_samples += 1
+        bench.train(scripts, mfu=0.1)
+    [found], [item] = bench.run()["findings"], bench.run()["verdict"]
+    assert (found["ranks"], found["cost"]) == ([1], None)
+    assert found["message"].endswith("costs the run up to 60%")
+    assert (item["label"], item["cost"]) == ("Slower than its peers, at most", approx(0.6))

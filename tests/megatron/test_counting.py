@@ -50,6 +50,15 @@ def test_tokens_are_exact_and_flops_are_megatrons(cluster, layout):
     check_totals(train(cluster, layout))
 
 
+def test_the_schedule_and_each_stages_flops_reach_the_loss_breakdown(cluster):
+    losses = {loss["part"]: loss["ratio"] for loss in train(cluster, "pp2").run["losses"]}
+    # Multiply-adds for each token: two layers a stage, and the head on the last.
+    layer, head, microbatches = 12 * 64**2 + 64 * (SEQ_LEN + 1), 64 * 128, 4
+    heaviest = (2 * layer + head) / (2 * layer + head / 2)
+    extra = (microbatches - 1) * (heaviest - 1)  # Against a bubble of one microbatch's time.
+    assert losses["imbalance"] / losses["bubble"] == pytest.approx(extra, rel=0.02)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("way", ["run", "line"])

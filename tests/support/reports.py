@@ -31,7 +31,7 @@ class Script:
         self.totals = pb.Totals(step_counts=[0] * 16, throttle_seconds=[0.0] * 10)
         self.gpu = pb.GpuReading(sm_clock_hertz=1690e6, step_clock_hertz=1690e6)
         self.activity = pb.Activity()
-        self.ending = None
+        self.ending = self.recent_steps = None
         self.acknowledged = pb.Totals()
         self.sequence = 0
 
@@ -56,7 +56,7 @@ class Script:
         """Whole, so that it can open a stream or go on with one."""
         self.sequence += 1
         names = ("sequence", "identity", "acknowledged", "profile", "totals", "gpu", "activity")
-        return pb.ReportRequest(ending=self.ending, **{n: getattr(self, n) for n in names})
+        return pb.ReportRequest(**{n: getattr(self, n) for n in (*names, "ending", "recent_steps")})
 
 
 class Bench:

@@ -27,6 +27,7 @@ class SlowRank:
     hardware: bool = False
     mild: bool = False  # A sound GPU can be like this, so it is only advice until it costs.
     delay_seconds: float = 0.0  # How much longer it must be seen, because its signal is noisy.
+    was_always_slow: bool = False  # So no earlier speed tells what it costs.
 
 
 class SlowRankDetector(Detector):
@@ -88,6 +89,9 @@ class SlowRankDetector(Detector):
         cost = self.cost
         if cost is not None and most_cost < slowest:
             cost = None if mild else min(cost, most_cost)
+        if all(slow.was_always_slow for slow in group):
+            cost = None
+            message += f", and has from the start, which costs the run up to {most_cost:.0%}"
         if cost is not None:
             message += (
                 f", costing the run {cost:.0%}" if cost >= 0.01 else ", at no cost in step time"

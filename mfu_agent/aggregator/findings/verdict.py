@@ -60,9 +60,13 @@ def reach_verdict(
     """The costliest first. `steps` and `step_seconds` are the run's totals."""
     items: dict[str, VerdictItem] = {}
     causes = [finding for finding in findings if KINDS[finding.kind].explains_drop]
-    for finding in sorted(causes, key=lambda finding: finding.cost or 0.0):
+    for finding in causes:
         advice = finding.advice or _FINDING_ADVICE.get(finding.kind, "")
-        items[finding.kind] = VerdictItem(finding.kind, title(finding), finding.cost or 0.0, advice)
+        label, cost = title(finding), finding.cost or 0.0
+        if finding.cost is None and finding.kind == "straggler" and finding.severity != "info":
+            label, cost = f"{label}, at most", finding.most_cost
+        if finding.kind not in items or cost > items[finding.kind].cost:
+            items[finding.kind] = VerdictItem(finding.kind, label, cost, advice)
     found = list(items.values())
     if steps >= _LEAST_STEPS and step_seconds >= _LEAST_STEP_SECONDS:
         explained = {(cause.part, "") for cause in CAUSES if cause.kind in items}

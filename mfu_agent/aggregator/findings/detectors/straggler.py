@@ -21,6 +21,7 @@ class StragglerDetector(SlowRankDetector):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._suspects: dict[int, int] = {}  # By rank, the sample at which it first looked slow.
+        self._once_sound: set[int] = set()
 
     def detect(self, attempt: AttemptSnapshot, evidence: Evidence) -> Iterator[Finding]:
         if attempt.outcome or evidence.stalled:
@@ -40,6 +41,7 @@ class StragglerDetector(SlowRankDetector):
                 gap = self.settings.straggler_gap
                 gap *= _HYSTERESIS if rank.number in self.latch.held else 1.0
                 if time <= usual * (1 + gap) or rank.number in evidence.low_clock_ranks:
+                    self._once_sound.add(rank.number)
                     continue
                 # Peers that wait clock higher, so time that a lower clock explains does not count.
                 clock_share = rank.tensor_clock_hz / usual_clock if usual_clock else 1.0
@@ -51,7 +53,12 @@ class StragglerDetector(SlowRankDetector):
                     text = f"takes {time / usual:.2f} times as long as its peers for the same work"
                     mild = time < usual * (1 + 2 * self.settings.straggler_gap)
                     seen[rank.number] = SlowRank(
-                        rank, "slow_compute", text, 1 - usual / time, mild=mild
+                        rank,
+                        "slow_compute",
+                        text,
+                        1 - usual / time,
+                        mild=mild,
+                        was_always_slow=rank.number not in self._once_sound,
                     )
         self._suspects = suspects
         yield from self.report("straggler", seen, evidence.speed, attempt.now)

@@ -152,6 +152,9 @@ class WaitDetector(Detector):
             own = {rank: seconds.get(rank.number, 0.0) for rank in attempt.ranks.stepped}
             if most := max(own.values(), default=0.0):
                 named = [rank for rank in own if own[rank] >= _NAMED_RATIO * most]
+                # Only a step's heaviest replica is counted. If that moves about, any may be next.
+                if cause.part == "imbalance" and most < sum(own.values()) / 2:
+                    named = list(own)
                 delay = Delay(attempt, named, max(own, key=own.__getitem__), episode.window)
                 yield _describe(cause, delay, episode.grew_at)
 
