@@ -2,8 +2,10 @@
 
 import random
 
+from mfu_agent.aggregator.outputs import Outputs
 from mfu_agent.aggregator.security import Security
 from mfu_agent.aggregator.server import ServerThread
+from mfu_agent.records.folder import Folder
 from tests.support.processes import free_port
 from tests.support.reports import Bench, Script, job
 
@@ -12,7 +14,8 @@ HOSTILE = "<img src=x onerror=alert(1)>[bold]&a=#%/\x1b[2J:smile: 運行"
 
 
 class Served:
-    def __init__(self, **security):
+    def __init__(self, records=None, **security):
+        self._records = records and Folder(records)
         self.bench, self._security, self._port = (
             Bench(throttle_seconds=0),
             Security(**security),
@@ -21,7 +24,8 @@ class Served:
         self.start()
 
     def start(self):
-        self._thread = ServerThread(self.bench.cluster, self._security)
+        outputs = Outputs(self.bench.cluster, self._records)
+        self._thread = ServerThread(self.bench.cluster, self._security, outputs)
         self._thread.listen(self._thread.server.listen_http, "127.0.0.1", [self._port])
         self.url = self._thread.server.url
 

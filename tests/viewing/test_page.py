@@ -1,18 +1,14 @@
 """The status page, in real Chromium."""
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.support.programs import program
 from tests.support.reports import job
 from tests.support.servers import fetch
 from tests.viewing.scenes import HOSTILE, hostile_job, hot_job, job_without_mfu
 
 pytestmark = pytest.mark.xdist_group("chromium")
-expect.set_options(timeout=60_000)
 
-_QUIET = "disable-gpu disable-quic no-first-run disable-background-networking"
-_QUIET += " disable-component-update disable-sync no-proxy-server"
 # The centre of the map's red pixels, in the window, and how many of them there are.
 _FIND_RED = """canvas => {
   const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
@@ -24,33 +20,6 @@ _FIND_RED = """canvas => {
   }
   return [box.left + x / count, box.top + y / count, count];
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = program("chromium", "chromium-browser", "google-chrome")
-    with sync_playwright() as playwright:
-        flags = [f"--{flag}" for flag in _QUIET.split()]
-        yield playwright.chromium.launch(executable_path=path, args=flags)
-
-
-@pytest.fixture
-def page(browser):
-    """It may raise no error, break no security policy, open no dialog and ask no other host."""
-    opened, faults = browser.new_page(viewport={"width": 1280, "height": 900}), []
-    opened.set_default_timeout(60_000)
-
-    def unless(expected, text):
-        if not text.startswith(expected):
-            faults.append(text)
-
-    opened.on("pageerror", faults.append)
-    opened.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-    opened.on("console", lambda message: unless("Failed to load resource", message.text))
-    opened.on("request", lambda request: unless("http://127.0.0.1:", request.url))
-    yield opened
-    opened.close()
-    assert not faults
 
 
 def colour(locator):

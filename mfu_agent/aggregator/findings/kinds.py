@@ -47,9 +47,9 @@ _ROWS = (
          outlives_attempt=True, explains_drop=True),
     Kind("rank_lost", absences.LossDetector, "Rank lost", "critical",
          "the run [failed](#endings). It names the rank that left first.",
-         outlives_attempt=True, logs_new_ranks=True),
+         outlives_attempt=True, logs_new_ranks=True, flags_gpus=True),
     Kind("stalled", stall.StallDetector, "Training has stalled", "critical",
-         "there is no step for [too long](#stalls)"),
+         "there is no step for [too long](#stalls)", flags_gpus=True),
     Kind("throttled", throttle.ThrottleDetector, "GPU running slow",
          "critical with a hardware reason or a cost of 5%, info if a sound GPU can be so, else "
          "warning",

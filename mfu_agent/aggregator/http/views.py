@@ -12,7 +12,7 @@ from mfu_agent import __version__
 from mfu_agent.aggregator.figures.history import SERIES
 from mfu_agent.aggregator.figures.ratios import HEADLINES
 from mfu_agent.aggregator.findings import Finding
-from mfu_agent.aggregator.findings.kinds import KINDS, title
+from mfu_agent.aggregator.findings.kinds import KINDS, title, worst_first
 from mfu_agent.aggregator.findings.verdict import reach_verdict
 from mfu_agent.aggregator.state.attempt import Attempt
 from mfu_agent.aggregator.state.cluster import Cluster
@@ -95,9 +95,10 @@ def describe_run_in_detail(run: Run, now: float) -> dict[str, Any]:
         "lost" if r.gpu_lost else "ended" if r.departure else "silent" if r in silent else "ok"
         for r in ranks
     ]
-    flagged = {
-        n: f.kind for f in run.findings(now)[::-1] if KINDS[f.kind].flags_gpus for n in f.ranks
-    }
+    lasting = [f for f, at in attempt.diagnosis.closed if was_open_at_end(attempt, at)]
+    found = [f for f in attempt.diagnosis.open.values() if KINDS[f.kind].flags_gpus]
+    found += [f for f in lasting if KINDS[f.kind].flags_gpus or KINDS[f.kind].per_host]
+    flagged = {n: f.kind for f in sorted(found, key=worst_first)[::-1] for n in f.ranks}
     signals = [signal for signal in SIGNALS.values() if signal.title]
     return {
         **describe_run(run, now),
@@ -128,7 +129,10 @@ def describe_run_in_detail(run: Run, now: float) -> dict[str, Any]:
 
 def was_open_at_end(attempt: Attempt, closed_at: float | None) -> bool:
     """Most findings close when the steps stop, which does not mean that the fault has gone."""
-    return bool(attempt.ended_at) and (closed_at or math.inf) >= attempt.time.reached_at
+    if attempt.ended_at is None:
+        return False
+    # The last rank may have left before the ending was judged, or after.
+    return closed_at is None or closed_at >= min(attempt.ended_at, attempt.time.reached_at)
 
 
 def _rounded(value: float | None, signal: Signal) -> float | None:

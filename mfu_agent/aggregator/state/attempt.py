@@ -85,6 +85,13 @@ class Attempt:
         return self._resumed and len(self.ranks) < self.world_size and not waited
 
     @property
+    def is_joining(self) -> bool:
+        """Whether only some ranks have stepped so far, so that the run's tokens are too few."""
+        patience = _SETTLE_SECONDS + 2 * self.interval_seconds
+        is_early = self.reviewed_at - self.first_step_at <= patience
+        return is_early and 0 < self.rank_groups.coverage < 1 and not self.lead.reports_whole_batch
+
+    @property
     def is_dt_believed(self) -> bool:
         return self.lead.last_added.step_seconds > 0 or not self.lead.last_added.steps
 

@@ -245,7 +245,7 @@ class Cluster:
                 self._remove(run)
         elif now - attempt.reviewed_at >= self._review_gap_seconds(attempt) - 0.5:
             attempt.review(run.name, now)
-            if not attempt.ended_at:
+            if not attempt.ended_at and not attempt.is_joining:
                 run.history.add(now, attempt.figures)
         run.log_state()
         if not attempt.dropped:

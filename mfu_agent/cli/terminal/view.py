@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.text import Text
 
-from mfu_agent.aggregator.run_states import FINISHED, LIVE_STATES, RUNNING, TERMINATED
+from mfu_agent.aggregator.run_states import FAILED, FINISHED, LIVE_STATES, RUNNING, TERMINATED
 from mfu_agent.cli.terminal.cells import (
     LEVELS,
     amount,
@@ -45,12 +45,13 @@ _RATIOS = {"mfu": "MFU", "mfu_datasheet": "Datasheet", "mfu_bf16": "16-bit"}
 
 
 def worst_first(runs: Sequence[Run]) -> list[Run]:
-    """Live runs before ended ones, and then by their worst finding."""
+    """Trouble first, then the other live runs, then those that ended well."""
 
     def order(run: Run) -> tuple[bool, bool, bool]:
         found = {finding["severity"] for finding in run["findings"]}
         ended = run["state"] not in LIVE_STATES
-        return ended, "critical" not in found, "warning" not in found
+        is_trouble = run["state"] == FAILED or "critical" in found
+        return not is_trouble, ended, "warning" not in found
 
     return sorted(runs, key=order)
 

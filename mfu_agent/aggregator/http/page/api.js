@@ -2,6 +2,7 @@
 
 const TOKEN_KEY = "mfu-agent-token";
 const TIMEOUT_MS = 10_000;
+const HELD_TIMEOUT_MS = 40_000; // The aggregator holds a request for 25 s.
 
 export class TokenNeeded extends Error {}
 
@@ -24,18 +25,36 @@ export function setToken(text) {
   }
 }
 
-export const getCluster = () => get("api/v1/runs");
+export const getCluster = () => getJson("api/v1/runs");
 
 /** Null if the run is no longer held. */
-export const getRun = (name) => get(`api/v1/run?name=${encodeURIComponent(name)}`, true);
+export const getRun = (name) =>
+  getJson(`api/v1/run?name=${encodeURIComponent(name)}`, { mayBeAbsent: true });
 
-async function get(path, mayBeAbsent = false) {
+export const getRecords = (limit) => getJson(`api/v1/records?limit=${limit}`);
+
+export const getRecord = (name) =>
+  getJson(`api/v1/record?name=${encodeURIComponent(name)}`, { mayBeAbsent: true });
+
+/** Waits until a job's own aggregator is about to exit, and gives its runs in detail. */
+export async function getFinalRuns() {
+  for (;;) {
+    const answer = await getJson("api/v1/final", { timeoutMs: HELD_TIMEOUT_MS });
+    if (answer) return answer.runs;
+  }
+}
+
+export const getText = async (path) => (await get(path)).text();
+
+const getJson = async (path, options) => (await get(path, options))?.json() ?? null;
+
+async function get(path, { mayBeAbsent = false, timeoutMs = TIMEOUT_MS } = {}) {
   const response = await fetch(path, {
     headers: token ? { Authorization: `Bearer ${token}` } : {},
-    signal: AbortSignal.timeout(TIMEOUT_MS),
+    signal: AbortSignal.timeout(timeoutMs),
   });
   if (response.status === 401) throw new TokenNeeded();
   if (response.status === 404 && mayBeAbsent) return null;
   if (!response.ok) throw new Error(`HTTP ${response.status}`);
-  return response.json();
+  return response;
 }

@@ -1,23 +1,40 @@
 // Polls the aggregator, and decides which parts of the page show.
 
-import { TokenNeeded, getCluster, getRun, hasToken, setToken } from "./api.js";
+import {
+  TokenNeeded,
+  getCluster,
+  getFinalRuns,
+  getRun,
+  getText,
+  hasToken,
+  setToken,
+} from "./api.js";
 import { byId, el, fill } from "./dom.js";
 import { percent, timeOfDay } from "./format.js";
+import { openRecord, recordedRuns, refreshRecords } from "./records.js";
 import { showRun } from "./run.js";
-import { showRuns, worstFirst } from "./runs.js";
+import { isLive, linkTo, showRuns, worstFirst } from "./runs.js";
+
+const EXIT_MS = 6000; // A job's own aggregator has gone this long after its final answer.
 
 let cluster = null;
 let run = null;
 let heardAt = null;
 let timer = null;
 let turn = 0;
+let isListening = false; // For the final answer of a job's own aggregator.
+let finalRuns = null;
 
 const askedName = () => new URLSearchParams(location.hash.slice(1)).get("run");
 
-/** The run in the address, else the one on view, else the one most in need of a look. */
-function chooseName(runs) {
-  const stays = runs.some((each) => each.run === run?.run);
-  return askedName() ?? (stays ? run.run : worstFirst(runs)[0]?.run);
+/** The run in the address. With none there, the one most in need of a look is put there. */
+async function fetchRun(runs) {
+  if (askedName() === null && runs.length) {
+    history.replaceState(null, "", linkTo(worstFirst(runs)[0]));
+  }
+  const name = askedName();
+  const held = runs.some((each) => each.run === name) ? await getRun(name) : null;
+  return held ?? (name === null ? null : openRecord(name));
 }
 
 async function poll() {
@@ -26,8 +43,7 @@ async function poll() {
   let answer;
   try {
     const all = await getCluster();
-    const name = chooseName(all.runs);
-    answer = { all, one: all.runs.some((each) => each.run === name) ? await getRun(name) : null };
+    answer = { all, one: await fetchRun(all.runs) };
   } catch (error) {
     answer = { error };
   }
@@ -35,17 +51,43 @@ async function poll() {
   const locked = answer.error instanceof TokenNeeded;
   if (!locked) {
     // Large runs report seldom, and cost the aggregator more to describe.
-    const seconds = Math.min(Math.max((answer.one?.report_interval_seconds ?? 1) / 2, 1), 5);
-    timer = setTimeout(() => document.hidden || poll(), seconds * 1000);
+    pollIn(Math.min(Math.max((answer.one?.report_interval_seconds ?? 1) / 2, 1), 5) * 1000);
   }
   byId("login").hidden = !locked;
   if (locked) askForToken();
-  else if (answer.error) sayLost(answer.error);
+  else if (answer.error) showLastKnown(answer.error);
   else {
-    [cluster, run, heardAt] = [answer.all, answer.one, Date.now() / 1000];
+    [cluster, run, heardAt, finalRuns] = [answer.all, answer.one, Date.now() / 1000, null];
     setConnection("live");
     draw();
+    refreshRecords(cluster.runs, draw);
+    if (cluster.embedded && !isListening) listenForTheEnd();
   }
+}
+
+function pollIn(milliseconds) {
+  clearTimeout(timer);
+  timer = setTimeout(() => document.hidden || poll(), milliseconds);
+}
+
+async function listenForTheEnd() {
+  isListening = true;
+  const runs = await getFinalRuns().catch(() => null); // The next poll says what is wrong.
+  isListening = false;
+  if (!runs || !cluster) return;
+  [cluster, heardAt, finalRuns] = [{ ...cluster, runs }, Date.now() / 1000, runs];
+  turn += 1; // A poll that is under way may be older than this answer.
+  pollIn(EXIT_MS);
+  showLastKnown(new Error());
+}
+
+/** An aggregator that ends after its job has ended is not lost. */
+function showLastKnown(error) {
+  const known = [...(finalRuns ?? []), run];
+  run = known.find((each) => each?.run === askedName()) ?? null;
+  if (finalRuns?.length && !finalRuns.some(isLive)) setConnection("ended");
+  else sayLost(error);
+  draw();
 }
 
 function setConnection(state) {
@@ -76,9 +118,11 @@ function sayLost(error) {
 
 function draw() {
   const runs = cluster?.runs ?? [];
-  const gone = cluster !== null && run === null && askedName() !== null;
-  byId("empty").hidden = !cluster || runs.length > 0 || gone;
-  byId("runs").hidden = runs.length < (gone ? 1 : 2);
+  const recorded = recordedRuns(runs);
+  const isConnected = document.body.dataset.connection === "live";
+  const gone = isConnected && run === null && askedName() !== null;
+  byId("empty").hidden = !cluster || runs.length > 0 || askedName() !== null;
+  byId("runs").hidden = !cluster || runs.length + recorded.runs.length < (run ? 2 : 1);
   byId("gone").hidden = !gone;
   byId("run").hidden = !run;
   fill(byId("version"), cluster?.version);
@@ -86,11 +130,11 @@ function draw() {
     fill(
       byId("gone"),
       el("h1", {}, "No run is called ", el("code", {}, askedName())),
-      el("p", {}, "It has not reported yet, or it ended a while ago and was forgotten."),
+      el("p", {}, "It has not reported yet, or it ended a while ago and has no record here."),
       el("a", { href: "#" }, "Show what there is"),
     );
   }
-  if (cluster) showRuns(cluster, run?.run);
+  if (cluster) showRuns(cluster, recorded, run?.run);
   if (run) showRun(run, cluster.window_seconds);
   if (document.body.dataset.connection !== "lost") {
     document.title = [run?.mfu != null && percent(run.mfu), run?.run, "mfu-agent"]
@@ -105,6 +149,19 @@ byId("login").addEventListener("submit", (event) => {
   byId("token").value = "";
   poll();
 });
+for (const link of document.querySelectorAll("nav a")) {
+  // A link can't carry the token, so the page fetches what the link leads to.
+  link.addEventListener("click", async (event) => {
+    if (!hasToken()) return;
+    event.preventDefault();
+    try {
+      const text = new Blob([await getText(link.href)], { type: "text/plain;charset=utf-8" });
+      location.assign(URL.createObjectURL(text));
+    } catch {
+      poll();
+    }
+  });
+}
 byId("filter").addEventListener("input", draw);
 addEventListener("resize", draw);
 addEventListener("themechange", draw);

@@ -88,17 +88,14 @@ function timeTicks(start, end, most) {
   return ticks;
 }
 
-/** The line also breaks where the history does, as between two attempts. */
+/** The line also breaks at a gap far longer than those beside it, as between two attempts. */
 function trace(times, values, x, y) {
-  const gaps = times
-    .slice(1)
-    .map((time, i) => time - times[i])
-    .sort((a, b) => a - b);
-  const longest = Math.max(5 * (gaps[gaps.length >> 1] ?? 0), 15);
+  const gap = (i) => times[i] - times[i - 1] || 0;
+  const isBreak = (i) => gap(i) > Math.max(5 * gap(i - 1), 5 * gap(i + 1), 15);
   const points = values.map((value, i) => {
     if (value === null) return "";
     const point = `${x(times[i]).toFixed(1)},${y(value).toFixed(1)}`;
-    const joined = i > 0 && values[i - 1] !== null && times[i] - times[i - 1] <= longest;
+    const joined = i > 0 && values[i - 1] !== null && !isBreak(i);
     return joined ? `L${point}` : `M${point}h0`;
   });
   return points.join("");

@@ -18,7 +18,12 @@ export function el(tag, attributes, ...children) {
 
 /** Changes only what differs, so that selected text, focus and scrolling outlast an update. */
 export function fill(target, ...children) {
+  const link = target.contains(document.activeElement) && document.activeElement.href;
   patch(target, el("div", {}, children));
+  // Rows are reused by position, so the focus must follow a link that has moved to another row.
+  if (link && document.activeElement.href !== link) {
+    [...target.querySelectorAll("a")].find((a) => a.href === link)?.focus({ preventScroll: true });
+  }
 }
 
 function patch(target, model) {

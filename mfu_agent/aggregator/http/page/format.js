@@ -8,7 +8,11 @@ const known =
     value == null ? UNKNOWN : write(value, ...rest);
 const SHORT = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 });
 
-export const percent = known((ratio, digits = 1) => `${(ratio * 100).toFixed(digits)}%`);
+/** A ratio that would round to 0 keeps its first digit, unless it is a mere rounding error. */
+export const percent = known((ratio, digits = 1) => {
+  const isTiny = ratio > 1e-8 && ratio * 100 < 0.5 * 10 ** -digits;
+  return `${isTiny ? (ratio * 100).toPrecision(1) : (ratio * 100).toFixed(digits)}%`;
+});
 export const whole = known((value) => Math.round(value).toLocaleString("en-US"));
 export const short = known((value) => SHORT.format(value));
 export const amount = known((value) => (value < 100 || value >= 1e7 ? short(value) : whole(value)));
@@ -22,6 +26,11 @@ export const duration = known((seconds) => {
 });
 
 export const age = known((seconds) => duration(Math.max(Math.round(seconds), 1)));
+
+export const rateOf = (run) => (run.unit === "samples" ? "Samples/s" : "Tokens/s");
+
+export const date = (unixSeconds) =>
+  `${new Date(unixSeconds * 1000).toLocaleDateString("sv-SE")} ${timeOfDay(unixSeconds, false)}`;
 
 export function timeOfDay(unixSeconds, withSeconds = true) {
   return new Date(unixSeconds * 1000).toTimeString().slice(0, withSeconds ? 8 : 5);

@@ -48,6 +48,7 @@ export function showGpus(run) {
   const flagged = gpus.filter((gpu) => gpu.flag).length;
   const summary = [
     `${whole(gpus.length)} on ${count(hosts.length, "host")}`,
+    run.recorded && gpus.length < run.world_size && `of ${count(run.world_size, "rank")}`,
     flagged && `${whole(flagged)} flagged`,
     !isLive(run) && "as they last were",
   ];
@@ -214,10 +215,11 @@ function drawMap(hosts) {
 }
 
 function slowestTable(gpus, signals) {
-  const slowest = gpus
+  const ranked = gpus
     .filter((gpu) => gpu.flag || gpu.clock_mhz)
-    .sort((a, b) => !a.flag - !b.flag || a.ratio - b.ratio || a.clock_mhz - b.clock_mhz)
-    .slice(0, SLOWEST_LISTED);
+    .sort((a, b) => !a.flag - !b.flag || a.ratio - b.ratio || a.clock_mhz - b.clock_mhz);
+  const slowest = ranked.slice(0, SLOWEST_LISTED);
+  const unlisted = ranked.slice(SLOWEST_LISTED).filter((gpu) => gpu.flag).length;
   const headings = {
     "Slowest GPUs": "name",
     Rank: "number",
@@ -238,5 +240,8 @@ function slowestTable(gpus, signals) {
       gpu.uuid,
     ],
   });
-  return slowest.length > 0 && table(headings, slowest.map(row));
+  return [
+    slowest.length > 0 && table(headings, slowest.map(row)),
+    unlisted && note(`${whole(unlisted)} more flagged: the map rings their hosts.`),
+  ];
 }

@@ -2,11 +2,12 @@
 
 import { makeChart } from "./chart.js";
 import { byId, el, fill, note } from "./dom.js";
-import { age, amount, count, duration, percent, short, whole } from "./format.js";
+import { age, amount, count, date, duration, percent, rateOf, short, whole } from "./format.js";
 import { showGpus } from "./gpus.js";
 import { badges, isLive } from "./runs.js";
 
 const FINDINGS_ON_VIEW = 3;
+const SEVERITIES = ["critical", "warning", "info"];
 const MFU_LINES = {
   mfu: "at the measured clock",
   mfu_datasheet: "of the datasheet peak",
@@ -53,20 +54,33 @@ function showTitle(run, windowSeconds) {
     info.owner,
     info.job_id && `job ${info.job_id}`,
     run.attempts > 1 && `attempt ${run.attempts}`,
+    !isLive(run) && run.gpu_seconds && gpuHours(run.gpu_seconds),
     Object.entries(run.labels).map(([name, text]) => `${name}=${text}`),
   ];
-  const period = isLive(run) ? `the last ${duration(windowSeconds)}` : "the whole last attempt";
   fill(
     byId("title"),
     el("h1", {}, run.run),
     badges(run),
     run.phase && el("span", { class: "pill" }, `in ${run.phase}`),
-    el("span", { class: "quiet period" }, `Figures cover ${period}`),
+    run.recorded && el("span", { class: "pill" }, `recorded ${date(run.updated_at)}`),
+    el("span", { class: "quiet period" }, period(run, windowSeconds)),
     el("p", { class: "quiet" }, facts.flat().filter(Boolean).join(" · ")),
   );
 }
 
-/** A device with no rated clock has an MFU only because the job gave a peak. */
+function period(run, windowSeconds) {
+  let rates = run.attempts > 1 ? "the last attempt" : "the whole run";
+  if (run.recorded && !run.ended_at) rates = "the last window that was recorded";
+  else if (isLive(run)) rates = `the last ${duration(windowSeconds)}`;
+  if (run.attempts === 1) return `Figures cover ${rates}`;
+  return `Rates cover ${rates}, and totals all ${run.attempts} attempts`;
+}
+
+function gpuHours(parts) {
+  const held = Object.values(parts).reduce((sum, seconds) => sum + seconds, 0);
+  const outside = percent(Math.max(1 - parts.steps / held, 0), 0);
+  return held && `${amount(held / 3600)} GPU-hours, ${outside} outside steps`;
+}
 
 function showFigures(run) {
   const basis = (usual) => (run.peak_given ? OWN_PEAK : usual);
@@ -79,7 +93,8 @@ function showFigures(run) {
       el("small", {}, remark),
     );
   const lastStep = run.last_step_age_seconds;
-  const late = lastStep > Math.max(10, 2 * run.step_seconds + 2 * run.report_interval_seconds);
+  const usual = Math.max(10, 2 * run.step_seconds + 2 * run.report_interval_seconds);
+  const late = !run.recorded && lastStep > usual;
   const recomputes = run.hfu > run.mfu * 1.001;
   fill(
     byId("figures"),
@@ -98,7 +113,7 @@ function showFigures(run) {
     figure("mfu-bf16", "16-bit MFU", percent(run.mfu_bf16), basis("as papers give it")),
     figure(
       "tokens",
-      "Tokens/s",
+      rateOf(run),
       amount(run.tokens_per_second),
       run.tokens != null && `${short(run.tokens)} so far`,
     ),
@@ -119,9 +134,24 @@ function showFindings(run) {
       el("span", {}, message, advice && [" ", el("em", {}, advice)]),
       el("small", {}, remark, BLAMES[blame]),
     );
-  const open = (finding) =>
-    item(finding, [finding.severity, isLive(run) && `, for ${age(finding.age_seconds)}`]);
-  const { findings, closed_findings: closed, reason } = run;
+  const open = (finding) => {
+    if (finding.earlier_attempt) return item(finding, "from an earlier attempt");
+    if (run.state === "unknown") return item(finding, `${finding.severity}, open when last seen`);
+    const when = isLive(run) ? `for ${age(finding.age_seconds)}` : "open at the end";
+    return item(finding, `${finding.severity}, ${when}`);
+  };
+  const cleared = (finding) =>
+    item(finding, [
+      finding.earlier_attempt ? "from an earlier attempt, " : "cleared ",
+      `${age(finding.closed_seconds_ago)} ago`,
+    ]);
+  const lasted = (finding) => finding.open_at_end && !finding.earlier_attempt;
+  const findings = [...run.findings, ...run.closed_findings.filter(lasted)].sort(
+    (a, b) => SEVERITIES.indexOf(a.severity) - SEVERITIES.indexOf(b.severity),
+  );
+  const closed = run.closed_findings.filter((finding) => !lasted(finding));
+  const { reason } = run;
+  const allClear = closed.length ? "Those that were found have cleared." : "Nothing was found wrong.";
   const unexplained = reason && !findings.some((finding) => finding.message === reason);
   fill(
     byId("findings"),
@@ -129,17 +159,14 @@ function showFindings(run) {
     unexplained && item({ severity: "info", title: "No MFU", message: reason }),
     !findings.length &&
       !reason &&
-      item({ severity: "fine", title: "No findings", message: "Nothing was found wrong." }),
+      item({ severity: "fine", title: "No findings", message: allClear }),
   );
   const more = findings.slice(FINDINGS_ON_VIEW);
   byId("more").hidden = !more.length;
   fill(byId("more-count"), count(more.length, "more finding"));
   fill(byId("more-list"), more.map(open));
   byId("closed").hidden = !closed.length;
-  fill(
-    byId("closed-list"),
-    closed.map((finding) => item(finding, `cleared ${age(finding.closed_seconds_ago)} ago`)),
-  );
+  fill(byId("closed-list"), closed.map(cleared));
 }
 
 function showHistory(run) {
@@ -157,8 +184,10 @@ function showHistory(run) {
     lines.map(({ name, label }) => el("span", { class: `marked ${name}` }, label)),
   );
   drawMfu(history.time, lines, "No MFU so far.");
-  const tokens = { name: "tokens", label: "tokens/s", values: history.tokens_per_second };
-  drawTokens(history.time, [tokens], "No tokens so far.");
+  const label = rateOf(run).toLowerCase();
+  const tokens = { name: "tokens", label, values: history.tokens_per_second };
+  fill(byId("tokens-heading"), rateOf(run));
+  drawTokens(history.time, [tokens], `No ${run.unit ?? "tokens"} so far.`);
 }
 
 /** A stacked bar, and a row for each part. */

@@ -1,35 +1,59 @@
 // The table of all runs.
 
 import { byId, el, fill, note, table } from "./dom.js";
-import { amount, count, percent, whole } from "./format.js";
+import { amount, count, date, percent, whole } from "./format.js";
 
 const MOST_ROWS = 200;
-const SEVERITIES = ["critical", "warning", "info"];
 
 export const isLive = (run) => run.state === "running" || run.state === "stalled";
+
+export const linkTo = (run) => `#run=${encodeURIComponent(run.run)}`;
 
 export const badges = (run) => [
   el("span", { class: `pill ${run.state}` }, run.state),
   run.simulated && el("span", { class: "pill" }, "simulated"),
 ];
 
-/** Live runs before ended ones, and then by their worst finding. Names break ties. */
+/** Trouble first, then the other live runs, then those that ended well. Names break ties. */
 export function worstFirst(runs) {
-  const worst = (run) => (run.findings.length ? SEVERITIES.indexOf(run.findings[0].severity) : 2);
-  return [...runs].sort((a, b) => isLive(b) - isLive(a) || worst(a) - worst(b));
+  const place = (run) => {
+    const worst = run.findings[0]?.severity;
+    if (run.state === "failed" || worst === "critical") return 0;
+    if (!isLive(run)) return 3;
+    return worst === "warning" ? 1 : 2;
+  };
+  return [...runs].sort((a, b) => place(a) - place(b) || isLive(b) - isLive(a));
 }
 
-export function showRuns({ runs, cluster_mfu }, chosen) {
+const searchable = (run) => [
+  run.run,
+  run.state,
+  run.info.model,
+  run.info.owner,
+  ...Object.entries(run.labels).map(([name, text]) => `${name}=${text}`),
+  ...run.findings.flatMap(({ kind, title }) => [kind, title]),
+];
+
+function remark(run) {
+  if (run.recorded) return el("span", { class: "quiet" }, `recorded ${date(run.updated_at)}`);
+  return run.findings.slice(0, 1).map(({ severity, title, message, earlier_attempt: old }) => {
+    const text = `${title}${old ? " (earlier attempt)" : ""}: ${message}`;
+    return el("span", { class: `marked ${severity}`, title: message }, text);
+  });
+}
+
+export function showRuns({ runs, cluster_mfu }, recorded, chosen) {
   const live = runs.filter(isLive);
   const ranks = live.reduce((sum, run) => sum + run.world_size, 0);
   fill(
     byId("runs-note"),
     `${whole(live.length)} live of ${whole(runs.length)}, on ${count(ranks, "rank")}`,
     cluster_mfu != null && ` · cluster MFU ${percent(cluster_mfu)}`,
+    recorded.runs.length && ` · ${whole(recorded.runs.length + recorded.older)} more recorded`,
   );
   const wanted = byId("filter").value.trim().toLowerCase();
-  const found = worstFirst(runs).filter((run) =>
-    [run.run, run.info.model, run.info.owner].some((text) => text.toLowerCase().includes(wanted)),
+  const found = [...worstFirst(runs), ...recorded.runs].filter((run) =>
+    searchable(run).some((text) => text?.toLowerCase().includes(wanted)),
   );
   const headings = {
     Run: "name",
@@ -37,26 +61,23 @@ export function showRuns({ runs, cluster_mfu }, chosen) {
     MFU: "number",
     "Tokens/s": "number",
     Ranks: "number wide",
-    "Worst finding": "rest wide",
+    "Worst finding": "rest",
   };
   const rows = found.slice(0, MOST_ROWS).map((run) => ({
     "aria-current": run.run === chosen ? "true" : null,
     cells: [
-      el("a", { href: `#run=${encodeURIComponent(run.run)}`, title: run.run }, run.run),
+      el("a", { href: linkTo(run) }, run.run),
       badges(run),
       percent(run.mfu),
-      amount(run.tokens_per_second),
+      [amount(run.tokens_per_second), run.unit === "samples" && " samples"],
       whole(run.world_size),
-      run.findings
-        .slice(0, 1)
-        .map(({ severity, title, message }) =>
-          el("span", { class: `marked ${severity}`, title: message }, `${title}: ${message}`),
-        ),
+      remark(run),
     ],
   }));
   fill(
     byId("runs-table"),
     found.length ? table(headings, rows) : note("No run matches the filter."),
     found.length > MOST_ROWS && note(`${whole(found.length - MOST_ROWS)} more: use the filter.`),
+    recorded.older > 0 && note(el("code", {}, "mfu-agent runs"), " lists the older records."),
   );
 }
