@@ -11,7 +11,7 @@ demo: .venv-demo/installed
 test: .venv/installed
 	.venv/bin/python -m pytest $(PYTEST_ARGS)
 
-test-slow: .venv/installed .cache/ray/installed
+test-slow: .venv/installed .cache/ray/installed .cache/trl/installed
 	.ci/install-slurm
 	.venv/bin/python -m pytest -m slow
 
@@ -51,6 +51,12 @@ check-protocol: .cache/protoc/installed
 # tests/launchers/test_ray.py.
 .cache/ray/installed: | .venv/installed
 	.venv/bin/python -m pip install --quiet --upgrade --target .cache/ray 'ray[train]==2.61.0'
+	touch $@
+
+# For tests/counting/test_trl.py, which takes torch and transformers from .venv.
+.cache/trl/installed: | .venv/installed
+	.venv/bin/python -m pip install --quiet --upgrade --target .cache/trl 'datasets==5.2.0'
+	.venv/bin/python -m pip install --quiet --upgrade --target .cache/trl --no-deps 'trl==1.20.0'
 	touch $@
 
 # Stubs from this release load on protobuf 4.24 to 7. Newer ones refuse older runtimes.

@@ -13,6 +13,7 @@ from tests.support.processes import Processes
 NAMES = (
     "hot_path",
     "training",
+    "counting",
     "causes",
     "causes_megatron",
     "agent",

@@ -7,3 +7,4 @@ MAX_RECENT_STEPS = 256  # In one report.
 # A step's record holds the seconds of each cause in each place, in this order.
 WAIT_CAUSES = ("input", "gc", "compile")
 WAIT_PLACES = ("step", "gap", "phase")
+MAX_NOTES = 8  # Of what a count of FLOPs assumes.

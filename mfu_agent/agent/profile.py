@@ -10,6 +10,7 @@ from mfu_agent.agent.gpu.backend import GpuInfo
 from mfu_agent.agent.host.job import clean
 from mfu_agent.channel.messages import RankSetup
 from mfu_agent.devices import Catalogue, Device
+from mfu_agent.limits import MAX_NOTES
 from mfu_agent.wire import pb
 
 
@@ -40,6 +41,10 @@ def make_profile(setup: RankSetup, gpu: GpuInfo | None, peaks: PeakModel) -> pb.
         tokens_unknown=not workload.token_scale,
         peak_given=bool(peaks.peak_flops_per_second),
         stage_weighted=precision.stage_weighted and not peaks.peak_flops_per_second,
+        counts_samples=workload.unit == "samples",
+        flops_source=workload.flops_source,
+        notes=[clean(note) for note in workload.notes[:MAX_NOTES]],
+        sees_padding=workload.sees_padding,
         precision_source=precision.source,
         requested_precision=clean(precision.requested),
         recipe=clean(precision.recipe),

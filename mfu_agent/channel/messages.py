@@ -22,6 +22,7 @@ class StepTotals(NamedTuple):
     phase_totals: bytes = b""
     padding_tokens: float = 0.0  # The part of `tokens` that was seen to be padding.
     wait_totals: bytes = b""  # Packed doubles, for each of WAIT_CAUSES in each of WAIT_PLACES.
+    is_slowed: bool = False  # Observing the model's products took time in the newest step.
 
 
 class Placement(NamedTuple):
@@ -104,6 +105,7 @@ class Workload(NamedTuple):
     unit: str = "tokens"  # Or "samples".
     flops_source: str = ""  # "formula", "observed" or "given".
     notes: list[str] = []  # What the count assumes.
+    sees_padding: bool = False
 
 
 class RankSetup(NamedTuple):

@@ -66,7 +66,7 @@ def test_lengths_that_vary_are_counted_from_a_few_recordings(reported, recording
     train(model, [[ids(2, length) for length in step] for step in steps])
     assert reported.flops == pytest.approx(decoder_flops(lengths * 2))
     assert (reported.totals.tokens, reported.workload.unit) == (2 * sum(lengths), "tokens")
-    assert len(recordings) <= 6
+    assert len(recordings) <= 4
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -263,7 +263,7 @@ def test_work_that_cannot_be_told_has_a_reason_and_a_remedy(reported, make_model
     random.seed(0)
     model = make_model()
     mfu_agent.init(model, observe=observe)
-    train(model, [ids(2, 20)] * 8)
+    train(model, [ids(2, 20)] * 12)
     before = reported.totals
     train(model, [ids(2, 20)])
     assert reported.totals.counted_seconds == before.counted_seconds
@@ -309,6 +309,32 @@ def test_the_users_execution_trace_comes_first(reported, tmp_path):
     train(model, [ids(2, 20)] * 2)
     assert (tmp_path / "t.json").read_text().count('"name": "aten::linear"') == 2 * 9
     assert reported.flops == pytest.approx(decoder_flops([20] * 10))
+
+
+def test_a_range_may_stay_open_from_one_recording_to_the_next(reported):
+    model, open_range = Decoder(), torch.profiler.record_function("epoch")
+    mfu_agent.init(model, attention="mask")
+    train(model, [ids(2, 20)])
+    with open_range:
+        train(model, [ids(2, 20)])
+    train(model, [ids(2, 20)] * 2)
+    assert reported.flops == pytest.approx(decoder_flops([20] * 8))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_loader_that_forks_during_a_recording_adds_nothing_to_it(reported):
+    def collate(rows):
+        torch.ones(64, 64) @ torch.ones(64, 64)
+        return ids(2, 20)
+
+    model = Decoder()
+    mfu_agent.init(model, attention="mask")
+    loader = torch.utils.data.DataLoader(
+        [0], collate_fn=collate, num_workers=1, multiprocessing_context="fork"
+    )
+    for _ in range(4):
+        train(model, loader)
+    assert reported.flops == pytest.approx(decoder_flops([20] * 8))
 
 
 def test_recordings_stop_when_the_budget_is_spent(reported, recordings, monkeypatch):

@@ -83,6 +83,7 @@ class Ledger:
                 self._began_at += record.ended_at - self.last_step.ended_at
             self.last_step = record
             self.totals.steps, self.totals.tokens = record.steps, record.tokens
+            self.totals.padding_tokens = record.padding_tokens
             self.totals.model_flops = record.linear_flops + record.score_flops
         if not believable:
             self.recent_steps.clear()
@@ -155,7 +156,7 @@ class Ledger:
             self._seconds_per_work,
             (record.seconds - before.seconds) / work,
         )
-        if earlier > self._seconds_per_work * _WARM_UP_RATIO:
+        if before.is_slowed or earlier > self._seconds_per_work * _WARM_UP_RATIO:
             self._warm_up = pb.Totals()
             self._warm_up.CopyFrom(self.totals)
 

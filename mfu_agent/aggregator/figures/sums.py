@@ -44,6 +44,11 @@ class Sums(NamedTuple):
     fp8_flops: float = 0.0
     fp4_flops: float = 0.0
     energy_joules: float = 0.0
+    padding_tokens: float = 0.0
+
+    @property
+    def real_tokens(self) -> float:
+        return max(self.tokens - self.padding_tokens, 0.0)
 
     def since(self, earlier: Sequence[float]) -> Sums:
         return Sums._make(map(sub, self, earlier))

@@ -25,6 +25,7 @@ class RunTotals:
     steps: float = 0.0
     dropped_steps: float = 0.0
     tokens: float = 0.0
+    padding_tokens: float = 0.0
     model_flops: float = 0.0
     step_seconds: float = 0.0
     wall_seconds: float = 0.0
@@ -94,6 +95,7 @@ def _count(ranks: Sequence[Sums | pb.Totals], lead: Rank) -> RunTotals:
         steps=max(rank.steps for rank in ranks),
         dropped_steps=max(rank.dropped_steps for rank in ranks),
         tokens=work("tokens"),
+        padding_tokens=work("padding_tokens"),
         model_flops=work("model_flops"),
     )
 

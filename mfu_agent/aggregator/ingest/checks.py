@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from operator import attrgetter, lt
 
-from mfu_agent.limits import MAX_LABELS, MAX_PHASES, MAX_RECENT_STEPS
+from mfu_agent.limits import MAX_LABELS, MAX_NOTES, MAX_PHASES, MAX_RECENT_STEPS
 from mfu_agent.wire import pb
 from mfu_agent.wire import vocabulary as limits
 
@@ -28,6 +28,7 @@ _profile_names = attrgetter(
     "gpu_uuid",
     "gpu_name",
     "owner",
+    "flops_source",
 )
 _activity_numbers = attrgetter(
     "step_age_seconds",
@@ -65,10 +66,11 @@ def check_identity(identity: pb.Identity) -> None:
 
 
 def check_profile(profile: pb.Profile) -> None:
-    _check_names([*_profile_names(profile), *profile.labels.values()])
     _check_names((profile.waits.input_phase, profile.waits.recompile_reason))
     stage_flops = (profile.pipeline.layer_flops, profile.pipeline.other_flops)
     check_numbers(stage_flops, "a pipeline stage's FLOPs are negative or not finite")
+    del profile.notes[MAX_NOTES:]
+    _check_names([*_profile_names(profile), *profile.labels.values(), *profile.notes])
     if len(profile.unavailable_reason) > limits.MAX_REASON_LENGTH:
         raise RefusedError("invalid", f"a reason is over {limits.MAX_REASON_LENGTH} characters")
     if len(profile.labels) > MAX_LABELS:

@@ -2,27 +2,104 @@
 
 Unlike a dispatch mode, that observer leaves torch.compile on. Unlike torch.profiler, it starts no
 thread, does not touch CUDA, and runs beside the user's own profiler.
+
+It is registered once, and only disabled between recordings. An operator or a range, on any thread,
+that began under one registration and ended under the next would crash the process: torch pops a
+stack that is empty. So each recording's file is swapped in under the observer's descriptor.
+
+torch also pops that stack once too often for each operator whose arguments it fails to describe,
+such as a CSR matrix. Nothing is recorded in a process that holds such a tensor. In case one is
+made in mid-step, the stack is padded, and a recording ends before the backward pass that follows.
 """
 
 from __future__ import annotations
 
 import fcntl
+import gc
 import os
 import sys
-from _thread import get_ident
 from collections.abc import Callable
-from time import monotonic
-from types import FrameType
+from contextlib import suppress
 from typing import Any
 
 FIRST_CALL_MARK = "mfu_agent.first_call"
 BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
 _MAX_BYTES = 256 << 20  # An operator takes about a kilobyte.
-_MAX_OPEN_RANGES = 32
-_LONGEST_OPERATOR_SECONDS = 5.0
-_active: ExecutionTrace | None = None  # torch has one observer for the process.
-_users_observers = 0
-_removed_at = float("-inf")
+_FLUSH_MARK = "mfu_agent.flush".ljust(1 << 14)  # It is longer than the observer's buffer.
+_FAILED_OPERATOR = b'"id": 0, "name"'
+_SPARE_RANGES = 8192
+_ODD_TENSORS = "torch's observer can't describe its compressed sparse or nested tensors"
+
+
+class _Registration:
+    """torch has one observer for the process, which is ours, the user's or nobody's."""
+
+    def __init__(self) -> None:
+        self.recording: ExecutionTrace | None = None
+        self.is_taken = False  # By the user.
+        self.problem = ""  # Why nothing more can be recorded in this process.
+        self._descriptor: int | None = None  # The one that torch writes to, while it is ours.
+        self._inode = 0
+
+    def write_to(self, file: int) -> bool:
+        """False if the observer can't be used."""
+        self._give_way_to_the_user()
+        if self._descriptor is None and not self.is_taken:
+            self._register()
+        if self._descriptor is None or self.is_taken:
+            return False
+        if _inode(self._descriptor) != self._inode:  # The user's code has closed all files.
+            self.problem = "the observer's file has been closed"
+            return False
+        os.dup2(file, self._descriptor, inheritable=False)
+        self._inode = _inode(file)
+        return True
+
+    def release_file(self) -> None:
+        with open(os.memfd_create("mfu-agent-idle"), "wb") as idle:
+            self.write_to(idle.fileno())
+
+    def _register(self) -> None:
+        """torch accepts a second observer without opening its file, which is how one can tell."""
+        if _holds_odd_tensors():
+            self.problem = _ODD_TENSORS
+            return
+        with open(os.memfd_create("mfu-agent-trace"), "wb") as file:
+            _call("add", f"/proc/self/fd/{file.fileno()}")
+            self._inode = _inode(file.fileno())
+            others = (int(name) for name in os.listdir("/proc/self/fd"))
+            self._descriptor = next(
+                (one for one in others if one != file.fileno() and _inode(one) == self._inode), None
+            )
+        self.is_taken = self._descriptor is None
+        if not self.is_taken:
+            _pad_stack()
+
+    def _give_way_to_the_user(self) -> None:
+        """Has torch.profiler's ExecutionTraceObserver remove our observer before adding its own."""
+        profiler: Any = sys.modules.get("torch.profiler.profiler")
+        add: Callable[..., Any] | None = getattr(profiler, "_add_execution_trace_observer", None)
+        if add is None or getattr(add, "__module__", "") == __name__:
+            return
+        remove = profiler._remove_execution_trace_observer
+
+        def add_the_users(*arguments: Any) -> Any:
+            if self.recording is not None:
+                self.recording.cancel()
+            if self._descriptor is not None:
+                _call("remove")
+            self._descriptor, self.is_taken = None, True
+            return add(*arguments)
+
+        def remove_the_users() -> Any:
+            self.is_taken = False
+            return remove()
+
+        profiler._add_execution_trace_observer = add_the_users
+        profiler._remove_execution_trace_observer = remove_the_users
+
+
+_registration = _Registration()
 
 
 class ExecutionTrace:
@@ -30,113 +107,123 @@ class ExecutionTrace:
 
     def __init__(self, file: int) -> None:
         self.was_cancelled = False
-        self._file, self._pauses, self._searched_bytes = file, 0, 0
+        self._file = file
+        self._pauses = self._searched_bytes = self._checked_bytes = 0
 
     @classmethod
     def start(cls) -> ExecutionTrace | None:
         """None if the observer is in use."""
-        global _active
-        _give_way_to_the_user()
-        if _active is not None or _users_observers or _may_have_stale_ranges():
+        if _registration.recording is not None or _registration.problem:
             return None
         file = os.memfd_create("mfu-agent-trace", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        if not _call("add", f"/proc/self/fd/{file}"):
-            os.close(file)
-            return None
-        _active = trace = cls(file)
         # The file is sparse, and can't outgrow this even if the step never ends.
         os.ftruncate(file, _MAX_BYTES)
         fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)
-        _pad_the_stack_of_ranges()
+        if not _registration.write_to(file):
+            os.close(file)
+            return None
+        _registration.recording = cls(file)
         _call("enable")
-        return trace
+        return _registration.recording
 
     @property
     def size_bytes(self) -> int:
-        return os.fstat(self._file).st_blocks * 512 if _active is self else 0
+        return os.lseek(self._file, 0, os.SEEK_CUR) if self._is_running else 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.size_bytes >= _MAX_BYTES - len(_FLUSH_MARK)
 
     def saw_backward(self) -> bool:
         """Whether a backward pass has run since this was last asked."""
         start, self._searched_bytes = self._searched_bytes, self.size_bytes
-        end = self._searched_bytes  # The first nodes of a pass may be in the buffer, but not all.
-        start = max(start + (1 << 16) * bool(start), end - (4 << 20))
+        end = self._searched_bytes
+        # The last nodes of an earlier pass may have been in the observer's buffer.
+        start = max(start + len(_FLUSH_MARK) * bool(start), end - (4 << 20))
         return start < end and BACKWARD_PREFIX.encode() in os.pread(self._file, end - start, start)
 
-    def mark_first_call(self) -> None:
-        with sys.modules["torch"].autograd.profiler.record_function(FIRST_CALL_MARK):
+    def check(self) -> None:
+        """Ends the recording if torch has failed to describe an operator."""
+        start, self._checked_bytes = max(self._checked_bytes - 64, 0), self.size_bytes
+        size = self._checked_bytes - start
+        if size > 0 and _FAILED_OPERATOR in os.pread(self._file, size, start):
+            _registration.problem = _ODD_TENSORS
+            self.cancel()
+
+    def mark(self, name: str) -> None:
+        with sys.modules["torch"].autograd.profiler.record_function(name):
             pass
 
     def pause(self) -> None:
         self._pauses += 1
-        if _active is self and self._pauses == 1:
+        if self._is_running and self._pauses == 1:
             _call("disable")
 
     def resume(self) -> None:
-        if _active is self and self._pauses == 1:
+        if self._is_running and self._pauses == 1:
             _call("enable")
         self._pauses = max(self._pauses - 1, 0)
 
     def stop(self) -> bytes | None:
         """The recording, or None if it was cancelled or did not fit."""
-        if _active is not self:
+        if not self._is_running:
             return None
-        try:
-            self._remove()
-            size = os.fstat(self._file).st_blocks * 512
-            return os.pread(self._file, size, 0) if size < _MAX_BYTES else None
-        finally:
-            os.close(self._file)
+        if self._pauses:
+            _call("enable")
+        self.mark(_FLUSH_MARK)
+        self.check()
+        if self.was_cancelled:
+            return None
+        data = None if self.is_full else os.pread(self._file, self.size_bytes, 0)
+        self._end()
+        return data
 
     def cancel(self) -> None:
-        if _active is self:
+        if self._is_running:
             self.was_cancelled = True
-            self._remove()
-            os.close(self._file)
+            self._end()
 
-    def _remove(self) -> None:
-        global _active, _removed_at
-        _active, _removed_at = None, monotonic()
+    @property
+    def _is_running(self) -> bool:
+        return _registration.recording is self
+
+    def _end(self) -> None:
+        if self.is_full:  # The observer writes nothing after a write has failed.
+            _registration.problem = "a step has too many operators to record"
+        _registration.recording = None
         _call("disable")
-        _call("remove")
+        _registration.release_file()
+        os.close(self._file)
 
 
-def is_available() -> bool:
-    return hasattr(sys.modules.get("torch._C._profiler"), "_add_execution_trace_observer")
+def find_obstacle() -> str:
+    """Why no step can be recorded. The user's own observer only makes recordings wait."""
+    if not hasattr(sys.modules.get("torch._C._profiler"), "_add_execution_trace_observer"):
+        return "this release of torch has no execution trace observer"
+    return _registration.problem
 
 
-def _pad_the_stack_of_ranges() -> None:
-    """Keeps a profiler range that began under the last recording from crashing the process.
+def _holds_odd_tensors() -> bool:
+    torch = sys.modules["torch"]
+    types, usual = {id(torch.Tensor), id(torch.nn.Parameter)}, (torch.strided, torch.sparse_coo)
+    tensors = [one for one in gc.get_objects() if id(type(one)) in types]
+    return any(tensor.layout not in usual or tensor.is_nested for tensor in tensors)
 
-    As such a range ends, torch pops the new observer's stack of open ranges, even if that stack is
-    empty. Ranges that end while the observer is disabled stay on the stack, to be popped instead.
-    """
-    record_function = sys.modules["torch"].autograd.profiler.record_function
-    ranges = [record_function("mfu_agent.padding") for _ in range(_MAX_OPEN_RANGES)]
+
+def _pad_stack() -> None:
+    """Ranges that end while the observer is disabled stay on this thread's stack."""
+    autograd = sys.modules["torch"]._C._autograd
     _call("enable")
-    for one in ranges:
-        one.__enter__()
+    ranges = [autograd._record_function_with_args_enter("spare") for _ in range(_SPARE_RANGES)]
     _call("disable")
     for one in reversed(ranges):
-        one.__exit__(None, None, None)
+        autograd._record_function_with_args_exit(one)
 
 
-def _may_have_stale_ranges() -> bool:
-    """Another thread's stack can't be padded, so its operators, such as pinning, must end first."""
-    if monotonic() - _removed_at > _LONGEST_OPERATOR_SECONDS:
-        return False
-    frames = sys._current_frames()
-    del frames[get_ident()]
-    return any(map(_may_be_in_a_range, frames.values()))
-
-
-def _may_be_in_a_range(frame: FrameType | None) -> bool:
-    """A thread that waits in the standard library is not, unless it waits for a DataLoader."""
-    module = str(frame.f_globals.get("__name__")) if frame else "sys"
-    if module.partition(".")[0] not in sys.stdlib_module_names:
-        return True
-    while frame is not None and frame.f_globals.get("__name__") != "torch.utils.data.dataloader":
-        frame = frame.f_back
-    return frame is not None
+def _inode(descriptor: int) -> int:
+    with suppress(OSError):
+        return os.fstat(descriptor).st_ino
+    return 0
 
 
 def _call(action: str, *arguments: str) -> Any:
@@ -156,54 +243,10 @@ def _call(action: str, *arguments: str) -> Any:
             real.writelines(line for line in log if b"execution_trace_observer" not in line)
 
 
-def _give_way_to_the_user() -> None:
-    """Has torch.profiler's ExecutionTraceObserver end our recording before it starts its own."""
-    global _users_observers
-    profiler: Any = sys.modules.get("torch.profiler.profiler")
-    add: Callable[..., Any] | None = getattr(profiler, "_add_execution_trace_observer", None)
-    if add is None or getattr(add, "__module__", "") == __name__:
-        return
-    remove = profiler._remove_execution_trace_observer
-
-    def add_the_users(*arguments: Any) -> Any:
-        global _users_observers
-        if _active is not None:
-            _active.cancel()
-        _users_observers = 1
-        return add(*arguments)
-
-    def remove_the_users() -> Any:
-        global _users_observers
-        _users_observers = 0
-        return remove()
-
-    profiler._add_execution_trace_observer = add_the_users
-    profiler._remove_execution_trace_observer = remove_the_users
-    # One that was registered before now still has its file open.
-    _users_observers = int(_is_registered_already())
-
-
-def _is_registered_already() -> bool:
-    """torch accepts a second observer without opening its file, which is how one can tell."""
-    file = os.memfd_create("mfu-agent-probe")
-    try:
-        os.write(file, b"?")
-        _call("add", f"/proc/self/fd/{file}")
-        is_ours = os.pread(file, 1, 0) != b"?"
-        if is_ours:
-            _call("remove")
-        return not is_ours
-    finally:
-        os.close(file)
-
-
 def _stop_in_child() -> None:
     """A loader's worker that is forked during a recording must not go on with it."""
-    global _active, _users_observers
-    if _active is not None:
-        _call("disable")
-        os.close(_active._file)
-        _active, _users_observers = None, 1  # The parent's observer stays registered here.
+    if _registration.recording is not None:
+        _registration.recording.cancel()
 
 
 os.register_at_fork(after_in_child=_stop_in_child)

@@ -11,10 +11,10 @@ from mfu_agent.trainer.counting.execution_trace import FIRST_CALL_MARK, Executio
 from mfu_agent.trainer.counting.operators import Trace
 from mfu_agent.trainer.counting.products import Product, find_products
 
-# Observing may take this long, and this share of the run beside it: 3.4 s of the first hour.
-_FIRST_BUDGET_SECONDS = 2.5
-_BUDGET_SHARE = 0.00025
-_RECORDING_COST = 3.0  # Recording an operator takes about this many times as long as reading it.
+# Observing may take this long in the first hour, and then this share of the run.
+_FIRST_BUDGET_SECONDS = 3.2
+_BUDGET_SHARE = _FIRST_BUDGET_SECONDS / 3600
+_OPERATOR_SECONDS = 30e-6  # What recording one takes on a slow machine.
 _ENOUGH_BYTES = 8 << 20  # A step with more operators than this is recorded in part.
 
 
@@ -46,21 +46,27 @@ class Observer:
 
     @property
     def can_afford(self) -> bool:
-        budget = _FIRST_BUDGET_SECONDS + _BUDGET_SHARE * (monotonic() - self._created_at)
+        budget = max(_FIRST_BUDGET_SECONDS, _BUDGET_SHARE * (monotonic() - self._created_at))
         return self._spent_seconds + self._last_cost_seconds <= budget
 
     def start(self, is_from_start: bool) -> None:
-        if not self.is_recording and self.can_afford and execution_trace.is_available():
+        if not self.is_recording and self.can_afford and not execution_trace.find_obstacle():
             self._was_told_of_compiles = self.follow_compiles()
             self._trace, self._is_from_start = ExecutionTrace.start(), is_from_start
 
     def see_call(self, earlier_calls: int) -> None:
         """Ends a long recording between two microbatches, which then stand for the others."""
         trace = self._trace
-        if trace is not None and not earlier_calls:
-            trace.mark_first_call()
+        if trace is not None and trace.is_full:
+            self.finish(earlier_calls)
+        elif trace is not None and not earlier_calls:
+            trace.mark(FIRST_CALL_MARK)
         elif trace is not None and trace.saw_backward() and trace.size_bytes > _ENOUGH_BYTES:
             self._trace, self._part = None, (trace.stop(), earlier_calls)
+
+    def end_call(self) -> None:
+        if self._trace is not None:
+            self._trace.check()
 
     def pause(self) -> None:
         if self._trace is not None:
@@ -78,12 +84,10 @@ class Observer:
         began = thread_time()
         data, call_count = (trace.stop(), call_count) if trace else part or (None, 0)
         if data is None:
-            if trace is None or not trace.was_cancelled:  # The step has too many operators.
-                self._spent_seconds = self._last_cost_seconds = _FIRST_BUDGET_SECONDS
             return None
         read = Trace(data)
         products = find_products(read, until_last_backward=part is not None)
-        self._last_cost_seconds = (thread_time() - began) * (1 + _RECORDING_COST)
+        self._last_cost_seconds = thread_time() - began + len(read.headers) * _OPERATOR_SECONDS
         self._spent_seconds += self._last_cost_seconds
         if not self._was_told_of_compiles and "CompiledFunction" in read.numbers:
             return None

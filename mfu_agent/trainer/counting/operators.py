@@ -10,7 +10,6 @@ from typing import Any
 
 _HEADER = re.compile(rb'"id": (\d+), "name": "([^\n]*)", "ctrl_deps": (\d+),')
 _SCHEMA = re.compile(rb'"op_schema", "type": "string", "value": "[^("]*\(([^\n]*?)\) ->')
-_SERIAL = re.compile(rb'"rf_id", "type": "uint64", "value": (\d+)')
 _SEQUENCE = re.compile(rb'"seq_id", "type": "int64", "value": (-?\d+)')
 _ARGUMENT_NAME = re.compile(rb" (\w+)(?:=[^ ]*)?(?:, |$)")
 
@@ -88,21 +87,8 @@ class Trace:
         self.numbers: dict[str, list[int]] = {}  # By name.
         for header in _HEADER.finditer(data):
             number, name = int(header[1]), header[2].decode(errors="replace")
-            if number in self.headers:
-                # A range that began under the last recording has a number from that one.
-                other_name, _, other_offset = self.headers[number]
-                if self._serial(header.start()) < self._serial(other_offset):
-                    continue
-                self.numbers[other_name].remove(number)
-                if not self.numbers[other_name]:
-                    del self.numbers[other_name]
             self.headers[number] = name, int(header[3]), header.start()
             self.numbers.setdefault(name, []).append(number)
-
-    def _serial(self, offset: int) -> int:
-        """torch's own count of the calls in this process, which no recording starts again."""
-        found = _SERIAL.search(self.data, offset)
-        return int(found[1]) if found else 0
 
     def find(self, pattern: re.Pattern[str]) -> list[Operator]:
         """The operators whose whole names match, in order."""

@@ -39,7 +39,7 @@ def _matrix(first: int) -> Callable[[Operator], Product]:
         flops = 2.0 * prod(left) * columns
         product = Product("batched" if batch else "matrix", flops, (rows, inner, columns))
         product.batch = prod(batch)
-        product.is_sparse = [] in operator.strides[first : first + 2]
+        product.is_sparse = not all(value[-1] for value in operator.values[first : first + 2])
         return product
 
     return read
@@ -106,7 +106,10 @@ def find_products(trace: Trace, until_last_backward: bool) -> list[Product]:
     products: dict[int, Product] = {}
     for operator in trace.find(COUNTED):
         ancestors = list(operator.ancestors())
-        if outer := next((products[n] for n, _ in ancestors if n in products), None):
+        outer = next((products[n] for n, _ in ancestors if n in products), None)
+        if outer and outer.is_sparse and outer.operator.name == operator.name:
+            outer.role = ""  # Its operands had no storage because vmap or grad wraps them.
+        elif outer:
             outer.is_distributed |= outer.operator.name == operator.name
             continue
         read = next(read for names, read in _READ_BY_PATTERN if names.fullmatch(operator.name))
@@ -121,7 +124,8 @@ def find_products(trace: Trace, until_last_backward: bool) -> list[Product]:
             product.role = ""
     found = [product for product in products.values() if product.role and product.flops]
     # Beside an accelerator, what the CPU multiplies is the data's preparation.
-    found = [product for product in found if _device(product) != "cpu"] or found
+    if {_device(product) for product in found} - {"cpu", "meta", ""}:
+        found = [product for product in found if _device(product) != "cpu"]
     _mark_recomputation(found)
     return found
 

@@ -3,7 +3,7 @@
 A step's FLOPs are taken to be a weighted sum of features of its inputs: their rows, their sizes,
 and the pairs in a row. If a step's features are a combination of those of recorded steps, its
 FLOPs are the same combination of theirs. That is relied on only after it has correctly foretold
-a recorded step of new shapes.
+a recorded step of new shapes. Most models need fewer recordings, by the rule in `proportions`.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from mfu_agent.trainer.counting.calls import Call
+from mfu_agent.trainer.counting.proportions import Proportions
 from mfu_agent.trainer.counting.tally import Tally, Term
 
 Vector = dict[Any, float]
@@ -58,13 +59,14 @@ class Scaling:
 
     @property
     def needs_samples(self) -> bool:
-        return not self.is_irregular and self._sample_count < _FIRST_SAMPLES * (1 + self._restarts)
+        is_early = self._sample_count < _FIRST_SAMPLES * (1 + self._restarts)
+        return not self.is_irregular and (is_early or self._was_surprised)
 
     def is_familiar(self, call: Call) -> bool:
         """Whether a step that begins with this call can probably be counted unrecorded."""
         if (*_kind(call), call.shapes) in self._recorded_calls or self.is_irregular:
             return True
-        return self._confirmations >= 2 and self._is_in_range([call])
+        return self._is_proven([call])
 
     def add(self, step: StepShape, tally: Tally) -> None:
         same = self._samples.get(step.signature())
@@ -75,10 +77,12 @@ class Scaling:
             same = None
             self._start_over()
         self._sample_count += 1
+        self._was_surprised = False
         if same is not None:
             return
         foretold = self._combine(step)
         self._samples[step.signature()] = _Sample(step, tally)
+        self._proportions.add(step.calls, step.nodes, tally)
         for call in step.calls:
             self._recorded_calls.add((*_kind(call), call.shapes))
             for name, shape in call.shapes:
@@ -89,10 +93,11 @@ class Scaling:
         else:
             self._confirmations += 2 if error < _ROUNDING else 1
         self._fit()
+        self._was_surprised = len(self._samples) > 1 and not self._is_proven([])
 
     def predict(self, step: StepShape) -> Tally | None:
         """None if the recorded steps don't tell."""
-        if self.is_irregular or (self._restarts and self.needs_samples):
+        if self.is_irregular or self._sample_count < _FIRST_SAMPLES * self._restarts:
             return None
         if same := self._samples.get(step.signature()):
             return same.tally
@@ -103,17 +108,22 @@ class Scaling:
             for call in step.calls
             if call.shapes
         )
-        is_proven = self._confirmations >= 2 and self._is_in_range(step.calls)
-        return self._combine(step) if is_proven or (is_same_rows and not self._level) else None
+        if not self._is_proven(step.calls):
+            return self._combine(step) if is_same_rows and not self._level else None
+        scaled = self._proportions.predict(step.calls, step.nodes)
+        return scaled or (self._combine(step) if self._confirmations >= 2 else None)
 
     def _start_over(self) -> None:
         self._samples: dict[Hashable, _Sample] = {}
         self._recorded_calls: set[Any] = set()
         self._largest: dict[str, int] = defaultdict(int)
         self._sample_count = self._confirmations = self._level = 0
-        self._basis, self._is_exact = _Basis(), True
+        self._basis, self._is_exact, self._was_surprised = _Basis(), True, False
+        self._proportions: Proportions = Proportions()
 
-    def _is_in_range(self, calls: list[Call]) -> bool:
+    def _is_proven(self, calls: list[Call]) -> bool:
+        if self._confirmations < 2 and not self._proportions.is_proven:
+            return False
         sizes = ((name, prod(shape[1:])) for call in calls for name, shape in call.shapes)
         return all(size <= _MAX_GROWTH * self._largest[name] for name, size in sizes)
 

@@ -6,6 +6,7 @@ import sys
 from _thread import get_ident
 from collections.abc import Callable, Mapping
 from functools import partial
+from os import getpid
 from time import monotonic
 from typing import Any, NamedTuple
 from weakref import ref
@@ -28,6 +29,7 @@ class WatchedStep(NamedTuple):
     nodes: float | None  # The autograd nodes made for each call. None if the step compiled.
     recording: Recording | None
     recorded_calls: list[Call]
+    is_slowed: bool  # It was recorded, or began while the step before it was being read.
 
     def has_arrived(self) -> bool:
         return all(call.has_arrived() for call in (*self.calls, *self.recorded_calls))
@@ -78,6 +80,8 @@ class ModelWatcher:
         self._open: tuple[int, bool] | None = None  # The running module's id; is it evaluated?
         self._pauses = self._missed_steps = 0
         self._nodes, self._node_mark = 0, _node_count()
+        self._was_recorded = False
+        self._process = getpid()
         self._thread: int | None = None
         self._hook(with_parts)
 
@@ -112,7 +116,8 @@ class ModelWatcher:
     def end_step(self, began_at: float | None) -> WatchedStep:
         """What a model computed without gradients before `began_at` was not part of the step."""
         self._count_nodes()
-        seen, nodes, trained = self._calls, self._nodes, self.trained()
+        nodes, trained = self._nodes, self.trained()
+        seen = self._calls if len(self._calls) < _MAX_CALLS else []
         self._calls, self._nodes, self._state, self._open, self._pauses = [], 0, None, None, 0
         self._thread = get_ident()
         recording = self.observer.finish(len(seen))
@@ -123,7 +128,9 @@ class ModelWatcher:
         calls = [c for c in seen if c.has_gradients or began_at is None or c.began_at >= began_at]
         per_call = nodes / (sum(call.has_gradients for call in calls) or 1)
         recorded = seen[: recording.call_count] if recording else []
-        return WatchedStep(calls, trained, None if has_compiled else per_call, recording, recorded)
+        is_slowed, self._was_recorded = bool(recording) or self._was_recorded, bool(recording)
+        known_nodes = None if has_compiled else per_call
+        return WatchedStep(calls, trained, known_nodes, recording, recorded, is_slowed)
 
     def close(self) -> None:
         self.observer.close()
@@ -160,6 +167,8 @@ class ModelWatcher:
         torch = sys.modules["torch"]
         if self._thread not in (None, get_ident()) or torch._C._current_graph_task_id() != -1:
             return  # Another thread's call, or recomputation.
+        if self._process != getpid() or torch._C._get_tracing_state():
+            return  # A loader's worker, or an export.
         if self._open is not None and self._open[0] == id(module):
             self._after(module)  # Its last call raised.
         if self._open is not None or self._pauses:
@@ -171,8 +180,7 @@ class ModelWatcher:
             self._state = self._state if self._calls else None
             return self.pause()
         if len(self._calls) >= _MAX_CALLS:
-            self.observer.cancel()
-            self._calls = []
+            return self.observer.cancel()
         call = reader.read(args, kwargs, is_trained and has_grad, monotonic(), self.reads_labels)
         if not self._calls and not self.observer.is_recording and not self._is_familiar(call):
             self.observer.start(is_from_start=False)
@@ -189,6 +197,7 @@ class ModelWatcher:
     def _after(self, module: Any) -> None:
         if self._open is not None and self._open[0] == id(module):
             (_, was_evaluated), self._open = self._open, None
+            self.observer.end_call()
             if was_evaluated:
                 self.resume()
 

@@ -26,7 +26,6 @@ from mfu_agent.trainer.options import Options
 
 _REMEDY = "Set MFU_AGENT_FLOPS_PER_TOKEN to the FLOPs of one token or sample, forward and backward."
 _OFF = "MFU_AGENT_OBSERVE is 0"
-_OLD_TORCH = "this release of torch has no execution trace observer"
 _IRREGULAR = "steps of the same shapes do different work, as when layers are dropped at random"
 _SPLIT = "the model or its sequences are split among ranks by other means than DTensor's TP"
 _NO_LAYOUT = "its products run on DTensors, and MFU_AGENT_MODEL_PARALLEL_SIZE does not give TP"
@@ -42,6 +41,7 @@ _CHECK_SECONDS = 600.0  # One step is recorded this often, in case the job's wor
 _MAX_OWED_STEPS = 256
 _PATIENCE_STEPS = 10  # Steps may go uncounted for this long before that needs a reason.
 _MAX_STATES = 64
+_MANY_PARAMETERS = 100  # Tensors, not their elements.
 
 
 class Counted(NamedTuple):
@@ -165,9 +165,8 @@ class WorkCounter:
     def _obstacle(self, known: _Knowledge) -> str:
         if not self._options.observe:
             return _OFF
-        if not execution_trace.is_available():
-            return _OLD_TORCH
-        return known.obstacle or _IRREGULAR * known.scaling.is_irregular
+        own = known.obstacle or _IRREGULAR * known.scaling.is_irregular
+        return own or execution_trace.find_obstacle()
 
     def _settle_formulas(self, known: _Knowledge, calls: list[Call]) -> bool:
         """Whether the formulas count these calls. They are trusted where no check is called for."""
@@ -189,7 +188,10 @@ class WorkCounter:
         if not self.is_wanted:
             return True
         known = self._know(self.watcher.trained())
-        if self._obstacle(known) or self._has_early_products:
+        # A recording that begins this late may be of no use, which a large model can't afford.
+        is_large = len(self.watcher.trained()[0]) > _MANY_PARAMETERS
+        may_miss = is_large if self._has_early_products is None else self._has_early_products
+        if self._obstacle(known) or may_miss:
             return True
         if self._settle_formulas(known, [call]):
             return known.formulas.is_right is not None
@@ -210,7 +212,7 @@ class WorkCounter:
         unseen = find_unseen(recording.trace, products, weights)
         size = self.layout.model_parallel_size
         is_distributed = any(product.is_distributed for product in products)
-        if size == 1 and is_distributed:
+        if size == 1 < self.world_size and is_distributed:
             known.obstacle, known.formulas.is_right = _NO_LAYOUT, False
         elif size > 1 and not (is_distributed and self.layout.sizes.get("tp", size) == size):
             known.obstacle = _SPLIT

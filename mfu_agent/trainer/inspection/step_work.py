@@ -30,19 +30,16 @@ class ReportedStep(NamedTuple):
     watched: WatchedStep | None = None
 
 
-class StepCount(NamedTuple):
-    """What a step adds to the run's totals. That may include steps that were counted late."""
-
-    linear_flops: float = 0.0
-    score_flops: float = 0.0
-    counted_seconds: float = 0.0
-    padding_tokens: float = 0.0
+# What a step adds to the run's totals: linear FLOPs, score FLOPs, the seconds that those took,
+# and padding. The FLOPs and seconds may include earlier steps that could not be counted at once.
+StepCount = tuple[float, float, float, float]
 
 
 class StepWork:
     def __init__(self, options: Options, model_flops: ModelFlops) -> None:
         self.counter: WorkCounter | None = None  # It exists only while the models are hooked.
         self.is_refused = False  # No count of this job can be right, whatever is seen.
+        self.is_fixed = True  # No model is followed, so the rule alone counts a plain step.
         self.has_changed = False  # `describe` has something new to say.
         self._options, self._model_flops = options, model_flops
         self._models, self._source = Chunks(), Framework()
@@ -67,6 +64,7 @@ class StepWork:
         from mfu_agent.trainer.counting.weights import TrainedWeights
         from mfu_agent.trainer.counting.work_counter import WorkCounter
 
+        self.is_fixed = False
         is_split = (self._options.model_parallel_size or layout.model_parallel_size) > 1
         if source is None and self._model_flops.is_complete(models, is_split):
             self._trained = TrainedWeights(models[0])
@@ -117,58 +115,55 @@ class StepWork:
 
     def count(self, step: ReportedStep, rule: FlopsRule, scale: float) -> StepCount:
         """`scale` turns the step's tokens into the run's."""
-        counter, watched, lengths = self.counter, step.watched, step.lengths
-        padding = step.tokens - sum(lengths) if lengths else 0.0
-        is_given = step.flops is not None or bool(self._options.flops_per_token)
-        if counter is None or watched is None or not scale:
-            self._describe(flops_source="given" if is_given else "formula")
-            return _by_rule(step, rule, scale)._replace(padding_tokens=padding * scale)
-
+        watched = step.watched if scale else None
         own_tokens = step.tokens * scale / self._replicas  # This replica's.
-        if lengths is None and watched.tokens and own_tokens != watched.real_tokens:
-            padding = step.tokens * (1 - watched.real_tokens / watched.tokens)
-        if watched.calls:
-            is_samples = own_tokens != watched.tokens and (
-                own_tokens == watched.samples
-                or (not watched.tokens and self._source.reported_scope)
-            )
-            self._describe(unit="samples" if is_samples else "tokens")
-        has_lengths = lengths is not None and self._model_flops.fits(self._models.get())
-        counter.is_wanted = not (is_given or has_lengths or self._is_stated or self.is_refused)
-        if counter.is_wanted:
-            if lengths is not None and own_tokens == watched.tokens:
-                watched = watched.with_lengths(lengths)
-            linear, scores, seconds = counter.count(watched, own_tokens, step.seconds)
-            count = StepCount(linear * self._replicas, scores * self._replicas, seconds)
+        padding = step.tokens - sum(step.lengths) if step.lengths else 0.0
+        if step.lengths:
+            self._describe(sees_padding=True)
+        if watched is not None and watched.calls:
+            self._describe(sees_padding=True, unit=self._find_unit(watched, own_tokens))
+            if not step.lengths and watched.tokens and own_tokens != watched.real_tokens:
+                padding = step.tokens * (1 - watched.real_tokens / watched.tokens)
+        is_whole = watched is not None and own_tokens == watched.tokens
+        if watched is not None and (counter := self._wanted_counter(step)):
+            watched = watched.with_lengths(step.lengths) if step.lengths and is_whole else watched
+            linear, scores, seconds = 0.0, 0.0, 0.0
+            with contained("counting a step's FLOPs") as counting:
+                linear, scores, seconds = counter.count(watched, own_tokens, step.seconds)
             source, reason, notes, _ = counter.status
+            if counting.problem:
+                reason = f"{counting.problem}: set MFU_AGENT_FLOPS_PER_TOKEN."
             self._describe(flops_source=source, reason=reason, notes=list(notes))
-        else:
-            if lengths is None and own_tokens == watched.tokens:
-                step = step._replace(lengths=watched.lengths() or None)
-            count = _by_rule(step, rule, scale)
-            self._describe(flops_source="given" if is_given else "formula")
-        return count._replace(padding_tokens=padding * scale)
+            return linear * self._replicas, scores * self._replicas, seconds, padding * scale
+        lengths = step.lengths or (watched.lengths() if watched and is_whole else None)
+        counted = rule.count_step(step.tokens, lengths or None, step.squared_lengths, step.flops)
+        if counted is None or not scale:
+            return 0.0, 0.0, 0.0, padding * scale
+        self._describe(flops_source="given" if self._is_given(step) else "formula")
+        return counted[0] * scale, counted[1] * scale, step.seconds, padding * scale
 
     def describe(self, workload: Workload) -> Workload:
         """Adds what counting has found to what the inspection has."""
         self.has_changed = False
-        description, counter = self._description, self.counter
+        counter, found = self.counter, dict(self._description)
         if counter is None or not counter.is_wanted or not workload.token_scale or self.is_refused:
-            has_none = workload.reason and description.get("flops_source") != "given"
-            keys = ("unit",) if has_none else ("unit", "flops_source")
-            return workload._replace(**{k: description[k] for k in keys if k in description})
+            usual = "given" if self._options.flops_per_token else "formula"
+            source = found.get("flops_source") or ("" if workload.reason else usual)
+            notes = workload.notes if source == "formula" else []
+            found.update(flops_source=source, notes=notes, reason=workload.reason)
+            return workload._replace(**found)
         linear_ratio, score_ratio = counter.status.recomputed_ratios
         return workload._replace(
-            **{"reason": "", **description},
+            **{"reason": "", **found},
             model=workload.model or counter.model_name,
             recomputed_linear_ratio=linear_ratio,
             recomputed_score_ratio=score_ratio,
-            is_count_pending=not description.get("reason"),
+            is_count_pending=not found.get("reason"),
         )
 
     def close(self) -> None:
         counter, self.counter, self._trained = self.counter, None, None
-        self._models, self._description = Chunks(), {}
+        self._models, self._description, self.is_fixed = Chunks(), {}, True
         if counter is not None:
             counter.close()
 
@@ -177,13 +172,25 @@ class StepWork:
         """The user has said what to count: the FLOPs of a token, or a config."""
         return bool(self._options.flops_per_token) or self._model_flops.has_config
 
+    def _is_given(self, step: ReportedStep) -> bool:
+        return step.flops is not None or bool(self._options.flops_per_token)
+
+    def _wanted_counter(self, step: ReportedStep) -> WorkCounter | None:
+        """None where the user's own figures, or lengths and a formula that fits, count the step."""
+        if self.counter is None:
+            return None
+        has_lengths = step.lengths is not None and self._model_flops.fits(self._models.get())
+        is_told = self._is_given(step) or has_lengths or self._is_stated
+        self.counter.is_wanted = not (is_told or self.is_refused)
+        return self.counter if self.counter.is_wanted else None
+
+    def _find_unit(self, watched: WatchedStep, own_tokens: float) -> str:
+        """A user may report an image's patches as tokens, or a text's rows as samples."""
+        if watched.tokens:
+            return "samples" if watched.tokens != own_tokens == watched.samples else "tokens"
+        is_known = self._description.get("unit") == "samples" or self._source.reported_scope
+        return "samples" if is_known or own_tokens == watched.samples else "tokens"
+
     def _describe(self, **fields: Any) -> None:
         if any(self._description.get(name) != value for name, value in fields.items()):
             self._description, self.has_changed = {**self._description, **fields}, True
-
-
-def _by_rule(step: ReportedStep, rule: FlopsRule, scale: float) -> StepCount:
-    counted = rule.count_step(step.tokens, step.lengths, step.squared_lengths, step.flops)
-    if counted is None or not scale:
-        return StepCount()
-    return StepCount(counted[0] * scale, counted[1] * scale, step.seconds)

@@ -53,14 +53,11 @@ class StepRecorder:
         self._phase_seconds_at_start = 0.0
         self._training_thread: int | None = None
         self._inspector, self._source, self._inspection_due = inspector, source, 0.0
+        self.work: StepWork = inspector.work
         self._flops, self._workload = inspector.inspect(find_placement().world_size, None)
         self.link = AgentLink(inspector, self._workload)
         self._is_idle = True  # No step has been reported yet, or the loop has finished.
         self.set_source(source)
-
-    @property
-    def work(self) -> StepWork:
-        return self._inspector.work
 
     def record(
         self, tokens: Any, dt: Any, seq_lens: Any, flops: Any, squared_lengths: float | None = None
@@ -76,7 +73,7 @@ class StepRecorder:
                 phases.disown()
                 self.link.publish_status()
             started_at, self._clock_started_at = self._clock_started_at, now
-            work = self._inspector.work
+            work = self.work
             watched = work.end_step(now, dt) if work.counter else None
             if started_at is None:
                 started_at, self._phase_seconds_at_start = now, phases.total_seconds
@@ -125,7 +122,7 @@ class StepRecorder:
     def replace_inspector(self, inspector: JobInspector) -> None:
         with self._lock:
             self._inspector.close()
-            self._inspector = inspector
+            self._inspector, self.work = inspector, inspector.work
             self.follow_job()
 
     def set_source(self, source: Framework | None) -> None:
@@ -247,15 +244,21 @@ class StepRecorder:
         except Exception as error:
             return self._drop(error)
         try:
-            if self.work.reread_if_frozen() or end >= self._inspection_due:
+            has_new_formula = not self.work.is_fixed and self.work.reread_if_frozen()
+            if has_new_formula or end >= self._inspection_due:
                 with contained("inspecting the job"):
                     self._inspect(tokens)
         finally:  # A signal handler's exception passes through, and must not cost the step.
             scale, before = self._workload.token_scale, self._totals
+            linear = scores = seconds = padding = 0.0
             try:
-                count = self._count(ReportedStep(tokens, dt, lengths, squares, flops, watched))
+                is_plain = lengths is None and squares is None and flops is None
+                if not (is_plain and self.work.is_fixed):
+                    step = ReportedStep(tokens, dt, lengths, squares, flops, watched)
+                    linear, scores, seconds, padding = self._count(step)
+                elif scale and (counted := self._flops.count_step(tokens, None, None, None)):
+                    linear, scores, seconds = counted[0] * scale, counted[1] * scale, dt
             except Exception as error:
-                count = StepCount()
                 swallow(error, "counting a step's FLOPs")
             if waits.ended:
                 try:
@@ -266,13 +269,14 @@ class StepRecorder:
                 before.steps + 1,
                 before.tokens + tokens * scale,
                 before.seconds + dt,
-                before.counted_seconds + count.counted_seconds,
-                before.linear_flops + count.linear_flops,
-                before.score_flops + count.score_flops,
+                before.counted_seconds + seconds,
+                before.linear_flops + linear,
+                before.score_flops + scores,
                 end,
                 phases.packed_seconds,
-                before.padding_tokens + count.padding_tokens,
+                before.padding_tokens + padding,
                 waits.packed_seconds,
+                watched is not None and watched.is_slowed,
             )
             self.link.channel.write_step(self._totals)
 

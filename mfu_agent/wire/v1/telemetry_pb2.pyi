@@ -201,7 +201,7 @@ class Identity(_message.Message):
     def __init__(self, run: _Optional[str] = ..., attempt: _Optional[str] = ..., incarnation: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., hostname: _Optional[str] = ..., job_id: _Optional[str] = ..., namespace: _Optional[str] = ..., user: _Optional[str] = ..., simulated: bool = ..., process_age_seconds: _Optional[float] = ..., agent_version: _Optional[str] = ..., master: _Optional[str] = ...) -> None: ...
 
 class Profile(_message.Message):
-    __slots__ = ("model", "attention", "layout", "model_parallel_size", "pipeline_stage", "replica", "global_scope", "stage_weighted", "precision_source", "requested_precision", "recipe", "quantized_weight_ratio", "gpu_uuid", "gpu_name", "boost_hertz", "tensor_cap_hertz", "unavailable_reason", "owner", "labels", "gpu_provisional", "tokens_unknown", "peak_given", "waits", "pipeline")
+    __slots__ = ("model", "attention", "layout", "model_parallel_size", "pipeline_stage", "replica", "global_scope", "stage_weighted", "precision_source", "requested_precision", "recipe", "quantized_weight_ratio", "gpu_uuid", "gpu_name", "boost_hertz", "tensor_cap_hertz", "unavailable_reason", "owner", "labels", "gpu_provisional", "tokens_unknown", "peak_given", "waits", "pipeline", "counts_samples", "flops_source", "notes", "sees_padding")
     class LayoutEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -240,6 +240,10 @@ class Profile(_message.Message):
     PEAK_GIVEN_FIELD_NUMBER: _ClassVar[int]
     WAITS_FIELD_NUMBER: _ClassVar[int]
     PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    FLOPS_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    SEES_PADDING_FIELD_NUMBER: _ClassVar[int]
     model: str
     attention: str
     layout: _containers.ScalarMap[str, int]
@@ -264,10 +268,14 @@ class Profile(_message.Message):
     peak_given: bool
     waits: WaitNotes
     pipeline: PipelineStage
-    def __init__(self, model: _Optional[str] = ..., attention: _Optional[str] = ..., layout: _Optional[_Mapping[str, int]] = ..., model_parallel_size: _Optional[int] = ..., pipeline_stage: _Optional[int] = ..., replica: _Optional[int] = ..., global_scope: bool = ..., stage_weighted: bool = ..., precision_source: _Optional[str] = ..., requested_precision: _Optional[str] = ..., recipe: _Optional[str] = ..., quantized_weight_ratio: _Optional[float] = ..., gpu_uuid: _Optional[str] = ..., gpu_name: _Optional[str] = ..., boost_hertz: _Optional[float] = ..., tensor_cap_hertz: _Optional[float] = ..., unavailable_reason: _Optional[str] = ..., owner: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., gpu_provisional: bool = ..., tokens_unknown: bool = ..., peak_given: bool = ..., waits: _Optional[_Union[WaitNotes, _Mapping]] = ..., pipeline: _Optional[_Union[PipelineStage, _Mapping]] = ...) -> None: ...
+    counts_samples: bool
+    flops_source: str
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    sees_padding: bool
+    def __init__(self, model: _Optional[str] = ..., attention: _Optional[str] = ..., layout: _Optional[_Mapping[str, int]] = ..., model_parallel_size: _Optional[int] = ..., pipeline_stage: _Optional[int] = ..., replica: _Optional[int] = ..., global_scope: bool = ..., stage_weighted: bool = ..., precision_source: _Optional[str] = ..., requested_precision: _Optional[str] = ..., recipe: _Optional[str] = ..., quantized_weight_ratio: _Optional[float] = ..., gpu_uuid: _Optional[str] = ..., gpu_name: _Optional[str] = ..., boost_hertz: _Optional[float] = ..., tensor_cap_hertz: _Optional[float] = ..., unavailable_reason: _Optional[str] = ..., owner: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., gpu_provisional: bool = ..., tokens_unknown: bool = ..., peak_given: bool = ..., waits: _Optional[_Union[WaitNotes, _Mapping]] = ..., pipeline: _Optional[_Union[PipelineStage, _Mapping]] = ..., counts_samples: bool = ..., flops_source: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., sees_padding: bool = ...) -> None: ...
 
 class Totals(_message.Message):
-    __slots__ = ("steps", "dropped_steps", "tokens", "model_flops", "step_seconds", "timed_tokens", "wall_seconds", "used_clock_flops", "available_clock_flops", "used_datasheet_flops", "available_datasheet_flops", "used_bf16_flops", "available_bf16_flops", "recomputed_flops", "ceiling_flops", "slow_clock_flops", "fp32_flops", "tf32_flops", "fp16_flops", "bf16_flops", "fp8_flops", "fp4_flops", "energy_joules", "step_counts", "throttle_seconds", "phase_seconds")
+    __slots__ = ("steps", "dropped_steps", "tokens", "model_flops", "step_seconds", "timed_tokens", "wall_seconds", "used_clock_flops", "available_clock_flops", "used_datasheet_flops", "available_datasheet_flops", "used_bf16_flops", "available_bf16_flops", "recomputed_flops", "ceiling_flops", "slow_clock_flops", "fp32_flops", "tf32_flops", "fp16_flops", "bf16_flops", "fp8_flops", "fp4_flops", "energy_joules", "step_counts", "throttle_seconds", "phase_seconds", "padding_tokens")
     class PhaseSecondsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -301,6 +309,7 @@ class Totals(_message.Message):
     STEP_COUNTS_FIELD_NUMBER: _ClassVar[int]
     THROTTLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PHASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PADDING_TOKENS_FIELD_NUMBER: _ClassVar[int]
     steps: int
     dropped_steps: int
     tokens: float
@@ -327,7 +336,8 @@ class Totals(_message.Message):
     step_counts: _containers.RepeatedScalarFieldContainer[int]
     throttle_seconds: _containers.RepeatedScalarFieldContainer[float]
     phase_seconds: _containers.ScalarMap[str, float]
-    def __init__(self, steps: _Optional[int] = ..., dropped_steps: _Optional[int] = ..., tokens: _Optional[float] = ..., model_flops: _Optional[float] = ..., step_seconds: _Optional[float] = ..., timed_tokens: _Optional[float] = ..., wall_seconds: _Optional[float] = ..., used_clock_flops: _Optional[float] = ..., available_clock_flops: _Optional[float] = ..., used_datasheet_flops: _Optional[float] = ..., available_datasheet_flops: _Optional[float] = ..., used_bf16_flops: _Optional[float] = ..., available_bf16_flops: _Optional[float] = ..., recomputed_flops: _Optional[float] = ..., ceiling_flops: _Optional[float] = ..., slow_clock_flops: _Optional[float] = ..., fp32_flops: _Optional[float] = ..., tf32_flops: _Optional[float] = ..., fp16_flops: _Optional[float] = ..., bf16_flops: _Optional[float] = ..., fp8_flops: _Optional[float] = ..., fp4_flops: _Optional[float] = ..., energy_joules: _Optional[float] = ..., step_counts: _Optional[_Iterable[int]] = ..., throttle_seconds: _Optional[_Iterable[float]] = ..., phase_seconds: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    padding_tokens: float
+    def __init__(self, steps: _Optional[int] = ..., dropped_steps: _Optional[int] = ..., tokens: _Optional[float] = ..., model_flops: _Optional[float] = ..., step_seconds: _Optional[float] = ..., timed_tokens: _Optional[float] = ..., wall_seconds: _Optional[float] = ..., used_clock_flops: _Optional[float] = ..., available_clock_flops: _Optional[float] = ..., used_datasheet_flops: _Optional[float] = ..., available_datasheet_flops: _Optional[float] = ..., used_bf16_flops: _Optional[float] = ..., available_bf16_flops: _Optional[float] = ..., recomputed_flops: _Optional[float] = ..., ceiling_flops: _Optional[float] = ..., slow_clock_flops: _Optional[float] = ..., fp32_flops: _Optional[float] = ..., tf32_flops: _Optional[float] = ..., fp16_flops: _Optional[float] = ..., bf16_flops: _Optional[float] = ..., fp8_flops: _Optional[float] = ..., fp4_flops: _Optional[float] = ..., energy_joules: _Optional[float] = ..., step_counts: _Optional[_Iterable[int]] = ..., throttle_seconds: _Optional[_Iterable[float]] = ..., phase_seconds: _Optional[_Mapping[str, float]] = ..., padding_tokens: _Optional[float] = ...) -> None: ...
 
 class GpuReading(_message.Message):
     __slots__ = ("sm_clock_hertz", "step_clock_hertz", "step_reasons", "power_watts", "power_limit_watts", "default_power_limit_watts", "temperature_celsius", "lost", "signals")
