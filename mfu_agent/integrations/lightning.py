@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from mfu_agent.integrations.optimizer import STEPS
 from mfu_agent.integrations.wrapping import guarded, phase_while, wrap
 from mfu_agent.trainer.api import latest, phase
 from mfu_agent.trainer.frameworks.dtensor import DTensorJob
@@ -89,6 +90,7 @@ class MFUCallback:
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self.on_train_end()
         if next(one for one in trainer.callbacks if isinstance(one, MFUCallback)) is self:
+            STEPS.stand_aside()  # A worker of `ddp_spawn` trains without calling `fit`.
             steps = LightningSteps(trainer, pl_module)
             if steps.attach():
                 self._steps = steps

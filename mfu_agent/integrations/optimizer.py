@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 from weakref import WeakSet
@@ -160,9 +160,8 @@ class OptimizerSteps(StepSource, DTensorJob):
     @guarded
     def see_mode(self, module: Any, is_training: object) -> None:
         """Evaluation lasts from `model.eval()` until `model.train()`."""
-        # torch.compile's wrapper and the module inside it share their mode.
         chunks = self._chunks.get() if self._has_stepped else []
-        if any(module is chunk or module is getattr(chunk, "_orig_mod", None) for chunk in chunks):
+        if any(module is model for chunk in chunks for model in _with_wrapped(chunk)):
             if is_training:
                 self._end_evaluation()
             elif module.training and self._evaluation is None and self.is_reporting():
@@ -200,6 +199,14 @@ class OptimizerSteps(StepSource, DTensorJob):
         evaluation, self._evaluation = self._evaluation, None
         if evaluation is not None:
             evaluation.__exit__()
+
+
+def _with_wrapped(model: Any) -> Iterator[Any]:
+    """A loop may hold DDP's or torch.compile's wrapper, or the module inside it."""
+    yield model
+    for name in ("module", "_orig_mod"):
+        if name in model._modules:
+            yield from _with_wrapped(model._modules[name])
 
 
 def _weight_ids(optimizers: Any) -> set[int]:

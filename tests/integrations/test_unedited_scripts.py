@@ -153,7 +153,7 @@ def test_lightnings_callback_adds_the_figures_to_its_loggers(job):
     with (job.folder / "logs/lightning_logs/callback-old_name-slowly/metrics.csv").open() as file:
         last = list(csv.DictReader(file))[-1]
     assert int(last["step"]) == STEPS - 1
-    assert 0 < float(last["mfu_bf16"]) < 1
+    assert 0 < float(last["tokens_per_second"]) < SAMPLES / 0.4  # A microbatch sleeps that long.
 
 
 @slow
