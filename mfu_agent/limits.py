@@ -8,3 +8,7 @@ MAX_RECENT_STEPS = 256  # In one report.
 WAIT_CAUSES = ("input", "gc", "compile")
 WAIT_PLACES = ("step", "gap", "phase")
 MAX_NOTES = 8  # Of what a count of FLOPs assumes.
+MAX_FRAMES = 32  # In one stack.
+MAX_FRAME_TEXT_LENGTH = 120
+MAX_MESSAGE_LENGTH = 250  # Of an exception's first line.
+MAX_HARDWARE_EVENTS = 16

@@ -16,6 +16,7 @@ from mfu_agent.agent.host.cpu_delay import CpuDelay
 from mfu_agent.agent.host.job import Job, clean
 from mfu_agent.agent.host.trainer_process import Trainer
 from mfu_agent.agent.job_log import JobLog
+from mfu_agent.agent.observer import Observer
 from mfu_agent.agent.profile import explain_absence, make_peak_model, make_profile
 from mfu_agent.agent.report_schedule import ReportSchedule
 from mfu_agent.agent.saved_state import SavedState
@@ -52,6 +53,7 @@ class Agent:
         open_gpu: Callable[[GpuHint], Gpu],
         catalogue: Catalogue,
         *,
+        trainer_pid: int | None = None,
         simulated: bool = False,
     ) -> None:
         self._channel, self._trainer, self._job = channel, trainer, job
@@ -59,6 +61,7 @@ class Agent:
         self._setup = channel.setup.read()
         self._rank, self._world_size = self._setup.placement.rank, self._setup.placement.world_size
         self._sampler = Sampler(open_gpu, self._hint())
+        self._observer = Observer(trainer_pid, self._sampler) if trainer_pid else None
         self._ledger = Ledger(self._world_size, trainer.started)
         self._schedule = ReportSchedule()
         self._cpu, self._cpu_read_at_step = CpuDelay(), 0
@@ -153,6 +156,8 @@ class Agent:
         ended = bool(status.ending or self._trainer.died)
         if self._trainer.died and not self._trainer.signalled():
             time.sleep(0.05)
+        if self._observer and (status.ending.failure if status.ending else self._trainer.died):
+            self._observer.prepare_for_failure()
         records = self._read_steps()
         if (
             records
@@ -167,6 +172,9 @@ class Agent:
         ledger.add_status(self._channel.status.read(), now)  # It names every phase of these steps.
         ledger.add_steps(records, self._peaks)
         gpu = self._read_gpu(now)
+        if self._observer:
+            is_over = ended or bool(status.finished_at)
+            self._observer.watch(self._setup, status, ledger.last_step, is_over, now)
         reason = explain_absence(
             self._setup, sampler.info, sampler.problem(now), self._peaks, ledger
         )
@@ -199,6 +207,8 @@ class Agent:
             self._cpu_read_at_step = ledger.totals.steps
             if delay := self._cpu.measure(self._setup.waits.thread_id, now):
                 report.recent_steps.cpu.CopyFrom(delay)
+        if self._observer:
+            self._observer.fill(report, status, now)
         report.profile.unavailable_reason = clean(reason, MAX_REASON_LENGTH)
         report.activity.milestone_step = self._milestone.steps
         report.activity.milestone_tokens = self._milestone.tokens

@@ -170,6 +170,9 @@ class Uplink:
             request.acknowledged.CopyFrom(self._acknowledged)
         elif request.profile == previous.profile:
             request.ClearField("profile")
+        if previous is not None and _has_same_stacks(request, previous):
+            request.pause.ClearField("stack")
+            request.pause.ClearField("worker_stack")
         return request
 
     def _accept(self, response: pb.ReportResponse, report: pb.ReportRequest) -> None:
@@ -194,6 +197,13 @@ def describe_error(error: Any) -> Failure:
     return Failure(f"{code.name}: {details}", refused=code in _REFUSALS)
 
 
+def _has_same_stacks(report: pb.ReportRequest, previous: pb.ReportRequest) -> bool:
+    if not (report.HasField("pause") and previous.HasField("pause")):
+        return False
+    new, old = report.pause, previous.pause
+    return new.stack == old.stack and new.worker_stack == old.worker_stack
+
+
 def _add_queueing_time(request: pb.ReportRequest, seconds: float) -> None:
     """A report may have waited for a connection, and its ages must include that wait."""
     request.activity.step_age_seconds += seconds
@@ -202,3 +212,5 @@ def _add_queueing_time(request: pb.ReportRequest, seconds: float) -> None:
         request.activity.signal_age_seconds += seconds
     if request.HasField("ending"):
         request.ending.age_seconds += seconds
+    for event in request.hardware_events:
+        event.age_seconds += seconds

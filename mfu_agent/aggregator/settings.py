@@ -42,10 +42,12 @@ class Settings:
     stall_steps: float = _setting(5.0, "A stall lasts at least this many usual steps.")
     stall_seconds: float = _setting(75.0, "The shortest stall.")
     stall_unnamed_seconds: float = _setting(
-        600.0, "The shortest stall in a loop that names no phases."
+        600.0,
+        "The shortest stall while a rank uses the CPU, or can't be watched and names no phases.",
     )
     stall_phase_seconds: float = _setting(
-        1800.0, "The shortest stall inside a named phase, or before the first step."
+        1800.0,
+        "The shortest stall in a named phase, at start-up, or during I/O, GPU work or a compile.",
     )
     drop_sudden: float = _setting(0.10, "A fall of MFU or goodput that is a drop.", most=1)
     drop_slow: float = _setting(0.045, "A decay of MFU from its best level that is a drop.", most=1)

@@ -5,7 +5,7 @@ A field holds another message, or values that `marshal` takes: numbers, text, li
 
 # ruff: noqa: RUF012  (A message is never changed, so its defaults can be shared.)
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class StepTotals(NamedTuple):
@@ -108,6 +108,13 @@ class Workload(NamedTuple):
     sees_padding: bool = False
 
 
+class TrainerThread(NamedTuple):
+    """The thread that reports steps, whose stack the agent reads in a pause."""
+
+    ident: int = 0
+    native_id: int = 0
+
+
 class RankSetup(NamedTuple):
     """Who the trainer is, where it reports, and what it trains."""
 
@@ -124,8 +131,17 @@ class RankSetup(NamedTuple):
     attention: str = "mask"
     logged_problems: list[str] = []  # The trainer has logged these, so the agent need not.
     cuda: CudaDevice = CudaDevice()
+    thread: TrainerThread = TrainerThread()
     workload: Workload = Workload()
     waits: WaitNotes = WaitNotes()
+
+
+class Failure(NamedTuple):
+    """What a fatal exception says."""
+
+    cause: str = ""  # As in the protocol's Ending, or "worker_killed" for a loader's worker.
+    message: str = ""
+    frames: list[list[Any]] = []  # Each one's path, function and line, from the innermost on.
 
 
 class Ending(NamedTuple):
@@ -133,6 +149,7 @@ class Ending(NamedTuple):
     kind: Literal["exited", "exception", "signalled", "withdrawn"]
     detail: str
     time: float
+    failure: Failure | None = None
 
 
 class TrainerStatus(NamedTuple):

@@ -77,11 +77,13 @@ def command(
     from mfu_agent.cli.doctor_checks.aggregators import check_aggregators
     from mfu_agent.cli.doctor_checks.gpus import check_gpus
     from mfu_agent.cli.doctor_checks.software import check_software
+    from mfu_agent.cli.doctor_checks.stacks import check_stacks
     from mfu_agent.cli.doctor_checks.variables import check_variables
 
     report = _Report(as_json)
     options, _ = read_environment()
     report.add("software", check_software())
+    report.add("software", check_stacks())
     report.add("variables", check_variables())
     try:
         catalogue = load_catalogue()

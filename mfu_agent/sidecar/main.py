@@ -79,7 +79,9 @@ def _run(channel: Channel, trainer: TrainerProcess, pid: int, handler: logging.H
         catalogue = Catalogue(())
         if rank == 0:
             log.warning("%s", error)
-    agent = Agent(channel, trainer, job, lambda hint: open_gpu(hint, os.environ), catalogue)
+    agent = Agent(
+        channel, trainer, job, lambda hint: open_gpu(hint, os.environ), catalogue, trainer_pid=pid
+    )
 
     def log_by() -> float:
         return (log_deadline(trainer, channel) or math.inf) - _LOGGING_SECONDS

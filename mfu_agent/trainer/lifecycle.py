@@ -133,7 +133,7 @@ class Lifecycle:
                 self._stop(ending, wait=True)
             elif link and link.ending and ending.kind == "exception" and was_fatal:
                 link.agent.wait(deadline)  # Another agent delivers the corrected ending.
-                link.end(link.ending._replace(kind="exception", detail=name[:100]))
+                link.end(ending._replace(detail=name[:100], time=link.ending.time))
             for link in departing_links:
                 link.agent.wait(deadline)
                 link.agent.kill_if_frozen()

@@ -28,6 +28,8 @@ _ROWS = (
     Signal("power_watts", "W", 1, 10_000, "Power drawn.", "Power"),
     Signal("power_limit_watts", "W", 1, 10_000, "The power limit in force."),
     Signal("default_power_limit_watts", "W", 1, 10_000, "The default power limit.", exported=False),
+    Signal("memory_used_bytes", "B", 1, 1e13, "GPU memory in use, by all processes."),
+    Signal("memory_total_bytes", "B", 1, 1e13, "The GPU's memory."),
     # The agent adds this counter's growth to its totals, which are exported in its place.
     Signal("energy_joules", "J", 1e-3, 1e13, "Energy since the driver loaded.", exported=False),
 )

@@ -2,7 +2,8 @@
  *
  * Each answer is read afresh from $NVML_STAND_IN/<gpu index>.<field>, or from
  * $NVML_STAND_IN/driver.<field>. A file holds a value, "error N" or "hang". A field that has
- * no file is not supported. -DOLD_DRIVER leaves out the newer name of the reasons call.
+ * no file is not supported. -DOLD_DRIVER leaves out the newer name of the reasons call, and
+ * events.
  */
 #include <stdint.h>
 #include <stdio.h>
@@ -10,7 +11,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, LOST = 15 };
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TIMEOUT = 10, LOST = 15 };
 #define DRIVER NULL
 
 static int text(void *gpu, const char *field, char *out, unsigned size) {
@@ -84,4 +85,59 @@ FIELD(TotalEnergyConsumption, unsigned long long, "millijoules")
 FIELD(CurrentClocksThrottleReasons, unsigned long long, "reasons")
 #ifndef OLD_DRIVER
 FIELD(CurrentClocksEventReasons, unsigned long long, "reasons")
+#endif
+FIELD(CurrPcieLinkWidth, unsigned, "lanes")
+FIELD(MaxPcieLinkWidth, unsigned, "max_lanes")
+
+static int number(void *gpu, const char *field, unsigned long long *out)
+    NUMBER(unsigned long long, gpu, field)
+
+int nvmlDeviceGetMemoryInfo(void *gpu, unsigned long long out[3]) {
+  int status = number(gpu, "total_bytes", &out[0]);
+  return status ? status : number(gpu, "used_bytes", &out[2]);
+}
+
+int nvmlDeviceGetUtilizationRates(void *gpu, unsigned out[2]) {
+  unsigned long long busy = 0, memory_busy = 0;
+  int status = number(gpu, "busy", &busy);
+  out[0] = busy;
+  if (!status) status = number(gpu, "memory_busy", &memory_busy);
+  out[1] = memory_busy;
+  return status;
+}
+
+/* Field ID of link LINK is read from "field<ID>_<LINK>". Other fields have link 0. */
+struct field { uint32_t id, link; int64_t time, latency; unsigned type, status; unsigned long long value; };
+int nvmlDeviceGetFieldValues(void *gpu, int count, struct field *fields) {
+  for (struct field *each = fields; each < fields + count; each++) {
+    char name[64];
+    snprintf(name, sizeof name, "field%u_%u", each->id, each->link);
+    each->type = 3;
+    each->status = number(gpu, name, &each->value);
+  }
+  return SUCCESS;
+}
+
+#ifndef OLD_DRIVER
+/* "xids" lists a GPU's Xids so far. An event set is given those that come after it registers. */
+struct events { void *gpu; int taken; };
+struct event { void *gpu; unsigned long long type, xid; };
+
+static int xid_at(void *gpu, int index) {
+  char list[1024], *rest = list;
+  int xid = 0;
+  if (text(gpu, "xids", list, sizeof list)) return 0;
+  while (index-- >= 0) xid = strtol(rest, &rest, 10);
+  return xid;
+}
+int nvmlEventSetCreate(struct events **set) { return !(*set = calloc(1, sizeof **set)); }
+int nvmlDeviceRegisterEvents(void *gpu, unsigned long long types, struct events *set) {
+  for (set->gpu = gpu; xid_at(gpu, set->taken);) set->taken++;
+  return types == 8 ? SUCCESS : NOT_SUPPORTED;
+}
+int nvmlEventSetWait_v2(struct events *set, struct event *out, unsigned milliseconds) {
+  *out = (struct event){set->gpu, 8, xid_at(set->gpu, set->taken)};
+  set->taken += out->xid != 0;
+  return out->xid ? SUCCESS : TIMEOUT;
+}
 #endif

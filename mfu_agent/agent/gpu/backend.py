@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
 
@@ -31,6 +32,19 @@ class GpuInfo:
     sliced: bool = False  # A MIG slice, which has fewer SMs than the device that it is named for.
 
 
+@dataclass(frozen=True)
+class GpuHealth:
+    """What is unsupported is left out, zero or None."""
+
+    xids: tuple[int, ...] = ()  # Since the reading before.
+    # By ecc, row_remap, recovery_action, nvlink_retries and nvlink_recoveries.
+    counters: Mapping[str, int] = field(default_factory=dict)
+    pcie_lanes: int = 0
+    max_pcie_lanes: int = 0
+    busy_ratio: float | None = None  # The share of time in which a kernel ran.
+    memory_busy_ratio: float | None = None
+
+
 class Gpu(Protocol):
     """A GPU backend. Any call may block for ever."""
 
@@ -42,3 +56,5 @@ class Gpu(Protocol):
 
     def read_signals(self) -> dict[str, float]:
         """The slow readings, by their names in `wire.signals`. Unsupported ones are left out."""
+
+    def read_health(self) -> GpuHealth: ...

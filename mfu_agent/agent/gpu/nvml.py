@@ -10,7 +10,8 @@ from typing import Any
 
 import pynvml
 
-from mfu_agent.agent.gpu.backend import GpuError, GpuHint, GpuInfo, GpuLostError
+from mfu_agent.agent.gpu.backend import GpuError, GpuHealth, GpuHint, GpuInfo, GpuLostError
+from mfu_agent.agent.gpu.nvml_health import HealthReader
 from mfu_agent.wire.signals import keep_possible
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,8 @@ READERS: dict[str, Callable[[NvmlGpu], float | None]] = {
         or gpu.call_milli("nvmlDeviceGetPowerManagementLimit")
     ),
     "default_power_limit_watts": lambda gpu: gpu.default_power_limit_watts,
+    "memory_used_bytes": lambda gpu: gpu.read_memory("used"),
+    "memory_total_bytes": lambda gpu: gpu.memory_total_bytes,
     "energy_joules": lambda gpu: gpu.call_milli("nvmlDeviceGetTotalEnergyConsumption"),
 }
 
@@ -37,6 +40,7 @@ class NvmlGpu:
         self._handle = handle
         self._unsupported: set[str] = set()
         self._readers = dict(READERS)
+        self._has_health = True
         uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
         self.info = GpuInfo(_text(uuid), _text(name))
 
@@ -65,6 +69,28 @@ class NvmlGpu:
                 del self._readers[name]
         return values
 
+    def read_health(self) -> GpuHealth:
+        if self._has_health:
+            try:
+                return self._health.read()
+            except Exception as error:  # The signals and the clock must go on.
+                log.warning("The GPU's faults are left out after an internal error: %r", error)
+                self._has_health = False
+        return GpuHealth()
+
+    @cached_property
+    def _health(self) -> HealthReader:
+        return HealthReader(self._handle, self.call)
+
+    def read_memory(self, part: str) -> float | None:
+        """A MIG slice has none, since its handle is the whole GPU's."""
+        memory = None if self.info.sliced else self.call("nvmlDeviceGetMemoryInfo")
+        return None if memory is None else float(getattr(memory, part))
+
+    @cached_property
+    def memory_total_bytes(self) -> float | None:
+        return self.read_memory("total")
+
     def read_max_clock(self) -> float | None:
         """In Hz. It can be above the clock that the datasheet peak is rated at."""
         mhz = self.call("nvmlDeviceGetMaxClockInfo", pynvml.NVML_CLOCK_SM)
@@ -83,7 +109,7 @@ class NvmlGpu:
         value = self.call(function)
         return None if value is None else value / 1000
 
-    def call(self, function: str, *arguments: int) -> Any:
+    def call(self, function: str, *arguments: object) -> Any:
         """Calls a pynvml function on this GPU. None if it fails or is unsupported."""
         if function in self._unsupported or not hasattr(pynvml, function):
             return None

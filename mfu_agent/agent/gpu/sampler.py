@@ -8,12 +8,14 @@ from collections import deque
 from collections.abc import Callable
 
 from mfu_agent.agent.accounting.clocks import Sample
-from mfu_agent.agent.gpu.backend import Gpu, GpuError, GpuHint, GpuInfo, GpuLostError
+from mfu_agent.agent.gpu.backend import Gpu, GpuError, GpuHealth, GpuHint, GpuInfo, GpuLostError
 from mfu_agent.wire import pb, signals
 
 # NVML calls share a driver lock, and fast polling stalls its other users.
 CLOCK_PERIOD_SECONDS = 0.25
 _CLOCKS_PER_SLOW_READING = 4
+_HEALTH_SECONDS = 5.0
+_KEPT_MEMORY_READINGS = 10
 _RETRY_SECONDS = 10.0
 _STALE_SECONDS = 5.0
 
@@ -28,6 +30,10 @@ class Sampler:
         self._samples: deque[Sample] = deque(maxlen=10_000)
         self._problem = ""
         self._signals: dict[str, float] = {}
+        self._memory_bytes: deque[float] = deque([0.0], maxlen=_KEPT_MEMORY_READINGS)
+        self._health: deque[tuple[str, GpuHealth]] = deque(maxlen=100)  # With the GPU's UUID.
+        self._newest_health = GpuHealth()
+        self._health_due_at, self._health_read = 0.0, threading.Event()
         self._clock_hz = 0.0
         self._answered = time.monotonic()
         self._stopped = False
@@ -48,6 +54,19 @@ class Sampler:
 
     def take_samples(self) -> list[Sample]:
         return [self._samples.popleft() for _ in range(len(self._samples))]
+
+    def take_health(self) -> list[tuple[str, GpuHealth]]:
+        return [self._health.popleft() for _ in range(len(self._health))]
+
+    def read_health_now(self, wait_seconds: float) -> GpuHealth | None:
+        """None if there is no GPU, or if its driver does not answer in time."""
+        self._health_read.clear()
+        self._health_due_at = 0.0
+        return self._newest_health if self.info and self._health_read.wait(wait_seconds) else None
+
+    def recent_memory(self) -> tuple[float, float]:
+        """The most bytes in use in the last readings, and the GPU's total. 0 if unknown."""
+        return max(self._memory_bytes.copy()), self._signals.get("memory_total_bytes", 0.0)
 
     def reading(self, now: float) -> tuple[pb.GpuReading, float | None]:
         """The newest readings, and the energy counter in joules. Stale ones are left out."""
@@ -80,7 +99,7 @@ class Sampler:
                 self._changed.wait(_RETRY_SECONDS)
 
     def _sample(self, gpu: Gpu) -> None:
-        turn = 0
+        turn, self._health_due_at = 0, 0.0
         while not self._changed.is_set():
             try:
                 self._clock_hz, reasons = gpu.read_clock()
@@ -90,8 +109,14 @@ class Sampler:
                 self._failed(error)
             if turn == 0:
                 self._signals = gpu.read_signals()
+                self._memory_bytes.append(self._signals.get("memory_used_bytes", 0.0))
                 if not self._changed.is_set():
                     self.settled.set()
+            if time.monotonic() >= self._health_due_at:
+                self._health_due_at = time.monotonic() + _HEALTH_SECONDS
+                self._newest_health = gpu.read_health()
+                self._health.append((gpu.info.uuid, self._newest_health))
+                self._health_read.set()
             self._answered = time.monotonic()
             turn = (turn + 1) % _CLOCKS_PER_SLOW_READING
             time.sleep(CLOCK_PERIOD_SECONDS)

@@ -52,8 +52,7 @@ def describe_ending(
 ) -> pb.Ending | None:
     """None while training goes on."""
     if status.ending and (status.ending.kind == "exception" or status.finished_at is None):
-        name, detail, when = status.ending
-        kind = _KINDS[name]
+        kind, detail, when = _KINDS[status.ending.kind], status.ending.detail, status.ending.time
     elif status.finished_at is not None:  # How an idle process is ended later does not matter.
         kind, detail, when = pb.ENDING_KIND_EXITED, "", status.finished_at
     elif trainer.died:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from mfu_agent.agent.host.usage import list_children
 from mfu_agent.channel.memory import Channel, holds_channel
 from mfu_agent.channel.process import GROUP_SIGNALS, WAKE_SIGNAL, is_running, read_process_fields
 
@@ -85,8 +86,10 @@ class TrainerProcess:
         return read_process_fields(self._pid)[:1] == ["T"]
 
     def has_reporting_child(self) -> bool:
-        workers = [pid for pid in _children(self._pid) if holds_channel(pid) and not _is_agent(pid)]
-        return any(_is_agent(pid) for worker in workers for pid in _children(worker))
+        workers = [
+            pid for pid in list_children(self._pid) if holds_channel(pid) and not _is_agent(pid)
+        ]
+        return any(_is_agent(pid) for worker in workers for pid in list_children(worker))
 
     def _take_signals(self) -> None:
         while True:
@@ -164,14 +167,6 @@ def _next_signal(numbers: set[int]) -> tuple[int, int | None]:
         return signal.sigwait(numbers), None
     info = signal.sigwaitinfo(numbers)
     return info.si_signo, info.si_pid
-
-
-def _children(pid: int) -> list[int]:
-    try:
-        lists = Path(f"/proc/{pid}/task").glob("*/children")
-        return [int(child) for file in lists for child in file.read_text().split()]
-    except OSError:
-        return []
 
 
 def _is_agent(pid: int) -> bool:

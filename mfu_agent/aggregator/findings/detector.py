@@ -14,6 +14,7 @@ from mfu_agent.aggregator.figures.step_accounts import StepAccounts
 from mfu_agent.aggregator.figures.sums import Sums
 from mfu_agent.aggregator.findings.finding import Finding
 from mfu_agent.aggregator.findings.step_speed import StepSpeed
+from mfu_agent.aggregator.findings.stops.hangs import Hang
 from mfu_agent.aggregator.settings import Settings
 from mfu_agent.aggregator.state.endings import Outcome
 from mfu_agent.aggregator.state.rank import Rank
@@ -47,6 +48,7 @@ class Evidence:
     # The estimated share of step time spent waiting for the slowest GPU. Kept between reviews.
     waiting_share: float = 0.0
     stalled: bool = False
+    hang: Hang | None = None  # The stacks behind a `paused` or `stalled` finding.
     throttled: Mapping[int, str] = field(default_factory=dict)  # The reason, by rank.
     low_clock_ranks: Container[int] = ()  # Throttled ranks, and those that soon may be.
     throttle_cost: float | None = None

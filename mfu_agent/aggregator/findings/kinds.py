@@ -9,6 +9,7 @@ from mfu_agent.aggregator.findings.detector import Detector
 from mfu_agent.aggregator.findings.detectors import (
     absences,
     drops,
+    hardware,
     measurement,
     precision,
     stall,
@@ -45,11 +46,25 @@ _NEW_OR_ADVICE = "warning if it began later and slowed the run, else info"
 _ROWS = (
     Kind("gpu_lost", absences.LossDetector, "GPU lost", "critical", "NVML says so",
          outlives_attempt=True, explains_drop=True),
+    Kind("gpu_fault", hardware.HardwareDetector, "GPU fault",
+         "critical, or warning for an Xid that work survives",
+         "the driver reports a [hardware fault](failures.md#hardware-warnings) during the run",
+         per_host=True, outlives_attempt=True, flags_gpus=True),
     Kind("rank_lost", absences.LossDetector, "Rank lost", "critical",
-         "the run [failed](#endings). It names the rank that left first.",
+         "the run [failed](#endings). It names the rank that left first, and "
+         "[why](failures.md#deaths).",
          outlives_attempt=True, logs_new_ranks=True, flags_gpus=True),
     Kind("stalled", stall.StallDetector, "Training has stalled", "critical",
-         "there is no step for [too long](#stalls)", flags_gpus=True),
+         "there is no step for [too long](#stalls). It names the "
+         "[rank and line](failures.md#hangs).",
+         flags_gpus=True),
+    Kind("paused", stall.StallDetector, "Steps have stopped", "info",
+         "there is no step for 10 s and three usual steps, and it is too early for `stalled`",
+         flags_gpus=True, labels_ranks=False),
+    Kind("link_degraded", hardware.HardwareDetector, "A link is degraded",
+         "warning, or info for a PCIe link that was always narrow",
+         "a PCIe, NVLink or InfiniBand [link fails](failures.md#hardware-warnings) during the run",
+         per_host=True),
     Kind("throttled", throttle.ThrottleDetector, "GPU running slow",
          "critical with a hardware reason or a cost of 5%, info if a sound GPU can be so, else "
          "warning",

@@ -14,6 +14,7 @@ from mfu_agent.aggregator.figures.ratios import HEADLINES
 from mfu_agent.aggregator.findings import Finding
 from mfu_agent.aggregator.findings.kinds import KINDS, title, worst_first
 from mfu_agent.aggregator.findings.verdict import reach_verdict
+from mfu_agent.aggregator.http.stack_views import describe_stacks
 from mfu_agent.aggregator.state.attempt import Attempt
 from mfu_agent.aggregator.state.cluster import Cluster
 from mfu_agent.aggregator.state.run import Run
@@ -103,6 +104,7 @@ def describe_run_in_detail(run: Run, now: float) -> dict[str, Any]:
     return {
         **describe_run(run, now),
         "history": history,
+        "stacks": describe_stacks(attempt.diagnosis.evidence.hang),
         "closed_findings": [
             {
                 **describe_finding(finding, now),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mfu_agent.aggregator.run_states import FAILED, FINISHED, TERMINATED
+from mfu_agent.aggregator.state import hardware
 from mfu_agent.aggregator.state.rank import VANISHED, Departure, Rank
 from mfu_agent.wire import pb
 
@@ -19,6 +20,10 @@ _COLLATERAL_SECONDS = 5.0  # A signal reaches the ranks of a job within this tim
 # Corrects the order of departures. An agent notices a death after the peers have seen the sockets
 # close, and a launcher sends its signal only after a rank has failed.
 _BIAS_SECONDS = {_KILLED: -0.5, VANISHED: -0.5, _SIGNALLED: 2.0}
+# A rank's exit hooks can run this long after its peers have seen their collective fail.
+_VICTIM_SECONDS = 10.0
+_CAUSES = ("gpu_oom", "host_oom", "gpu_fault", "cuda_error", "collective", "storage")
+_SYMPTOMS = ("collective", "killed", "")  # The reasons that another rank's fault can give.
 
 
 class RankDeparture(NamedTuple):
@@ -58,6 +63,8 @@ def _were_killed_together(ranks: Collection[Rank], silent: list[Rank]) -> bool:
     for rank in ranks:
         left = rank.departure
         if left and left.kind == _KILLED and left.detail in ("SIGKILL", ""):
+            if find_reason(rank, left) != "killed":
+                return False
             times.append(left.time)
             steps |= {rank.sums.steps + rank.sums.dropped_steps} if _is_in_step(rank) else set()
     are_all = len(times) == len(ranks) > 1
@@ -109,7 +116,34 @@ def _judge_departures(
     in_doubt = any(r.closed_at and not r.departure and r not in silent for r in ranks)
     if not all_gone and (in_doubt or not crashed):
         return None
-    return Outcome(FAILED, min(left, key=lambda each: _likely_time(each.departure)))
+    return Outcome(FAILED, _first_to_fail(left))
+
+
+def _first_to_fail(left: list[RankDeparture]) -> RankDeparture:
+    """A rank whose collective failed is a victim, if another rank has a fault of its own."""
+    first = min(left, key=lambda each: _likely_time(each.departure))
+    reason = find_reason(*first)
+    if reason != "collective" and first.departure.detail != "SIGABRT":
+        return first
+    latest = first.departure.time + _VICTIM_SECONDS
+    causes = [e for e in left if e.departure.time < latest and find_reason(*e) not in _SYMPTOMS]
+    return min(causes, key=lambda each: _likely_time(each.departure), default=first)
+
+
+def find_reason(rank: Rank, departure: Departure) -> str:
+    """Why a rank of a failed attempt died. Empty for one that exited as if it had finished."""
+    if departure.kind == _EXITED:
+        return ""
+    cause = departure.failure.cause if departure.failure.cause in _CAUSES else ""
+    reason = cause or ("exception" if departure.kind == _EXCEPTION else "killed")
+    # A GPU's fault shows as one of these. It never explains the user's own exception.
+    if reason in ("cuda_error", "collective", "killed"):
+        events = hardware.recent(rank.hardware_events, departure.time)
+        if rank.gpu_lost or any(map(hardware.is_fatal, events)):
+            return "gpu_fault"
+        if any(map(hardware.is_application_error, events)):
+            return "cuda_error"
+    return reason
 
 
 def _is_signalled_alone(departure: Departure) -> bool:

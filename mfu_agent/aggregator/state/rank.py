@@ -16,6 +16,7 @@ from mfu_agent.aggregator.ingest.checks import (
     check_steps,
     check_throttles,
 )
+from mfu_agent.aggregator.state import symptoms
 from mfu_agent.wire import pb, signals
 from mfu_agent.wire.vocabulary import HW_THERMAL, SW_THERMAL
 
@@ -27,6 +28,7 @@ class Departure:
     kind: int  # An EndingKind, or VANISHED.
     detail: str
     time: float
+    failure: symptoms.Failure = symptoms.NO_FAILURE
 
 
 VANISHED = -1  # The agent died with its trainer, so no ending was reported.
@@ -68,6 +70,8 @@ class Rank:
         self.heard_at = now
         self.closed_at: float | None = None
         self.departure: Departure | None = None  # As of the newest report: training may resume.
+        self.pause: symptoms.Pause | None = None  # While its step is overdue.
+        self.hardware_events: tuple[symptoms.HardwareEvent, ...] = ()
         self.is_withdrawn = False  # The process has turned out not to be this rank.
         self.internal_errors = self._inherited_errors = 0
         self._inherited: pb.Totals | None = None  # From the processes that were this rank before.
@@ -109,10 +113,15 @@ class Rank:
         if is_warm_up_news:
             self.warm_up = report.warm_up
         self.internal_errors = self._inherited_errors + self.activity.internal_errors
+        is_paused = report.HasField("pause")
+        self.pause = symptoms.read_pause(report.pause, self.pause) if is_paused else None
+        if report.hardware_events or self.hardware_events:
+            self.hardware_events = symptoms.read_events(report.hardware_events, now)
         self.departure = None
         if report.HasField("ending"):
             ending = report.ending
-            self.departure = Departure(ending.kind, ending.detail, now - ending.age_seconds)
+            when, failure = now - ending.age_seconds, symptoms.read_failure(ending)
+            self.departure = Departure(ending.kind, ending.detail, when, failure)
             self.is_withdrawn = ending.withdrawn and not sums.steps
         return added
 

@@ -21,7 +21,7 @@ from mfu_agent.wire.credentials import HTTP_TOKEN_VARIABLE, read_client_credenti
 
 _PREFIX = "MFU_AGENT_"
 _OTHERS = (
-    *("DEBUG", "DEVICES", "DISABLE", "GRPC_VERBOSITY", "HTTP_TOKEN", "TOKEN"),
+    *("DEBUG", "DEVICES", "DISABLE", "GRPC_VERBOSITY", "HTTP_TOKEN", "STACKS", "TOKEN"),
     *("TLS", "TLS_CA", "TLS_CERT", "TLS_KEY", "TLS_SERVER_NAME", "WEBHOOK_URL"),
 )
 # Kubernetes sets these in every pod, for each Service whose name starts with "mfu-agent".

@@ -20,6 +20,7 @@ from mfu_agent.cli.terminal.cells import (
     percent,
 )
 from mfu_agent.cli.terminal.gpus import gpu_lines
+from mfu_agent.cli.terminal.stacks import stack_lines
 
 Run = Mapping[str, Any]
 
@@ -94,6 +95,7 @@ def run_lines(run: Run, width: int, most_findings: int | None = None) -> list[Te
         *(_verdict_line(place, item) for place, item in enumerate(verdict, 1)),
         *(findings or [Text("No findings.", "green")]),
         Text(),
+        *_section("Stacks", stack_lines(run)),
         *_history(run["history"], room),
         *_section("Peak use", _losses(run["losses"], room)),
         *_section("Precision", _precision(run)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
+from _thread import get_ident, get_native_id
 
 from mfu_agent.channel.memory import Channel
 from mfu_agent.channel.messages import (
@@ -12,6 +13,7 @@ from mfu_agent.channel.messages import (
     Ending,
     RankSetup,
     TrainerStatus,
+    TrainerThread,
     WaitNotes,
     Workload,
 )
@@ -80,6 +82,7 @@ class AgentLink:
             attention=options.attention,
             logged_problems=list(inspector.problems.values()),
             cuda=self.cuda,
+            thread=TrainerThread(get_ident(), get_native_id()),
             workload=workload,
             waits=self._wait_notes,
         )

@@ -18,6 +18,7 @@ from mfu_agent.channel.process import (
 )
 from mfu_agent.trainer.guard import warn_once
 from mfu_agent.trainer.interruptions import pass_on_interruption
+from mfu_agent.trainer.recording.yama import allow_reader
 
 MAX_RESTARTS = 5
 _SIGKILL = 9
@@ -42,6 +43,7 @@ class AgentProcess:
         self._departed_pid = 0  # The newest agent that is known to have ended.
         self._sequence_at_start = 0
         self._restarts = 0
+        self._reader_pid = 0  # The agent that may read this process's stack.
         self._is_given_up = False
 
     def is_alive(self) -> bool:
@@ -62,8 +64,10 @@ class AgentProcess:
 
     def keep_alive(self) -> None:
         """Starts an agent, unless one is running or none can."""
-        if self._is_given_up or self.is_alive():
+        if self._is_given_up:
             return
+        if self.is_alive():
+            return self._allow_reading(self._child or self._channel.presence.read().pid)
         has_worked = self._channel.agent_state.read().sequence > self._sequence_at_start
         # An agent that the user's clean-up killed, or that chose to leave, has not failed.
         if self.was_started and not (has_worked and not self._status):
@@ -99,6 +103,11 @@ class AgentProcess:
         if is_frozen and stderr_is_pipe():
             self._signal(self._child or pid, _SIGKILL)
 
+    def _allow_reading(self, pid: int) -> None:
+        if pid != self._reader_pid:
+            self._reader_pid = pid
+            allow_reader(pid)
+
     def _signal(self, pid: int, number: int) -> None:
         if self.is_alive() and pid != self._departed_pid:
             try:
@@ -127,6 +136,7 @@ class AgentProcess:
                 ],
                 setsigmask=GROUP_SIGNALS,
             )
+            self._allow_reading(self._child)
         except (OSError, AttributeError, TypeError, ValueError) as error:
             pass_on_interruption(error)
             self._is_given_up = True

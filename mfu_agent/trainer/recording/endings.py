@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from mfu_agent.channel.messages import Ending
+from mfu_agent.trainer.recording.failures import describe_failure, first_error
 
 
 def describe_ending(error: BaseException | None) -> Ending:
@@ -17,14 +18,15 @@ def describe_ending(error: BaseException | None) -> Ending:
     if isinstance(error, SystemExit) and error.code:
         # torch.multiprocessing turns a worker's exception into an exit status.
         status = error.code if isinstance(error.code, int) else 1
-        cause = error.__context__
-        detail = type(cause).__name__ if isinstance(cause, Exception) else f"SystemExit({status})"
-        return Ending("exception", detail[:100], monotonic())
+        if not isinstance(error.__context__, Exception):
+            return Ending("exception", f"SystemExit({status})"[:100], monotonic())
+        error = error.__context__
     if isinstance(error, KeyboardInterrupt):
         return Ending("signalled", "SIGINT", monotonic())
     if error is None or isinstance(error, SystemExit | GeneratorExit):
         return Ending("exited", "", monotonic())
-    return Ending("exception", type(error).__name__[:100], monotonic())
+    now, error = monotonic(), first_error(error)
+    return Ending("exception", type(error).__name__[:100], now, describe_failure(error))
 
 
 def comes_from(error: BaseException | None, type_name: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mfu_agent.aggregator.findings.detector import AttemptSnapshot, Detector, Evidence
 from mfu_agent.aggregator.findings.finding import (
@@ -11,8 +12,8 @@ from mfu_agent.aggregator.findings.finding import (
     name_ranks,
     name_with_hosts,
 )
+from mfu_agent.aggregator.findings.stops.deaths import explain_death
 from mfu_agent.aggregator.run_states import FAILED
-from mfu_agent.aggregator.state.endings import describe_departure
 
 _MAX_NAMED = 8
 _UNKNOWN_ENDING = (
@@ -33,14 +34,10 @@ class LossDetector(Detector):
             message = (
                 f"{named}: NVML says that the GPU is lost. Drain the node and read its Xid log."
             )
-            yield finding_for_ranks("gpu_lost", "critical", message, lost)
+            finding = finding_for_ranks("gpu_lost", "critical", message, lost)
+            yield replace(finding, blame="node", advice="Restart the run on other nodes.")
         if outcome and outcome.first_to_leave:
-            rank, departure = outcome.first_to_leave
-            message = (
-                f"{rank.describe()}: left first, after step {rank.sums.steps}. It "
-                f"{describe_departure(departure)}. Read that rank's log first."
-            )
-            yield finding_for_ranks("rank_lost", "critical", message, [rank])
+            yield explain_death(*outcome.first_to_leave)
         elif outcome and not outcome.is_known:
             yield Finding("ending_unknown", "info", _UNKNOWN_ENDING)
 

@@ -5,6 +5,7 @@ import { byId, el, fill, note } from "./dom.js";
 import { age, amount, count, date, duration, percent, rateOf, short, whole } from "./format.js";
 import { showGpus } from "./gpus.js";
 import { badges, isLive } from "./runs.js";
+import { showStacks } from "./stacks.js";
 
 const FINDINGS_ON_VIEW = 3;
 const SEVERITIES = ["critical", "warning", "info"];
@@ -37,6 +38,7 @@ export function showRun(run, windowSeconds) {
   showTitle(run, windowSeconds);
   showFigures(run);
   showFindings(run);
+  showStacks(run);
   showHistory(run);
   showLosses(run);
   showPrecision(run);

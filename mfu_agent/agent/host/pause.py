@@ -1,0 +1,146 @@
+"""Looks at the trainer from outside while its step is overdue, and at no other time."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from statistics import median_low
+
+from mfu_agent.agent.host import frames, py_spy
+from mfu_agent.agent.host.background import Background
+from mfu_agent.agent.host.progress import Look, find_work, has_moved, is_spinning
+from mfu_agent.agent.host.usage import FamilyUsage, read_family
+from mfu_agent.channel.messages import StepTotals, TrainerThread
+from mfu_agent.channel.process import STACKS_VARIABLE
+from mfu_agent.wire import pb
+
+_OVERDUE_SECONDS, _OVERDUE_STEPS = 5.0, 3
+_EXPECTED_PAUSE_SECONDS = 30.0  # Start-up and named phases are left alone for this long.
+_TRIES = 3
+_WORKERS_PER_LOOK = 4
+
+
+def seconds_between_looks(paused_seconds: float) -> float:
+    """Looks are frequent until a stall is due, and seldom in a long pause."""
+    return min(max(paused_seconds / 3, 2.0), 10.0 if paused_seconds < 120 else 30.0)
+
+
+class PauseWatch:
+    def __init__(self, pid: int, reads_stacks: bool, read_gpu_state: Callable[[], str]) -> None:
+        self._pid, self._reads_stacks, self._read_gpu_state = pid, reads_stacks, read_gpu_state
+        self._last_step = StepTotals()
+        self._step_intervals: deque[float] = deque(maxlen=9)
+        self._pause: _Pause | None = None
+        self._next_look_at = -math.inf
+        self._background = Background("the trainer's stack")
+
+    def follow(
+        self, last_step: StepTotals, thread: TrainerThread, in_phase: bool, now: float
+    ) -> pb.Pause | None:
+        """Called at each tick. None unless a step is overdue, and the trainer has been seen."""
+        before, self._last_step = self._last_step, last_step
+        if (steps := last_step.steps - before.steps) > 0:
+            seconds = last_step.ended_at - before.ended_at if before.steps else last_step.seconds
+            self._step_intervals.append(seconds / steps)
+            self._pause, self._next_look_at = None, -math.inf
+        least = _EXPECTED_PAUSE_SECONDS if in_phase or not last_step.steps else _OVERDUE_SECONDS
+        paused_seconds = now - last_step.ended_at
+        is_overdue = paused_seconds > max(
+            least, _OVERDUE_STEPS * median_low(self._step_intervals or [0.0])
+        )
+        if is_overdue and self._pause is None:
+            self._pause = _Pause(self._pid, last_step.ended_at, self._reads_stacks)
+        if (pause := self._pause) is None:
+            return None
+        if now >= self._next_look_at:
+            self._next_look_at = now + seconds_between_looks(paused_seconds)
+            self._background.start(lambda: pause.look(thread, self._read_gpu_state))
+        return pause.describe(now)
+
+
+class _Pause:
+    """What the looks since one step have shown."""
+
+    def __init__(self, pid: int, began_at: float, reads_stacks: bool) -> None:
+        self._pid = pid
+        self._denial = "" if reads_stacks else f"{STACKS_VARIABLE} turns them off"
+        self._moved_at = self._worked_at = began_at
+        self._work = ""
+        self._look: Look | None = None
+        self._seen: tuple[pb.Pause, float] | None = None  # With the time of the look.
+        self._native_waits = frames.NativeWaits()
+        self._workers: deque[int] = deque()  # In the order in which they will be read.
+
+    def describe(self, now: float) -> pb.Pause | None:
+        if self._seen is None:
+            return None
+        pause, (seen, seen_at) = pb.Pause(), self._seen
+        pause.CopyFrom(seen)
+        pause.unmoved_seconds += max(now - seen_at, 0.0)
+        return pause
+
+    def look(self, thread: TrainerThread, read_gpu_state: Callable[[], str]) -> None:
+        found, stack = self._read_stack(thread.ident)
+        raw = found.frames if found else []
+        usage = read_family(self._pid, thread.native_id)
+        holds_gil = bool(found and found.holds_gil)
+        look = Look(time.monotonic(), usage, raw, holds_gil, stack.collective, read_gpu_state())
+        before, self._look = self._look, look
+        if before and has_moved(before, look):
+            self._moved_at = look.time
+        if before and (work := find_work(before, look)):
+            self._work, self._worked_at = work, look.time
+        is_held = before is not None and is_spinning(before, look)
+        state = "stopped" if usage.process.state == "T" else "spinning" if is_held else ""
+        if before and before.usage.thread.state == usage.thread.state == "D":
+            state = "disk"
+        pause = pb.Pause(
+            stack=stack,
+            worker_stack=self._read_worker(usage) if frames.is_in_loader(raw) else None,
+            unmoved_seconds=look.time - self._moved_at,
+            idle_seconds=look.time - self._worked_at if before else 0.0,
+            work=self._work,
+            state=state,
+            gpu_state=look.gpu_state,
+            blocked_workers=sum(each.state in ("T", "D") for each in usage.descendants.values()),
+        )
+        self._seen = pause, look.time
+
+    def _read_stack(self, ident: int) -> tuple[py_spy.ThreadStack | None, pb.Stack]:
+        problem = self._denial
+        for _ in range(0 if problem else _TRIES):
+            try:
+                threads = [each for each in py_spy.read_threads(self._pid) if each.frames]
+            except py_spy.StackDeniedError as error:
+                problem = self._denial = str(error)
+                break
+            except py_spy.StackError as error:
+                problem = str(error)
+                continue
+            if threads:
+                found = max(threads, key=lambda each: (each.ident == ident, each.is_main))
+                stack = frames.make_stack(found.frames)
+                is_runtime = stack.frames[0].origin == pb.FRAME_ORIGIN_RUNTIME
+                may_wait = not is_runtime or stack.frames[0].file.startswith("torch/")
+                if may_wait and not stack.collective and not found.holds_gil:
+                    stack.collective = "wait" * self._native_waits.is_waiting(found.frames[0])
+                return found, stack
+            problem = "no thread runs Python"
+        return None, pb.Stack(problem=problem)
+
+    def _read_worker(self, usage: FamilyUsage) -> pb.Stack | None:
+        """Workers are read a few at a time, and the one that is making a batch stays first."""
+        workers = self._workers
+        if not workers or workers[0] not in usage.descendants:
+            workers = self._workers = deque(usage.descendants)
+        for _ in range(min(len(workers), _WORKERS_PER_LOOK)):
+            try:
+                threads = py_spy.read_threads(workers[0])
+            except py_spy.StackError:
+                threads = []
+            if busy := [each for each in threads if frames.is_making_batch(each.frames)]:
+                return frames.make_stack(busy[0].frames)
+            workers.rotate(-1)
+        return None

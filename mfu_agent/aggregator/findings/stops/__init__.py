@@ -1,0 +1,1 @@
+"""Explains why steps have stopped: who holds up a hang, and why a rank died."""

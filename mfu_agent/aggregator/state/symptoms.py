@@ -1,0 +1,157 @@
+"""A rank's stacks, failure and hardware events, as they are kept: bounded, and safe to show.
+
+They only explain, so a part that can't be true is cut or left out, and the report is taken.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from mfu_agent.limits import (
+    MAX_FRAME_TEXT_LENGTH,
+    MAX_FRAMES,
+    MAX_HARDWARE_EVENTS,
+    MAX_MESSAGE_LENGTH,
+)
+from mfu_agent.text import printable
+from mfu_agent.wire import pb
+
+_LARGEST = 1e18
+_WORD_LENGTH = 20
+
+
+class Frame(NamedTuple):
+    file: str
+    function: str
+    line: int
+    origin: int  # A FrameOrigin.
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}"
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """Equal stacks are one object, so that thousands of ranks cost one and are grouped fast."""
+
+    frames: tuple[Frame, ...] = ()  # The innermost comes first.
+    collective: str = ""
+    problem: str = ""
+
+    @property
+    def place(self) -> Frame | None:
+        """The innermost frame outside Python's own library and PyTorch."""
+        outside = (frame for frame in self.frames if frame.origin != pb.FRAME_ORIGIN_RUNTIME)
+        return next(outside, self.frames[0] if self.frames else None)
+
+    def describe(self) -> str:
+        """Such as "train.py:88 in next_batch (queue.get)". Empty if there are no frames."""
+        if (place := self.place) is None:
+            return ""
+        text, depth = str(place), self.frames.index(place)
+        if depth and not self.collective:
+            call = self.frames[depth - 1]
+            text += f" ({call.file.rpartition('/')[2].removesuffix('.py')}.{call.function})"
+        own = next((f for f in self.frames if f.origin == pb.FRAME_ORIGIN_USER), place)
+        return text if own is place else f"{text}, called from {own}"
+
+
+NO_STACK = Stack()
+_stacks: WeakValueDictionary[bytes, Stack] = WeakValueDictionary()
+
+
+class Pause(NamedTuple):
+    """The fields are those of the protocol's Pause."""
+
+    stack: Stack
+    worker_stack: Stack
+    unmoved_seconds: float
+    idle_seconds: float
+    work: str
+    state: str
+    gpu_state: str
+    blocked_workers: int
+
+
+class Failure(NamedTuple):
+    """The fields are those of the protocol's Ending."""
+
+    cause: str = ""
+    message: str = ""
+    stack: Stack = NO_STACK
+    host_memory_bytes: float = 0.0
+    host_memory_limit_bytes: float = 0.0
+    gpu_memory_bytes: float = 0.0
+    gpu_memory_limit_bytes: float = 0.0
+
+
+NO_FAILURE = Failure()
+
+
+class HardwareEvent(NamedTuple):
+    kind: str
+    value: int
+    subject: str
+    time: float
+
+
+def read_pause(pause: pb.Pause, before: Pause | None) -> Pause:
+    if pause.HasField("stack"):
+        stacks = _read_stack(pause.stack), _read_stack(pause.worker_stack)
+    else:
+        stacks = (before.stack, before.worker_stack) if before else (NO_STACK, NO_STACK)
+    return Pause(
+        *stacks,
+        _number(pause.unmoved_seconds),
+        _number(pause.idle_seconds),
+        pause.work[:_WORD_LENGTH],
+        pause.state[:_WORD_LENGTH],
+        pause.gpu_state[:_WORD_LENGTH],
+        pause.blocked_workers,
+    )
+
+
+def read_failure(ending: pb.Ending) -> Failure:
+    return Failure(
+        ending.cause[:_WORD_LENGTH],
+        _text(ending.message, MAX_MESSAGE_LENGTH),
+        _read_stack(ending.stack),
+        _number(ending.host_memory_bytes),
+        _number(ending.host_memory_limit_bytes),
+        _number(ending.gpu_memory_bytes),
+        _number(ending.gpu_memory_limit_bytes),
+    )
+
+
+def read_events(events: Sequence[pb.HardwareEvent], now: float) -> tuple[HardwareEvent, ...]:
+    return tuple(
+        HardwareEvent(
+            e.kind[:_WORD_LENGTH], e.value, _text(e.subject), now - _number(e.age_seconds)
+        )
+        for e in events[:MAX_HARDWARE_EVENTS]
+    )
+
+
+def _read_stack(stack: pb.Stack) -> Stack:
+    if not stack.ByteSize():
+        return NO_STACK
+    key = blake2b(stack.SerializeToString(), digest_size=16).digest()
+    if (known := _stacks.get(key)) is None:
+        frames = tuple(
+            Frame(_text(frame.file), _text(frame.function), frame.line, frame.origin)
+            for frame in stack.frames[:MAX_FRAMES]
+        )
+        known = _stacks[key] = Stack(frames, _text(stack.collective), _text(stack.problem))
+    return known
+
+
+def _text(text: str, length: int = MAX_FRAME_TEXT_LENGTH) -> str:
+    return printable(text[:length])[:length]
+
+
+def _number(value: float) -> float:
+    return value if 0 <= value < _LARGEST else 0.0

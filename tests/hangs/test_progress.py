@@ -1,0 +1,77 @@
+"""The agent tells work from waiting, and looks at a trainer only while a step is overdue."""
+
+import pytest
+
+from mfu_agent.agent.host import pause
+from mfu_agent.agent.host.progress import Look, find_work
+from mfu_agent.agent.host.py_spy import RawFrame
+from mfu_agent.agent.host.usage import FamilyUsage, Usage
+from mfu_agent.channel.messages import StepTotals, TrainerThread
+from mfu_agent.trainer.recording.yama import allow_reader
+
+HERE, THERE = [RawFrame("train.py", "main", 1)], [RawFrame("model.py", "forward", 1)]
+COMPILING = [RawFrame("/x/torch/_inductor/compile_fx.py", "compile_fx", 1), *HERE]
+IDLE, BUSY = Usage("S"), Usage("R", cpu_seconds=10)
+
+
+def usage(thread=IDLE, process=None, child=IDLE):
+    return FamilyUsage(thread, process or thread, {7: child})
+
+
+@pytest.mark.parametrize(
+    ("after", "work"),
+    [
+        ({"usage": usage()}, ""),
+        ({"usage": usage(BUSY)}, "cpu"),
+        ({"usage": usage(), "frames": THERE}, "cpu"),
+        ({"usage": usage(child=BUSY)}, "cpu"),
+        ({"usage": usage(Usage("S", io_bytes=50_000))}, "io"),
+        ({"usage": usage(child=Usage("S", 0.2, io_bytes=50_000))}, ""),  # A logger.
+        ({"usage": usage(BUSY), "holds_gil": True}, ""),
+        ({"usage": usage(BUSY), "holds_gil": True, "frames": [HERE[0]._replace(line=2)]}, ""),
+        ({"usage": usage(BUSY._replace(resident_pages=9999)), "holds_gil": True}, "cpu"),
+        ({"usage": usage(BUSY), "collective": "barrier"}, ""),
+        ({"usage": usage(BUSY), "gpu_state": "waiting"}, ""),
+        ({"usage": usage(), "gpu_state": "working"}, "gpu"),
+        ({"usage": usage(child=BUSY), "frames": COMPILING}, "compile"),
+    ],
+)
+def test_what_counts_as_work(after, work):
+    before = Look(0, usage(), HERE, holds_gil=True)
+    assert find_work(before, Look(10, **{"frames": HERE, **after})) == work
+
+
+@pytest.mark.parametrize(("step_seconds", "first_look"), [(1, 6), (20, 61)])
+def test_looks_begin_once_a_step_is_overdue_and_thin_out(monkeypatch, step_seconds, first_look):
+    looks, watch = [], pause.PauseWatch(0, False, str)
+    monkeypatch.setattr(pause.Background, "start", lambda *_: looks.append(now))
+    last = 10 * step_seconds
+    for now in range(step_seconds, last + 3600):
+        steps = min(now, last) // step_seconds
+        totals = StepTotals(steps, seconds=steps * step_seconds, ended_at=steps * step_seconds)
+        watch.follow(totals, TrainerThread(), False, now)
+    assert looks[0] == last + first_look
+    assert len(looks) < 135
+
+
+@pytest.mark.parametrize(
+    ("scope", "library", "variable", "is_named"),
+    [
+        (1, "libc.so", "", True),
+        (0, "libc.so", "", False),
+        (1, "libmpi.so.40", "", False),
+        (1, "libc.so", "0", False),
+    ],
+)
+def test_under_yama_the_agent_is_named_as_the_reader(
+    tmp_path, monkeypatch, scope, library, variable, is_named
+):
+    for name, text in (("sys/kernel/yama/ptrace_scope", scope), ("self/maps", f"/lib/{library}")):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    calls = []
+    libc = type("libc", (), {"prctl": lambda option, pid, *_: calls.append((option, pid.value))})
+    monkeypatch.setattr("ctypes.CDLL", lambda _: libc)
+    monkeypatch.setenv("MFU_AGENT_STACKS", variable)
+    assert allow_reader(42, str(tmp_path)) == is_named
+    assert calls == [(int.from_bytes(b"Yama", "big"), 42)] * is_named
