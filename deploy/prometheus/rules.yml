@@ -49,6 +49,34 @@ groups:
       summary: Run {{ .Labels.run }} lost a GPU{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
       description: NVML says that the GPU is lost. Drain the node and read its Xid log.
       runbook_url: docs/runbook.md#mfugpulost
+  - alert: MfuGpuFault
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding{job="mfu-agent", kind="gpu_fault"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 0s
+    keep_firing_for: 5m
+    labels: {}
+    annotations:
+      summary: Run {{ .Labels.run }} has a faulty GPU{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
+      description: 'The driver reported a hardware fault. Save a checkpoint and drain the node.{{ range printf `group by (reason) (mfu_finding{kind="gpu_fault", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
+      runbook_url: docs/runbook.md#mfugpufault
+  - alert: MfuLinkDegraded
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding{job="mfu-agent", kind="link_degraded", severity!="info"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 1m
+    labels:
+      severity: warning
+    annotations:
+      summary: Run {{ .Labels.run }} has a degraded link{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
+      description: 'A PCIe link has narrowed, NVLink has errors, or an InfiniBand port flaps.{{ range printf `group by (reason) (mfu_finding{kind="link_degraded", severity!="info", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
+      runbook_url: docs/runbook.md#mfulinkdegraded
   - alert: MfuRankLost
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
@@ -62,7 +90,7 @@ groups:
       severity: critical
     annotations:
       summary: Run {{ .Labels.run }} failed{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
-      description: That rank left first, and the others followed. Read its log first.
+      description: 'That rank left first, and the others followed. Read its log first.{{ range printf `group by (reason) (mfu_finding{kind="rank_lost", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
       runbook_url: docs/runbook.md#mfuranklost
   - alert: MfuRunStalled
     expr: |-

@@ -76,6 +76,8 @@ alerts:
   # A severity of "finding" is the aggregator's: critical for a hardware fault or a real cost.
   rules:
     MfuGpuLost: {enabled: true, for: 0s, severity: critical}
+    MfuGpuFault: {enabled: true, for: 0s, severity: finding}
+    MfuLinkDegraded: {enabled: true, for: 1m, severity: warning}
     MfuRankLost: {enabled: true, for: 30s, severity: critical}
     MfuRunStalled: {enabled: true, for: 1m, severity: critical}
     MfuRanksUnreachable: {enabled: true, for: 5m, severity: warning}

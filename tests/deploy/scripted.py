@@ -222,6 +222,16 @@ def gpu_lost(run, since):
     rank_lost(run, since - 2)
 
 
+def gpu_fault(run, since):
+    if since == 0:
+        run.reports[CULPRIT].hardware_events.add(kind="xid", value=94)
+
+
+def link_degraded(run, since):
+    if since == 0:
+        run.reports[CULPRIT].hardware_events.add(kind="pcie_narrowed", value=8, subject="16")
+
+
 def fp8_fallback(run, since):
     run.precision, run.mfu = ("bf16", 0.4) if since >= 0 else ("fp8", 0.55)
 
@@ -262,6 +272,8 @@ FAULTS = {
     stall: ("MfuRunStalled",),
     rank_lost: ("MfuRankLost",),
     gpu_lost: ("MfuGpuLost", "MfuRankLost"),
+    gpu_fault: ("MfuGpuFault",),
+    link_degraded: ("MfuLinkDegraded",),
     fp8_fallback: ("MfuPrecisionFallback", "MfuDropSudden"),
     waiting_for("input"): ("MfuInputWait", "MfuDropSudden"),
     waiting_for("gc"): ("MfuGcPauses", "MfuDropSudden"),
@@ -271,3 +283,4 @@ FAULTS = {
     nodes_gone: ("MfuRanksUnreachable",),
 }
 NAMING_A_GPU = ("MfuGpuThrottled", "MfuStraggler", "MfuRunStalled", "MfuRankLost", "MfuGpuLost")
+NAMING_A_GPU += ("MfuGpuFault", "MfuLinkDegraded")

@@ -25,6 +25,8 @@ def alert(name, **labels):
         labels = {**GPU, "severity": "critical", **labels}
     if name in ("MfuInputWait", "MfuGcPauses", "MfuRecompiling", "MfuCpuStarved"):
         labels = {"hostname": "node1"}
+    if name == "MfuLinkDegraded":
+        labels["severity"] = "warning"
     if name == "MfuRanksUnreachable":
         labels = {"rank": "0,1,2,3", "UUID": "GPU-0,GPU-1,GPU-2,GPU-3"}
     return {"alertname": name, "severity": "warning", **RUN, **labels}, 1

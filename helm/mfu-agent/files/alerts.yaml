@@ -20,11 +20,20 @@ alerts:
     cause: true
     summary: "Run {{ .Labels.run }} lost a GPUWHERE"
     description: NVML says that the GPU is lost. Drain the node and read its Xid log.
+  - name: MfuGpuFault
+    finding: kind="gpu_fault"
+    keepFiringFor: 5m
+    summary: "Run {{ .Labels.run }} has a faulty GPUWHERE"
+    description: The driver reported a hardware fault. Save a checkpoint and drain the node.REASON
+  - name: MfuLinkDegraded
+    finding: kind="link_degraded", severity!="info"
+    summary: "Run {{ .Labels.run }} has a degraded linkWHERE"
+    description: A PCIe link has narrowed, NVLink has errors, or an InfiniBand port flaps.REASON
   - name: MfuRankLost
     finding: kind="rank_lost"
     cause: true
     summary: "Run {{ .Labels.run }} failedWHERE"
-    description: That rank left first, and the others followed. Read its log first.
+    description: That rank left first, and the others followed. Read its log first.REASON
   - name: MfuRunStalled
     finding: kind="stalled"
     cause: true

@@ -1,0 +1,106 @@
+"""How often a real hang's rank and line are named, and what reading stacks costs and harms."""
+
+import hashlib
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from mfu_agent.agent.host.py_spy import StackError, read_threads
+from tests.hangs import faults
+from tests.hangs.test_blame import ALL_REDUCE, QUEUE, pause, wait
+from tests.hangs.trials import start_trials, wait_for_stall
+from tests.megatron.harness import machine, wheels
+from tests.support.nvml import Nvml, build_library
+from tests.support.servers import Aggregator
+
+CAPTURES = int(os.environ.get("CAPTURES", 10_000))
+_STALL_SECONDS = "5"
+# It starts threads, recurses and collects garbage, and checks each result against the first.
+_BUSY = """
+import gc, hashlib, os, threading, time
+os.nice(5)
+def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+def work(out): out.append(hashlib.sha256(str(fib(18)).encode()).hexdigest())
+print("ready")
+while not os.path.exists("stop"):
+    out = []
+    threads = [threading.Thread(target=work, args=(out,)) for _ in range(3)]
+    [thread.start() for thread in threads], work(out), [thread.join() for thread in threads]
+    assert out == [{digest!r}] * 4
+    gc.collect(), time.sleep(0.003)
+"""
+
+
+def _name_hangs(processes, title, batches, *flags, env=()):
+    """The jobs of one batch hang at the same time."""
+    aggregator = Aggregator(processes).start("--stall-seconds", _STALL_SECONDS)
+    right, lines, missed = 0, 0, []
+    for cases in batches:
+        trials, launcher = start_trials(processes, aggregator, cases, *flags, env=env)
+        for trial in trials:
+            stall, _ = wait_for_stall(aggregator, trial)
+            has_line = faults.place_of(trial.kind) in stall["message"]
+            lines += has_line
+            if has_line and stall["ranks"] == [trial.culprit]:
+                right += 1
+            else:
+                missed.append(f"{trial.kind} named ranks {stall['ranks']}")
+        launcher.end()
+    aggregator.process.end()
+    count = right + len(missed)
+    figure = "; ".join([f"{right} of {count}, and the line in {lines}", *missed])
+    return f"{title}: the rank alone, and its line (95%)", figure, right >= 0.95 * count
+
+
+def gloo(processes):
+    for ranks in (2, 4):
+        cases = [(kind, ranks, index % ranks) for index, kind in enumerate(faults.KINDS)]
+        batches = [cases] if ranks == 2 else [cases[:4], cases[4:]]
+        yield _name_hangs(processes, f"gloo, {ranks} ranks", batches)
+
+
+def megatron(processes):
+    nvml = Nvml(build_library(processes.folder), processes.folder / "nvml").add(2)
+    env = {**machine.variables(wheels.CURRENT), **nvml.env}
+    cases = [(kind, 2, index % 2) for index, kind in enumerate(faults.KINDS)]
+    yield _name_hangs(processes, "Megatron, PP=2", [cases[:4], cases[4:]], "--megatron", env=env)
+
+
+def captures(processes):
+    busy = processes.python(_BUSY.format(digest=hashlib.sha256(b"2584").hexdigest()))
+    busy.wait_for_output("ready")
+
+    def capture(_):
+        try:
+            return bool(read_threads(busy.pid))
+        except StackError:
+            return False
+
+    before = os.times()
+    with ThreadPoolExecutor(2) as pool:
+        read = sum(pool.map(capture, range(CAPTURES)))
+    cpu_seconds = sum(os.times()[:4]) - sum(before[:4])
+    (processes.folder / "stop").touch()
+    is_unharmed = busy.wait(60) == 0
+    figure = f"{'unharmed' if is_unharmed else 'HARMED'}; {read:,} gave stacks"
+    yield f"{CAPTURES:,} captures of a busy process", figure, is_unharmed
+    yield "CPU for a capture", f"{cpu_seconds / CAPTURES * 1e3:.0f} ms", None
+
+
+def fleet(_):
+    bench, ranks = pause(*[ALL_REDUCE] * 16_383, QUEUE)
+    wait(bench, ranks, 70, 10)
+    began = time.process_time()
+    [stall] = wait(bench, ranks, 10, 10)
+    taken, began = time.process_time() - began, time.process_time()
+    bench.cluster.runs["run"].current.review("run", bench.now)
+    figure = (
+        f"{taken:.2f} s of CPU for each 10 s of reports, their making included; "
+        f"{(time.process_time() - began) * 1e3:.0f} ms for a review"
+    )
+    yield "16,384 scripted ranks hang", figure, stall["ranks"] == [16_383] and taken < 5
+
+
+def run(processes):
+    for part in (gloo, megatron, fleet, captures):
+        yield from part(processes)
