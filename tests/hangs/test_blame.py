@@ -114,6 +114,14 @@ def test_who_is_blamed(states, stages, blamed, reason):
     assert stall["blame"] != "node"
 
 
+def test_of_two_ranks_the_one_that_went_on_without_the_collective_is_blamed():
+    bench, ranks = pause(ALL_REDUCE, BARRIER)
+    bench.send(ranks[1].step())
+    [stall] = wait(bench, ranks, 80, 10)
+    assert (stall["ranks"], stall["reason"], stall["blame"]) == ([1], "mismatch", "code")
+    assert "Rank 0 waits in all_reduce, at train.py:102" in stall["message"]
+
+
 @pytest.mark.parametrize("names_phases", [False, True])
 @pytest.mark.parametrize(
     ("work", "seconds"), [("cpu", 600), ("io", 1800), ("gpu", 1800), ("compile", 1800)]

@@ -18,6 +18,7 @@ from mfu_agent.wire import pb
 
 _OVERDUE_SECONDS, _OVERDUE_STEPS = 5.0, 3
 _EXPECTED_PAUSE_SECONDS = 30.0  # Start-up and named phases are left alone for this long.
+_WATCH_SECONDS = 20.0  # No work for this long, or a third of a pause, stands for the whole pause.
 _TRIES = 3
 _WORKERS_PER_LOOK = 4
 
@@ -66,7 +67,8 @@ class _Pause:
     def __init__(self, pid: int, began_at: float, reads_stacks: bool) -> None:
         self._pid = pid
         self._denial = "" if reads_stacks else f"{STACKS_VARIABLE} turns them off"
-        self._moved_at = self._worked_at = began_at
+        self._began_at = self._moved_at = self._worked_at = began_at
+        self._first_look_at = math.inf
         self._work = ""
         self._look: Look | None = None
         self._seen: tuple[pb.Pause, float] | None = None  # With the time of the look.
@@ -88,6 +90,11 @@ class _Pause:
         holds_gil = bool(found and found.holds_gil)
         look = Look(time.monotonic(), usage, raw, holds_gil, stack.collective, read_gpu_state())
         before, self._look = self._look, look
+        if before is None:
+            self._first_look_at = look.time
+            self._moved_at = max(self._began_at, look.time - _OVERDUE_SECONDS)
+        watched_seconds = look.time - self._first_look_at
+        is_watched = watched_seconds > min(_WATCH_SECONDS, (look.time - self._began_at) / 3)
         if before and has_moved(before, look):
             self._moved_at = look.time
         if before and (work := find_work(before, look)):
@@ -100,7 +107,7 @@ class _Pause:
             stack=stack,
             worker_stack=self._read_worker(usage) if frames.is_in_loader(raw) else None,
             unmoved_seconds=look.time - self._moved_at,
-            idle_seconds=look.time - self._worked_at if before else 0.0,
+            idle_seconds=look.time - self._worked_at if is_watched else 0.0,
             work=self._work,
             state=state,
             gpu_state=look.gpu_state,

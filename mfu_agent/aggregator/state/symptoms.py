@@ -53,8 +53,9 @@ class Stack:
         if (place := self.place) is None:
             return ""
         text, depth = str(place), self.frames.index(place)
-        if depth and not self.collective:
-            call = self.frames[depth - 1]
+        calls = [frame for frame in self.frames[:depth] if not frame.file.startswith("mfu_agent/")]
+        if calls and not self.collective:
+            call = calls[-1]
             text += f" ({call.file.rpartition('/')[2].removesuffix('.py')}.{call.function})"
         own = next((f for f in self.frames if f.origin == pb.FRAME_ORIGIN_USER), place)
         return text if own is place else f"{text}, called from {own}"

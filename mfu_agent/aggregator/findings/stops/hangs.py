@@ -102,7 +102,9 @@ def _choose(groups: list[StackGroup], is_alone: bool) -> tuple[list[StackGroup],
     # With no majority, as between two ranks, either side may be the one in the wrong collective.
     stacks = Counter(stage for stage, _ in {(g.stage, g.stack) for g in known if g.stack.frames})
     tied = [group for group in known if stacks[group.stage] > 1]
-    return tied, bool(tied)
+    # A rank that has ended a step in which its peers still wait has left a collective out.
+    oldest = min((group.ranks[0].sums.steps for group in tied), default=0)
+    return [group for group in tied if group.ranks[0].sums.steps > oldest] or tied, bool(tied)
 
 
 def _find_minorities(groups: list[StackGroup]) -> list[StackGroup]:
