@@ -44,7 +44,7 @@ def _name_hangs(processes, title, batches, *flags, env=()):
             if has_line and stall["ranks"] == [trial.culprit]:
                 right += 1
             else:
-                missed.append(f"{trial.kind} named ranks {stall['ranks']}")
+                missed.append(f"{trial.kind} said {stall['message']!r}")
         launcher.end()
     aggregator.process.end()
     count = right + len(missed)

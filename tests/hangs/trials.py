@@ -40,7 +40,7 @@ def wait_for_stall(aggregator, trial, seconds=180):
 
     def is_whole(run):
         groups = detail()["stacks"] if findings(run, "stalled") else []
-        return sum(group["count"] for group in groups) == trial.ranks
+        return sum(group["count"] for group in groups if group["frames"]) == trial.ranks
 
     aggregator.wait_for_run(is_whole, trial.name, seconds)
     run = detail()

@@ -71,6 +71,7 @@ class _Pause:
         self._first_look_at = math.inf
         self._work = ""
         self._look: Look | None = None
+        self._found: tuple[py_spy.ThreadStack, pb.Stack] | None = None  # By the last look.
         self._seen: tuple[pb.Pause, float] | None = None  # With the time of the look.
         self._native_waits = frames.NativeWaits()
         self._workers: deque[int] = deque()  # In the order in which they will be read.
@@ -85,8 +86,11 @@ class _Pause:
 
     def look(self, thread: TrainerThread, read_gpu_state: Callable[[], str]) -> None:
         found, stack = self._read_stack(thread.ident)
-        raw = found.frames if found else []
         usage = read_family(self._pid, thread.native_id)
+        if not found and self._found and self._look and usage.thread == self._look.usage.thread:
+            found, stack = self._found  # A thread that has not run is where it was.
+        self._found = (found, stack) if found else None
+        raw = found.frames if found else []
         holds_gil = bool(found and found.holds_gil)
         look = Look(time.monotonic(), usage, raw, holds_gil, stack.collective, read_gpu_state())
         before, self._look = self._look, look
