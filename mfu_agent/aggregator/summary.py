@@ -13,9 +13,12 @@ def summarise(run: Mapping[str, Any]) -> str:
     parts = [f"{run['steps']:,} steps"]
     # The rates leave out warm-up, where there are enough steps to tell it apart.
     figures = {**run, **{k: v for k, v in (run["steady"] or {}).items() if k != "steps"}}
+    if run["real_tokens"] == run["tokens"]:
+        figures["real_tokens"] = None
     for key, wording in (
-        ("tokens", "{:,} tokens"),
-        ("tokens_per_second", "{:,.0f} tokens/s"),
+        ("tokens", "{:,} " + run["unit"]),
+        ("real_tokens", "{:,} without padding"),
+        ("tokens_per_second", "{:,.0f} " + run["unit"] + "/s"),
         ("mfu", "steady MFU {:.1%}" if run["steady"] else "MFU {:.1%}"),
         ("mfu_datasheet", "{:.1%} of the datasheet peak"),
         ("mfu_bf16", "{:.1%} of the 16-bit peak"),

@@ -28,6 +28,8 @@ def test_accumulated_steps_are_counted_once_and_exactly(processes, aggregator, n
         lengths = 2 * trainer_job.LENGTHS
     assert (len(batches), run["steps"]) == (10, 6)
     assert run["tokens"] == sum(lengths)
+    assert (run["unit"], run["real_tokens"]) == ("tokens", sum(lengths))
+    assert (run["flops_source"], run["notes"]) == ("formula", [])
     assert run["model_flops"] == sum(map(flops, lengths))
     assert run["precision"] == {"bf16": 1}  # The weights are FP32, under autocast.
     assert run["phase_seconds"].keys() == {"eval", "checkpoint"}

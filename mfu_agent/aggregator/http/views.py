@@ -43,17 +43,21 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
     """The figures cover the window while the run lives, and its whole last attempt after."""
     attempt, totals, findings = run.current, run.totals(), run.findings(now)
     groups, profile = attempt.rank_groups, attempt.lead.profile
-    tokens, own = round(totals.tokens), set(map(id, attempt.diagnosis.open.values()))
+    own = set(map(id, attempt.diagnosis.open.values()))
+    tokens, real_tokens = round(totals.tokens), max(round(totals.tokens - totals.padding_tokens), 0)
+    has_tokens = not attempt.is_mixed_up and bool(tokens or not profile.tokens_unknown)
     oldest, step_age = groups.oldest_heard_at, now - attempt.stepped_at
     verdict = reach_verdict(findings, attempt.losses, totals.steps, run.counters().step_seconds)
     return {
         "run": run.name,
         "state": attempt.state,
         "steps": round(totals.steps),
-        "tokens": None
-        if attempt.is_mixed_up or (profile.tokens_unknown and not tokens)
-        else tokens,
+        "unit": "samples" if profile.counts_samples else "tokens",
+        "tokens": tokens if has_tokens else None,
+        "real_tokens": real_tokens if has_tokens and profile.sees_padding else None,
         "model_flops": None if attempt.is_mixed_up else totals.model_flops or None,
+        "flops_source": profile.flops_source or None,
+        "notes": list(profile.notes),
         **{name: getattr(attempt.figures, name) for name in HEADLINES},
         "steady": attempt.steady,
         "gpu_seconds": dict(totals.gpu_seconds) if attempt.is_dt_believed else None,

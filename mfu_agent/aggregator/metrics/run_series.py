@@ -86,6 +86,12 @@ def _counters(counters: RunTotals, attempt: Attempt) -> Iterator[Sample]:
     yield "mfu_wall_seconds_total", "", counters.wall_seconds
     if counters.tokens or not attempt.lead.profile.tokens_unknown:
         yield "mfu_tokens_total", "", counters.tokens
+    profile = attempt.lead.profile
+    if profile.sees_padding:
+        yield "mfu_padding_tokens_total", "", counters.padding_tokens
+    if profile.flops_source or profile.counts_samples:
+        unit = "samples" if profile.counts_samples else "tokens"
+        yield "mfu_count_info", labels({"unit": unit, "flops_source": profile.flops_source}), 1
     if counters.model_flops or attempt.accounts.totals.model_flops:
         yield "mfu_model_flops_total", "", counters.model_flops
     for (name, basis), flops in counters.flops.items():

@@ -43,6 +43,11 @@ _LOSS_STYLES = {
     **dict.fromkeys(("imbalance", "bubble", "padding"), "green"),
 }
 _RATIOS = {"mfu": "MFU", "mfu_datasheet": "Datasheet", "mfu_bf16": "16-bit"}
+_FLOPS_SOURCES = {
+    "formula": "FLOPs by formula",
+    "observed": "FLOPs as observed",
+    "given": "FLOPs as given",
+}
 
 
 def worst_first(runs: Sequence[Run]) -> list[Run]:
@@ -58,7 +63,8 @@ def worst_first(runs: Sequence[Run]) -> list[Run]:
 
 
 def table_lines(runs: Sequence[Run], chosen: str | None, name_width: int | None) -> list[Text]:
-    headings = ("RUN", "STATE", "MFU", "TOKENS/S", "RANKS", "FINDINGS")
+    unit = "samples" if runs and all(_unit(run) == "samples" for run in runs) else "tokens"
+    headings = ("RUN", "STATE", "MFU", f"{unit.upper()}/S", "RANKS", "FINDINGS")
     rows: list[list[Text | str]] = [[Text(heading, "dim") for heading in headings]]
     for run in runs:
         kinds = {f["kind"]: f["severity"] for f in run["findings"]}
@@ -68,7 +74,7 @@ def table_lines(runs: Sequence[Run], chosen: str | None, name_width: int | None)
                 name(run["run"], "reverse" if run["run"] == chosen else "", name_width),
                 _state(run),
                 percent(run["mfu"]),
-                amount(run["tokens_per_second"]),
+                amount(run["tokens_per_second"]) + (" samples/s" if _unit(run) != unit else ""),
                 f"{run['world_size']:,}",
                 Text(" ").join(found),
             ]
@@ -96,9 +102,10 @@ def run_lines(run: Run, width: int, most_findings: int | None = None) -> list[Te
         *(findings or [Text("No findings.", "green")]),
         Text(),
         *_section("Stacks", stack_lines(run)),
-        *_history(run["history"], room),
+        *_history(run["history"], _rate_label(run), room),
         *_section("Peak use", _losses(run["losses"], room)),
         *_section("Precision", _precision(run)),
+        *_section("Notes", [name(note) for note in run.get("notes", ())]),
         *_section("GPUs", gpu_lines(run, room)),
     ]
 
@@ -117,6 +124,14 @@ def _verdict_line(place: int, item: Mapping[str, Any]) -> Text:
     return Text.assemble(heading, ": ", name(item["advice"]))
 
 
+def _unit(run: Run) -> str:
+    return "samples" if run.get("unit") == "samples" else "tokens"  # An older aggregator has none.
+
+
+def _rate_label(run: Run) -> str:
+    return f"{_unit(run).capitalize()}/s"
+
+
 def _state(run: Run) -> Text:
     state = name(run["state"], _STATE_STYLES.get(run["state"], "bold red"))
     return Text.assemble(state, (" (simulated)" * run["simulated"], "dim"))
@@ -130,6 +145,7 @@ def _facts(run: Run) -> Text:
         f"{size:,} x {info['gpu']}" if info["gpu"] else count(size, "rank"),
         *(f"{ranks[s]:,} {s}" for s in ("starting", "silent", "missing") if ranks[s]),
         info["layout"],
+        _FLOPS_SOURCES.get(run.get("flops_source") or ""),
     ]
     return name(" · ".join(filter(None, facts)), "dim")
 
@@ -138,7 +154,9 @@ def figures(run: Run) -> list[Text]:
     shown = {label: percent(run[key]) for key, label in _RATIOS.items()}
     if run["hfu"] and run["hfu"] > run["mfu"] * 1.001:
         shown["HFU"] = percent(run["hfu"])
-    shown["Tokens/s"] = amount(run["tokens_per_second"])
+    shown[_rate_label(run)] = amount(run["tokens_per_second"])
+    if run.get("real_tokens") not in (None, run["tokens"]):
+        shown["Padding"] = percent(1 - run["real_tokens"] / run["tokens"])
     shown["Step"] = duration(run["step_seconds"])
     shown["Goodput"] = percent(run["goodput"])
     shown["Steps"] = f"{run['steps']:,}"
@@ -152,10 +170,10 @@ def _section(label: str, lines: Sequence[Text]) -> list[Text]:
     ]
 
 
-def _history(history: Mapping[str, Sequence[Any]], width: int) -> list[Text]:
+def _history(history: Mapping[str, Sequence[Any]], rate_label: str, width: int) -> list[Text]:
     """Charts of MFU, of datasheet MFU if that differs, and of tokens/s. Each axis starts at 0."""
     times, lines = history["time"], []
-    labels = {**_RATIOS, "tokens_per_second": "Tokens/s"}
+    labels = {**_RATIOS, "tokens_per_second": rate_label}
     drawn: list[list[Any]] = []
     for key, label in labels.items():
         values = history[key]

@@ -31,6 +31,12 @@ const PRECISION_SOURCES = {
   assumed: "Assumed: pass the model to mfu_agent.init to have it observed.",
 };
 
+const FLOPS_SOURCES = {
+  formula: "FLOPs by formula",
+  observed: "FLOPs as observed",
+  given: "FLOPs as given",
+};
+
 const drawMfu = makeChart(byId("mfu-chart"), percent, (v) => `${+(v * 100).toFixed(3)}%`);
 const drawTokens = makeChart(byId("tokens-chart"), amount, short);
 
@@ -53,6 +59,7 @@ function showTitle(run, windowSeconds) {
     info.gpu ? `${whole(run.world_size)} × ${info.gpu}` : count(run.world_size, "rank"),
     unheard.map((state) => `${whole(ranks[state])} ${state}`),
     info.layout,
+    FLOPS_SOURCES[run.flops_source],
     info.owner,
     info.job_id && `job ${info.job_id}`,
     run.attempts > 1 && `attempt ${run.attempts}`,
@@ -67,6 +74,7 @@ function showTitle(run, windowSeconds) {
     run.recorded && el("span", { class: "pill" }, `recorded ${date(run.updated_at)}`),
     el("span", { class: "quiet period" }, period(run, windowSeconds)),
     el("p", { class: "quiet" }, facts.flat().filter(Boolean).join(" · ")),
+    run.notes?.length > 0 && el("p", { class: "quiet" }, `Notes: ${run.notes.join("; ")}.`),
   );
 }
 
@@ -97,6 +105,7 @@ function showFigures(run) {
   const lastStep = run.last_step_age_seconds;
   const usual = Math.max(10, 2 * run.step_seconds + 2 * run.report_interval_seconds);
   const late = !run.recorded && lastStep > usual;
+  const padding = 1 - (run.real_tokens ?? run.tokens) / run.tokens;
   const recomputes = run.hfu > run.mfu * 1.001;
   fill(
     byId("figures"),
@@ -117,7 +126,10 @@ function showFigures(run) {
       "tokens",
       rateOf(run),
       amount(run.tokens_per_second),
-      run.tokens != null && `${short(run.tokens)} so far`,
+      run.tokens != null && [
+        `${short(run.tokens)} so far`,
+        padding > 0 && `, ${percent(padding)} padding`,
+      ],
     ),
     figure("step", "Step time", duration(run.step_seconds), [
       count(run.steps, "step"),
