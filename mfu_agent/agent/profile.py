@@ -57,6 +57,7 @@ def make_profile(setup: RankSetup, gpu: GpuInfo | None, peaks: PeakModel) -> pb.
         owner=clean(setup.owner),
         pipeline=pb.PipelineStage(**workload.pipeline._asdict()),
         waits=pb.WaitNotes(
+            uses_megatron=setup.waits.uses_megatron,
             uses_gpu=setup.waits.uses_gpu,
             loader_workers=setup.waits.loader_workers,
             input_phase=clean(setup.waits.input_phase),

@@ -84,6 +84,7 @@ class WaitNotes(NamedTuple):
     loader_workers: int | None = None
     input_phase: str = ""
     recompile_reason: str = ""
+    uses_megatron: bool = False
 
 
 class Workload(NamedTuple):

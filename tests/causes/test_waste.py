@@ -121,3 +121,20 @@ def test_a_rank_that_was_always_slow_is_not_said_to_cost_nothing():
     assert (found["ranks"], found["cost"]) == ([1], None)
     assert found["message"].endswith("costs the run up to 60%")
     assert (item["label"], item["cost"]) == ("Slower than its peers, at most", approx(0.6))
+
+
+def test_padding_is_advice_until_it_grows():
+    bench, script = Bench(), Script()
+
+    def train(steps, padding_ratio):
+        for _ in range(steps):
+            script.totals.padding_tokens += 1000 * padding_ratio
+            bench.train([script], mfu=0.4 * (1 - padding_ratio))
+        return next(finding for finding in bench.run()["findings"] if finding["kind"] == "padding")
+
+    found = train(8, 0.25)
+    assert (found["severity"], found["cost"]) == ("info", approx(0.25))
+    assert "1.33 times as many real tokens" in found["advice"]
+    losses = {loss["part"]: loss["ratio"] for loss in bench.run()["losses"]}
+    assert (losses["padding"], sum(losses.values())) == approx((0.25, 1))
+    assert train(60, 0.6)["severity"] == "warning"

@@ -187,3 +187,12 @@ def test_one_hot_gpu_can_be_found_among_16384(serve, page):
     assert 16 <= pixels <= 64
     page.mouse.move(x, y)
     expect(page.locator("#tip")).to_contain_text("Rank 12345 on node1543")
+
+
+def test_a_run_leads_with_its_largest_losses(serve, page):
+    served, [script] = serve(), job(1)
+    script.totals.padding_tokens = 1500  # Of the 6,000 in six steps.
+    served.train([script], 6)
+    page.goto(served.url)
+    expect(page.locator("#verdict")).to_contain_text("1. PaddingPack sequences")
+    expect(page.locator("#verdict")).to_contain_text("costs 25.0%")

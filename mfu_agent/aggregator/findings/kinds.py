@@ -109,7 +109,7 @@ _ROWS = (
          "`mfu_bf16_ratio` is [10% under its baseline](#drops) for 60 s (`sudden`), or 4.5% "
          "under its best level for half an hour (`slow`)", labels_ranks=False),
     Kind("goodput_drop", drops.DropDetector, "More time outside steps", "warning",
-         "goodput is 10% under its baseline for 60 s"),
+         "goodput is 10% under its baseline for 60 s", labels_ranks=False),
     Kind("implausible_mfu", measurement.DoubtDetector, "MFU is too high to be true", "warning",
          "MFU is above 100% of the observed precision's peak"),
     Kind("token_mismatch", measurement.DoubtDetector, "Ranks disagree on tokens", "warning",

@@ -13,7 +13,6 @@ from mfu_agent.aggregator.figures.history import SERIES
 from mfu_agent.aggregator.figures.ratios import HEADLINES
 from mfu_agent.aggregator.findings import Finding
 from mfu_agent.aggregator.findings.kinds import KINDS, title, worst_first
-from mfu_agent.aggregator.findings.verdict import reach_verdict
 from mfu_agent.aggregator.http.stack_views import describe_stacks
 from mfu_agent.aggregator.state.attempt import Attempt
 from mfu_agent.aggregator.state.cluster import Cluster
@@ -47,7 +46,6 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
     tokens, real_tokens = round(totals.tokens), max(round(totals.tokens - totals.padding_tokens), 0)
     has_tokens = not attempt.is_mixed_up and bool(tokens or not profile.tokens_unknown)
     oldest, step_age = groups.oldest_heard_at, now - attempt.stepped_at
-    verdict = reach_verdict(findings, attempt.losses, totals.steps, run.counters().step_seconds)
     return {
         "run": run.name,
         "state": attempt.state,
@@ -62,7 +60,7 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
         "steady": attempt.steady,
         "gpu_seconds": dict(totals.gpu_seconds) if attempt.is_dt_believed else None,
         "reason": _explain_absence(run, findings, now),
-        "verdict": [item._asdict() for item in verdict],
+        "verdict": [item._asdict() for item in run.verdict(now)],
         "findings": [
             {**describe_finding(f, now), "earlier_attempt": id(f) not in own} for f in findings
         ],

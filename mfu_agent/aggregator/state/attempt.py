@@ -16,7 +16,7 @@ from mfu_agent.aggregator.figures.ratios import (
     compute_figures,
     describe_steady,
 )
-from mfu_agent.aggregator.figures.sums import Sums, read_sums
+from mfu_agent.aggregator.figures.sums import Sums, quotient, read_sums
 from mfu_agent.aggregator.figures.time_accounts import TimeAccounts
 from mfu_agent.aggregator.figures.totals import AttemptTotals
 from mfu_agent.aggregator.findings.detector import AttemptSnapshot
@@ -232,6 +232,7 @@ class Attempt:
         pipeline = self._pipeline = read_pipeline(groups.stepped, lead)
         time.steps.causes.slack_by_stage = pipeline.slack_by_stage() if pipeline else {}
         self._busy_ratio = busy_ratio(timeline)
+        self._padding_ratio = min(max(quotient(sums.padding_tokens, sums.tokens) or 0.0, 0.0), 1.0)
         figures, losses, self.steady = Figures(), [], None
         if (
             self.is_dt_believed

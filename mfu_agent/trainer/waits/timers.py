@@ -39,6 +39,7 @@ class WaitTimers:
                 loader_workers=clock.loader_workers,
                 input_phase=clock.input_phase,
                 recompile_reason=self._compiler.reason(),
+                uses_megatron="megatron.training.training" in sys.modules,
             )
         return WaitNotes()
 

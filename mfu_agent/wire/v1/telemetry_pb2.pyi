@@ -124,16 +124,18 @@ class CpuDelay(_message.Message):
     def __init__(self, delay_ratio: _Optional[float] = ..., running_ratio: _Optional[float] = ..., allowed_cpus: _Optional[int] = ..., quota_cpus: _Optional[float] = ...) -> None: ...
 
 class WaitNotes(_message.Message):
-    __slots__ = ("uses_gpu", "loader_workers", "input_phase", "recompile_reason")
+    __slots__ = ("uses_gpu", "loader_workers", "input_phase", "recompile_reason", "uses_megatron")
     USES_GPU_FIELD_NUMBER: _ClassVar[int]
     LOADER_WORKERS_FIELD_NUMBER: _ClassVar[int]
     INPUT_PHASE_FIELD_NUMBER: _ClassVar[int]
     RECOMPILE_REASON_FIELD_NUMBER: _ClassVar[int]
+    USES_MEGATRON_FIELD_NUMBER: _ClassVar[int]
     uses_gpu: bool
     loader_workers: int
     input_phase: str
     recompile_reason: str
-    def __init__(self, uses_gpu: bool = ..., loader_workers: _Optional[int] = ..., input_phase: _Optional[str] = ..., recompile_reason: _Optional[str] = ...) -> None: ...
+    uses_megatron: bool
+    def __init__(self, uses_gpu: bool = ..., loader_workers: _Optional[int] = ..., input_phase: _Optional[str] = ..., recompile_reason: _Optional[str] = ..., uses_megatron: bool = ...) -> None: ...
 
 class PipelineStage(_message.Message):
     __slots__ = ("microbatches", "virtual_stages", "layers", "layer_flops", "other_flops")

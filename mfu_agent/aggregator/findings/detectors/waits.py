@@ -52,7 +52,7 @@ class Advice(NamedTuple):
 
 def _advise_on_input(delay: Delay) -> Advice:
     notes, share = delay.worst.profile.waits, min(delay.window.share, 0.9)
-    flag = "--num-workers" if "pp" in delay.worst.profile.layout else "num_workers"
+    flag = "--num-workers" if notes.uses_megatron else "num_workers"
     if not notes.HasField("loader_workers"):
         text = "Read batches ahead in the background, or make each one cheaper to prepare."
     elif workers := notes.loader_workers:
@@ -69,7 +69,7 @@ def _advise_on_input(delay: Delay) -> Advice:
 
 
 def _advise_on_collections(delay: Delay) -> Advice:
-    if "pp" in delay.worst.profile.layout:
+    if delay.worst.profile.waits.uses_megatron:
         how = "Pass --manual-gc --manual-gc-interval 100"
     else:
         how = (

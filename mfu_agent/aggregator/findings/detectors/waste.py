@@ -121,7 +121,7 @@ def _slow_precision(attempt: AttemptSnapshot) -> Finding | None:
     message = f"{slow[name]:.0%} of the model's FLOPs run in {name.upper()}"
     saved = min((figures.mfu_datasheet - figures.mfu_bf16) / max(attempt.busy_ratio, 0.01), 0.99)
     how = 'Run the forward pass under torch.autocast("cuda", dtype=torch.bfloat16)'
-    if "pp" in attempt.lead.profile.layout:
+    if attempt.lead.profile.waits.uses_megatron:
         how = "Pass --bf16"
     advice = f"{how}, which saves at least {saved:.0%} of a step."
     if name == "fp32":

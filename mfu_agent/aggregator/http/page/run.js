@@ -21,7 +21,14 @@ const LOSS_HINTS = {
   recomputation: "activations computed twice",
   clocks: "power and heat limits",
   waiting: "an estimate",
-  rest: "communication, memory-bound kernels, bubbles",
+  input: "the data loader",
+  gc: "Python's collector",
+  compile: "torch.compile",
+  cpu: "ready to run, with no CPU free",
+  imbalance: "an estimate, from the FLOPs",
+  bubble: "an estimate, from the schedule",
+  padding: "an estimate, from the tokens",
+  rest: "communication, memory-bound kernels",
   phase: "a named phase",
   between_steps: "unnamed pauses: data, logging",
 };
@@ -43,6 +50,7 @@ const drawTokens = makeChart(byId("tokens-chart"), amount, short);
 export function showRun(run, windowSeconds) {
   showTitle(run, windowSeconds);
   showFigures(run);
+  showVerdict(run);
   showFindings(run);
   showStacks(run);
   showHistory(run);
@@ -137,6 +145,19 @@ function showFigures(run) {
     ]),
     figure("goodput", "Goodput", percent(run.goodput), "wall time inside steps"),
   );
+}
+
+function showVerdict({ verdict }) {
+  const item = ({ label, cost, advice }, index) =>
+    el(
+      "div",
+      { class: "finding loss" },
+      el("b", {}, `${index + 1}. ${label}`),
+      el("span", {}, advice),
+      el("small", {}, `costs ${percent(cost)}`),
+    );
+  byId("verdict").hidden = !verdict?.length;
+  fill(byId("verdict"), (verdict ?? []).map(item));
 }
 
 function showFindings(run) {
