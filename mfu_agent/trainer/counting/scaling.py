@@ -54,7 +54,7 @@ class Scaling:
 
     def __init__(self) -> None:
         self.is_irregular = False  # Steps of the same shapes keep doing different work.
-        self._restarts = 0
+        self._restarts = self._recordings = 0
         self._start_over()
 
     @property
@@ -72,11 +72,12 @@ class Scaling:
         same = self._samples.get(step.signature())
         if same is not None and _error(same.tally, tally) > _TOLERANCE:
             # The first step often does work that later ones find in a cache.
-            self._restarts += self._sample_count > 1
+            self._restarts += self._recordings > 1
             self.is_irregular = self._restarts > _MAX_RESTARTS
             same = None
             self._start_over()
         self._sample_count += 1
+        self._recordings += 1
         self._was_surprised = False
         if same is not None:
             return
