@@ -13,7 +13,6 @@ import click
 from mfu_agent.records.folder import VARIABLE, Folder, choose_folder, read_record
 from mfu_agent.records.format import Record, RecordError, as_of, check
 from mfu_agent.text import printable
-from mfu_agent.wire.credentials import HTTP_TOKEN_VARIABLE, read_pem, read_token
 
 T = TypeVar("T")
 _OPTIONS = (
@@ -57,7 +56,9 @@ class RecordSource:
         self._status = status
         self._folder: Folder | None = None
         if url:
-            from mfu_agent.cli.terminal.client import Client  # It is slow to import.
+            # These are slow to import.
+            from mfu_agent.cli.terminal.client import Client
+            from mfu_agent.wire.credentials import HTTP_TOKEN_VARIABLE, read_pem, read_token
 
             try:
                 token = read_token(os.environ, HTTP_TOKEN_VARIABLE)

@@ -59,10 +59,8 @@ def command(
     wanted = {label.partition("=")[::2] for label in labels}
     source = RecordSource(place["records"], place["url"], place["ca"])
     gc.disable()  # Thousands of records hold no cycle, and collections would walk them all.
-    try:
-        found = source.heads()
-    finally:
-        gc.enable()
+    click.get_current_context().call_on_close(gc.enable)
+    found = source.heads()
     oldest = -1e18 if since is None else time.time() - since
     heads = [
         head

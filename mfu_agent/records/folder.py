@@ -11,7 +11,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from mfu_agent.records import format as record_format
 from mfu_agent.records.format import Record, RecordError
@@ -19,7 +19,7 @@ from mfu_agent.records.format import Record, RecordError
 VARIABLE = "MFU_AGENT_RECORDS"
 _OFF = ("off", "0", "no", "false", "none")
 _MAX_FILE_BYTES = 64 * 2**20
-_MAX_HEAD_BYTES = 64 * 2**10
+_HEAD_BYTES = 4096  # A file with a longer first line is read whole.
 _SPARE_NAMES = 9  # A run whose file can't be read is recorded beside that file.
 _OWN_FILE = re.compile(r"[\w-]*-[0-9a-f]{16}(\.\d)?\.json")
 _UNFINISHED_FILE = re.compile(r"\.[0-9a-f]{32}\.part")
@@ -45,10 +45,9 @@ def choose_folder(given: str, environ: Mapping[str, str]) -> Folder | None:
     return Folder(Path(state, "mfu-agent", "records"), is_default=True)
 
 
-def read_record(path: Path) -> Record:
+def read_record(path: Path | str) -> Record:
     """Raises RecordError, or OSError."""
-    with _open(path) as (file, _):
-        return record_format.decode(file.read())
+    return record_format.decode(_read(path, _MAX_FILE_BYTES)[0])
 
 
 class Folder:
@@ -82,7 +81,7 @@ class Folder:
             for path, head in self._heads(skipped):
                 if head["run"] == run:
                     try:
-                        return read_record(Path(path)), skipped
+                        return read_record(path), skipped
                     except RecordError as error:
                         skipped.append(f"{path} {error}")
         return record, skipped
@@ -148,21 +147,23 @@ class Folder:
 
 
 def _read_head(path: str) -> Record:
-    with _open(path) as (file, size):
-        line = file.readline(_MAX_HEAD_BYTES)
-        head = record_format.decode_head(line, size)
-        return head or record_format.head_of(record_format.decode(line + file.read()))
+    start, size = _read(path, _HEAD_BYTES)
+    head = record_format.decode_head(start[: start.find(b"\n") + 1], size)
+    return head or record_format.head_of(
+        record_format.decode(start) if len(start) == size else read_record(path)
+    )
 
 
-@contextlib.contextmanager
-def _open(path: Path | str) -> Iterator[tuple[BinaryIO, int]]:
-    """Yields the file and its size. Opening a named pipe must not wait for a writer."""
+def _read(path: Path | str, most_bytes: int) -> tuple[bytes, int]:
+    """The file's start, and its size. Opening a named pipe must not wait for a writer."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_FILE_BYTES:
             raise RecordError(f"is not a record: it is no file of under {_MAX_FILE_BYTES >> 20} MB")
-        with open(descriptor, "rb", buffering=4096, closefd=False) as file:
-            yield file, status.st_size
+        data, wanted = b"", min(most_bytes, status.st_size)
+        while len(data) < wanted and (more := os.read(descriptor, wanted - len(data))):
+            data += more
+        return data, status.st_size
     finally:
         os.close(descriptor)

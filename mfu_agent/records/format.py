@@ -77,6 +77,7 @@ _ATTEMPT = {
 }
 _WHOLE = {
     **_HEAD,
+    "real_tokens": _FIGURE,
     "reason": _Maybe(str),
     "verdict": _Maybe([{"name": str, "label": str, "cost": float, "advice": str}]),
     "findings": [_FINDING],
@@ -118,7 +119,7 @@ def check(document: Any) -> Record:
 def decode_head(first_line: bytes, file_bytes: int) -> Record | None:
     """None if the file is not as it was written, so that all of it must be read."""
     try:
-        head = json.loads(first_line.removesuffix(b",\n") + b"}")
+        head = json.loads(first_line.decode().removesuffix(",\n") + "}")
         is_whole = head["rest_bytes"] == file_bytes - len(first_line)
         return _check(head, _HEAD) if is_whole else None
     except (ValueError, KeyError, RecursionError):

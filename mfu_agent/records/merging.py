@@ -140,12 +140,18 @@ def _join_histories(old: Mapping[str, list[Any]], new: Mapping[str, list[Any]]) 
 
 
 def _add_up(log: Sequence[Entry], new: Record) -> Record:
-    totals: Record = {}
-    for name, newest in new["attempt_log"][-1]["totals"].items():
-        amounts = [entry["totals"].get(name, 0) for entry in log]
-        # An amount that the run has never known, or that the API withholds, stays unknown.
-        is_unknown = new[name] is None and (newest or not any(amounts))
-        totals[name] = None if is_unknown else sum(amounts)
+    newest = new["attempt_log"][-1]
+    totals: Record = add_amounts(entry["totals"] for entry in log)
+    alike = add_amounts(e["totals"] for e in log if e.get("unit") == newest.get("unit"))
+    totals["tokens"] = alike["tokens"]  # Samples can't be added to tokens.
+    if new.get("real_tokens") is not None:
+        totals["real_tokens"] = max(alike["tokens"] - alike.get("padding_tokens", 0), 0)
+    # An amount that the run has never known, or that the API withholds, stays unknown.
+    totals = {
+        name: None if new[name] is None and (newest["totals"].get(name) or not amount) else amount
+        for name, amount in totals.items()
+        if name in new
+    }
     owners = {
         owner: add_amounts(entry.get("gpu_seconds") for entry in log if entry["owner"] == owner)
         for owner in dict.fromkeys(entry["owner"] for entry in log)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import csv
 import io
+import re
+import time
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime, timezone
 from typing import Any
 
 from mfu_agent.records.format import Record
 from mfu_agent.text import printable
 
+_PLAIN = re.compile(r"\w[\w :./=-]*")
 _FIGURES = ("mfu", "mfu_datasheet", "mfu_bf16", "tokens_per_second", "step_seconds")
 _PARTS = ("startup", "steps", "phases", "between_steps", "stalled", "restart")
 _SET_UP = ("owner", "model", "gpu", "layout", "job_id")
@@ -77,11 +79,13 @@ def to_csv(heads: Sequence[Record]) -> str:
 
 
 def _utc(unix_seconds: float) -> str:
-    return datetime.fromtimestamp(unix_seconds, timezone.utc).isoformat(timespec="seconds")
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(unix_seconds))
 
 
 def _as_text(cell: str) -> str:
     """A leading quote keeps a spreadsheet from running a cell. Some split cells at `;` too."""
+    if _PLAIN.fullmatch(cell):
+        return cell
     pieces = printable(cell).split(";")
     return ";".join("'" * p.lstrip(' "').startswith(("=", "+", "-", "@")) + p for p in pieces)
 

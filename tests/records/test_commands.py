@@ -173,3 +173,26 @@ def test_the_gate_tells_a_slowdown_from_noise_of_three_percent(
 
     failed = [compare(trial(1), trial(1 + slowdown)).is_slower_than(limit) for _ in range(2000)]
     assert least <= statistics.fmean(failed) <= most
+
+
+def test_samples_are_neither_called_tokens_nor_added_to_them(bench):
+    second = bench.successor(5)
+    train(second, "base", 1.0, counts_samples=True)
+    text = run_command("report", "base").stdout
+    assert "60 steps, 30,000 samples" in text and "Samples/s" in text
+    train(second, "text", 1.0)
+    done = run_command("compare", "base", "text", "--fail-slower", 5)
+    assert done.exit_code == 2 and "the other samples" in done.stderr
+
+
+def test_the_report_leads_with_the_losses_to_act_on_and_totals_real_tokens(bench):
+    for _ in range(2):
+        bench, scripts = bench.successor(5), job(1, run="padded", sees_padding=True)
+        for _ in range(20):
+            scripts[0].totals.padding_tokens += 250
+            scripts[0].totals.recomputed_flops += 0.2e15
+            bench.train(scripts)
+        bench.finish(scripts)
+    verdict = run_command("report", "padded").stdout.split("\n\n")[0]
+    assert "40,000 tokens, 30,000 without padding" in verdict
+    assert "Recomputation cost 20%. Recompute fewer layers" in verdict

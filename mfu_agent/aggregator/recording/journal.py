@@ -19,7 +19,6 @@ from mfu_agent.aggregator.state.run import Run
 from mfu_agent.records.format import VERSION, Record
 from mfu_agent.records.merging import Entry
 
-_COUNTS = ("steps", "dropped_steps", "tokens")
 _MAX_GPUS = 512
 _MAX_RANKS_OF_FINDING = 32
 _STEPLESS_SECONDS = 60.0  # A process that has not stepped may yet turn out to be no rank.
@@ -121,8 +120,9 @@ class Journal:
             "owner": lead.profile.owner or lead.identity.user,
             "job_id": lead.identity.job_id,
             "world_size": attempt.world_size,
+            "unit": "samples" if lead.profile.counts_samples else "tokens",
             "totals": {
-                **{name: round(getattr(totals, name)) for name in _COUNTS},
+                **{n: round(v) for n, v in vars(totals).items() if n.endswith(("steps", "tokens"))},
                 "model_flops": totals.model_flops,
             },
             "gpu_seconds": dict(totals.gpu_seconds) if attempt.is_dt_believed else None,

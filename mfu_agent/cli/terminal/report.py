@@ -31,8 +31,8 @@ def report_lines(record: Record) -> list[Text]:
     if steady and steady.get("spread") is not None:
         figures.append(["Spread of steps", percent(steady["spread"])])
     figures.append(["Goodput", Text(percent(record["goodput"]), "bold")])
-    last = " of the last attempt" * (record["attempts"] > 1)
-    period = last if record["ended_at"] else ", in the last window"
+    last = " in the last attempt" * (record["attempts"] > 1)
+    period = last if record["ended_at"] else " in the last window"
     heading = f"Figures{period}, with warm-up"
     if steady:
         heading = f"Steady figures{last}, over {count(int(steady['steps']), 'step')}"
@@ -64,6 +64,8 @@ def _verdict(record: Record) -> list[Text]:
     facts = [count(record["steps"], "step")]
     if record["tokens"] is not None:
         facts.append(f"{record['tokens']:,.0f} {record.get('unit') or 'tokens'}")
+    if record.get("real_tokens") not in (None, record["tokens"]):
+        facts.append(f"{record['real_tokens']:,.0f} without padding")
     if figures["mfu"] is not None:
         facts.append(f"{'steady ' * bool(record['steady'])}MFU {percent(figures['mfu'])}")
     hours = gpu_hours(record["gpu_seconds"])
