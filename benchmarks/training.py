@@ -10,7 +10,7 @@ from tests.support.nvml import Nvml, build_library
 from tests.support.programs import ROOT
 from tests.support.servers import Aggregator
 
-_BUDGET_MICROSECONDS = {"plain": 25, "trainer": 100}
+_BUDGET_MICROSECONDS = {"plain": 25, "trainer": 100, "cold": 25}
 _TIMES_CHEAPER = 5
 
 
@@ -28,14 +28,15 @@ def run(processes):
         commands = {
             tool: (sys.executable, ROOT / script, loop, tool) for tool in ("none", "mfu_agent")
         }
-        if loop == "plain" and (traceml := os.environ.get("BENCH_TRACEML")):
+        if loop != "trainer" and (traceml := os.environ.get("BENCH_TRACEML")):
             arguments = ("run", ROOT / script, "--args", loop, "traceml")
             commands["traceml"] = (Path(traceml).resolve(), *arguments)
         results = {tool: [] for tool in commands}
-        for round_ in range(rounds):
-            for tool in list(commands)[:: -1 if round_ % 2 else 1]:
-                processes.start(*commands[tool], env=env).finish(seconds=600)
-                results[tool].append(json.loads((folder / "result.json").read_text()))
+        for _ in range(rounds):  # The tools run side by side, so that all meet the same machine.
+            started = {tool: processes.start(*commands[tool], env=env) for tool in commands}
+            for tool, process in started.items():
+                process.finish(seconds=600)
+                results[tool].append(json.loads((folder / f"{tool}.json").read_text()))
         base = results.pop("none")
         costs = {tool: _added(each, base) for tool, each in results.items()}
         for tool, parts in costs.items():

@@ -16,7 +16,7 @@ from time import thread_time
 import torch
 from torch.utils.data import DataLoader, dataloader
 
-WARM_UP_STEPS, STEPS = 60, 600
+WARM_UP_STEPS, STEPS = 40, 300
 seconds = Counter()
 
 
@@ -58,26 +58,32 @@ class Descent(torch.optim.Optimizer):
             parameter.data.add_(parameter.grad, alpha=-1e-3)
 
 
-def plain_loop(tool):
+def plain_loop(tool, width=16, length=8):
     from train_gpt import Gpt
 
     inside(Gpt, "forward", "forward")
     inside(torch.Tensor, "backward", "backward")
     inside(Descent, "update", "optimizer")
-    model = Gpt(2, 64, 2, 64)
+    model = Gpt(1, width, 2, length)
     optimizer, step_context, report = Descent(model.parameters(), {}), contextlib.nullcontext, int
     if tool == "mfu_agent":
         import mfu_agent
 
-        shape = {"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": 256}
-        mfu_agent.init(shape, seq_len=64)
+        shape = {
+            "model_type": "gpt2",
+            "n_layer": 1,
+            "n_embd": width,
+            "n_head": 2,
+            "vocab_size": 256,
+        }
+        mfu_agent.init(shape, seq_len=length)
         report = mfu_agent.report_step
     if tool == "traceml":
         import traceml_ai
 
         traceml_ai.init(mode="auto")
         step_context = functools.partial(traceml_ai.trace_step, model)
-    batches = iter(DataLoader(torch.randint(256, (4 * (WARM_UP_STEPS + STEPS), 64)), 4))
+    batches = iter(DataLoader(torch.randint(256, (4 * (WARM_UP_STEPS + STEPS), length)), 4))
     for step in range(WARM_UP_STEPS + STEPS):
         if step == WARM_UP_STEPS:
             time_collector_callbacks()
@@ -91,7 +97,7 @@ def plain_loop(tool):
         outside(loss.backward, "backward")()
         outside(optimizer.step, "optimizer")()
         outside(context.__exit__, "step")(None, None, None)
-        outside(report, "step")(256)
+        outside(report, "step")(4 * length)
     return loss.item()
 
 
@@ -131,6 +137,9 @@ def trainer_loop(tool):
 if __name__ == "__main__":
     torch.manual_seed(0)
     inside(dataloader._BaseDataLoaderIter, "__next__", "loader")
-    last_loss = {"plain": plain_loop, "trainer": trainer_loop}[sys.argv[1]](sys.argv[2])
+    # The larger model's steps push everything else out of the CPU's caches.
+    cold_loop = functools.partial(plain_loop, width=64, length=64)
+    loop, tool = sys.argv[1:]
+    last_loss = {"plain": plain_loop, "cold": cold_loop, "trainer": trainer_loop}[loop](tool)
     parts = {part: total / STEPS * 1e6 for part, total in seconds.items()}
-    Path("result.json").write_text(json.dumps({"microseconds": parts, "loss": last_loss.hex()}))
+    Path(f"{tool}.json").write_text(json.dumps({"microseconds": parts, "loss": last_loss.hex()}))

@@ -84,6 +84,16 @@ def test_a_wait_is_split_at_the_start_of_dt(loop):
     assert loop.timers.follow(None).loader_workers == 0
 
 
+def test_short_waits_are_kept_back_and_not_lost(loop):
+    batches = loop.loader(0.0003)
+    for _ in range(100):
+        began_at = loop.now
+        next(batches)
+        loop.sleep(0.1)
+        charged = loop.end_step(began_at)
+    assert sum(charged.values()) == approx(100 * 0.0003, abs=0.001)
+
+
 def test_a_collection_inside_the_loader_is_counted_once(loop):
     next(iter(DataLoader([0], collate_fn=lambda _: (loop.sleep(0.02), loop.collect(0.05)))))
     assert loop.end_step() == approx({"input step": 0.02, "gc step": 0.05})

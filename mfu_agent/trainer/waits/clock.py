@@ -17,6 +17,9 @@ _IN_STEP, _IN_GAP, _IN_PHASE = range(len(WAIT_PLACES))
 _COUNT = len(WAIT_CAUSES) * len(WAIT_PLACES)
 _TOTALS = struct.Struct(f"={_COUNT}d")
 _MAX_WAITS = 8192  # Between two steps. Older ones are forgotten.
+# Waits for input are kept back until together they reach this much, so that a loop with a quick
+# loader has nothing to add up at most steps.
+_LEAST_STEP_RATIO, _LEAST_SECONDS = 0.01, 0.002
 
 
 class GpuMarks(NamedTuple):
@@ -42,7 +45,7 @@ class WaitClock:
         self.ended: deque[tuple[Any, ...]] = deque(maxlen=_MAX_WAITS)
         self.collection_marks: dict[float, GpuMarks | None] = {}  # By the collection's start.
         self._seconds = [0.0] * _COUNT
-        self._began_at = 0.0
+        self._began_at = self._kept_seconds = self._least_seconds = 0.0
         self._start_event: Any = None
 
     def begin(self, cause: int) -> bool:
@@ -60,11 +63,18 @@ class WaitClock:
             if not has_passed(start_event):
                 return  # The GPU is still at work, so the wait was free.
             marks = GpuMarks(start_event, mark_stream(self.device, only_if_busy=False))
-        phase = self.phases.current
-        self.ended.append((cause, self._began_at, now, phase, None, marks, self.thread))
+        began_at, phase = self._began_at, self.phases.current
+        if cause == INPUT and marks is None and now - began_at < self._least_seconds:
+            self._kept_seconds += now - began_at
+            if self._kept_seconds < self._least_seconds:
+                return
+            began_at, self._kept_seconds = now - self._kept_seconds, 0.0
+        self.ended.append((cause, began_at, now, phase, None, marks, self.thread))
 
     def settle(self, step_began_at: float, step_ended_at: float, steps: int) -> None:
         """Adds the waits that have ended to the totals, as step number `steps` ends."""
+        step_seconds = step_ended_at - step_began_at
+        self._least_seconds = min(_LEAST_STEP_RATIO * step_seconds, _LEAST_SECONDS)
         totals, added = self._seconds, [0.0] * _COUNT
         # A step whose values came late from the GPU is written after later waits have ended.
         while self.ended and self.ended[0][2] <= step_ended_at:
