@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import mfu_agent
-from mfu_agent.trainer.counting import observer
+from mfu_agent.trainer.counting.recording import observer
 from mfu_agent.trainer.step_source import StepSource
 from tests.counting import loops
 from tests.counting.loops import (

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from mfu_agent.trainer.counting import documents
 from mfu_agent.trainer.counting.documents import IGNORED_LABEL, Counts, is_readable
-from mfu_agent.trainer.counting.operators import Shape
+from mfu_agent.trainer.counting.recording.operators import Shape
 
 _OFFSETS = ("cu_seq_lens_q", "cu_seqlens", "cu_seqlens_q", "cu_seq_lens")
 _PADDING_MASKS = ("src_key_padding_mask", "key_padding_mask")  # True stands for padding.

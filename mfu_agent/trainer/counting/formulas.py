@@ -10,7 +10,7 @@ from mfu_agent.flops.calls import CallCounter, forward_only, has_decoder, with_p
 from mfu_agent.flops.modules.mismatch import weight_ratio
 from mfu_agent.flops.shape import Part
 from mfu_agent.trainer.counting.calls import Call
-from mfu_agent.trainer.counting.products import Product
+from mfu_agent.trainer.counting.recording.products import Product
 from mfu_agent.trainer.guard import contained
 from mfu_agent.trainer.interruptions import pass_on_interruption
 

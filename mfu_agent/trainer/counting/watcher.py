@@ -15,7 +15,7 @@ from mfu_agent.flops.sources import unwrap_model
 from mfu_agent.trainer.counting import taps
 from mfu_agent.trainer.counting.calls import Call, CallReader, counted_calls
 from mfu_agent.trainer.counting.documents import KnownCounts
-from mfu_agent.trainer.counting.observer import Observer, Recording
+from mfu_agent.trainer.counting.recording.observer import Observer, Recording
 from mfu_agent.trainer.counting.weights import TrainedWeights
 from mfu_agent.trainer.inspection.hooks import Listener
 from mfu_agent.trainer.inspection.modules import is_compiled

@@ -8,7 +8,7 @@ from math import prod
 from typing import Any
 from weakref import ref
 
-from mfu_agent.trainer.counting.operators import Shape
+from mfu_agent.trainer.counting.recording.operators import Shape
 
 _CAUSAL_BUFFER = re.compile("mask|tril|causal|^bias$")
 

@@ -11,13 +11,18 @@ from mfu_agent.flops import StepFlops
 from mfu_agent.flops.calls import has_decoder
 from mfu_agent.flops.shape import TEXT_ONLY_NOTE
 from mfu_agent.flops.sources import unwrap_model
-from mfu_agent.trainer.counting import execution_trace
 from mfu_agent.trainer.counting.calls import Call, CallReader, Sequences
 from mfu_agent.trainer.counting.formulas import Formulas
-from mfu_agent.trainer.counting.observer import Recording
+from mfu_agent.trainer.counting.product_sums import (
+    AmbiguousPaddingError,
+    Discounter,
+    Tallier,
+    Tally,
+)
+from mfu_agent.trainer.counting.recording import execution_trace
+from mfu_agent.trainer.counting.recording.observer import Recording
+from mfu_agent.trainer.counting.recording.unseen import find_unseen
 from mfu_agent.trainer.counting.scaling import Scaling, StepShape
-from mfu_agent.trainer.counting.tally import AmbiguousPaddingError, Discounter, Tallier, Tally
-from mfu_agent.trainer.counting.unseen import find_unseen
 from mfu_agent.trainer.counting.watcher import ModelWatcher, WatchedStep
 from mfu_agent.trainer.counting.weights import WeightShapes
 from mfu_agent.trainer.frameworks.framework import Framework

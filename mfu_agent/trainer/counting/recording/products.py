@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import prod
 
-from mfu_agent.trainer.counting.execution_trace import BACKWARD_PREFIX
-from mfu_agent.trainer.counting.operators import Operator, Shape, Trace
+from mfu_agent.trainer.counting.recording.execution_trace import BACKWARD_PREFIX
+from mfu_agent.trainer.counting.recording.operators import Operator, Shape, Trace
 
 _BUILT_IN_NODE = re.compile(r"\w+Backward\d+")  # A compiled or a user's node has no number.
 _PRODUCT_NODE = re.compile(r"(Mm|Addmm|Bmm|Baddbmm|Addbmm|Mv|Addmv|GroupedMm)Backward\d+")

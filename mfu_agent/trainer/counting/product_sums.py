@@ -10,8 +10,8 @@ from typing import NamedTuple
 from mfu_agent.flops import Mask, ModelShape, Scores, StepFlops
 from mfu_agent.flops.calls import cross_pairs
 from mfu_agent.trainer.counting.calls import Call, Sequences
-from mfu_agent.trainer.counting.operators import Operator, Shape, Trace
-from mfu_agent.trainer.counting.products import Product
+from mfu_agent.trainer.counting.recording.operators import Operator, Shape, Trace
+from mfu_agent.trainer.counting.recording.products import Product
 from mfu_agent.trainer.counting.weights import WeightShapes, matrices_in
 
 _SOFTMAX = re.compile("aten::_softmax")

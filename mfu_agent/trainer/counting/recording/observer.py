@@ -6,10 +6,10 @@ import sys
 from time import monotonic, thread_time
 from typing import Any, NamedTuple
 
-from mfu_agent.trainer.counting import execution_trace
-from mfu_agent.trainer.counting.execution_trace import FIRST_CALL_MARK, ExecutionTrace
-from mfu_agent.trainer.counting.operators import Trace
-from mfu_agent.trainer.counting.products import Product, find_products
+from mfu_agent.trainer.counting.recording import execution_trace
+from mfu_agent.trainer.counting.recording.execution_trace import FIRST_CALL_MARK, ExecutionTrace
+from mfu_agent.trainer.counting.recording.operators import Trace
+from mfu_agent.trainer.counting.recording.products import Product, find_products
 
 # Observing may take this long in the first hour, and then this share of the run.
 _FIRST_BUDGET_SECONDS = 3.2

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from math import prod
 from typing import NamedTuple
 
-from mfu_agent.trainer.counting.execution_trace import BACKWARD_PREFIX
-from mfu_agent.trainer.counting.operators import Operator, Shape, Trace
-from mfu_agent.trainer.counting.products import COUNTED, Product
+from mfu_agent.trainer.counting.recording.execution_trace import BACKWARD_PREFIX
+from mfu_agent.trainer.counting.recording.operators import Operator, Shape, Trace
+from mfu_agent.trainer.counting.recording.products import COUNTED, Product
 from mfu_agent.trainer.counting.weights import WeightShapes, matrices_in, matrix_key
 
 # Operators of other libraries, and autograd.Functions, which go by their class's name.

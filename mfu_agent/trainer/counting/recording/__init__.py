@@ -1,0 +1,1 @@
+"""Records the operators of a real step, and finds its matrix products among them."""
