@@ -5,6 +5,7 @@ import random
 import pytest
 from pytest import approx
 
+from mfu_agent.aggregator.figures.periods import MeanShare
 from tests.support.reports import Bench
 from tests.support.schedules import FLOPS_PER_SECOND_OF_WORK, PEAK, TOKENS, Schedule
 
@@ -213,3 +214,9 @@ def test_a_restarted_aggregator_gives_the_whole_run_and_counts_nothing_twice():
     )
     assert sum(run["gpu_seconds"].values()) == approx(2 * 205)
     assert before + sum(gpu_seconds(job.bench).values()) == approx(2 * 205, rel=0.02)
+
+
+def test_a_share_that_began_late_counts_only_for_the_steps_since():
+    mean = MeanShare()
+    mean.follow(0.0, step_seconds=60)
+    assert mean.follow(0.3, step_seconds=90) == approx(0.1)

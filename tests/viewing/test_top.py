@@ -22,8 +22,8 @@ def top(url, *arguments, status=0, **env):
 
 def test_a_pipe_gets_one_plain_snapshot_of_every_run_past_any_proxy(serve, processes):
     served = serve()
-    served.train(job(1, run="alpha"), mfu=0.25)
     hot_job(served, run="beta")
+    served.train(job(1, run="alpha"), mfu=0.25)
     env = {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": None, "NO_PROXY": None}
     text = processes.start(*MFU_AGENT, "top", "--url", served.url, env=env).finish()
 

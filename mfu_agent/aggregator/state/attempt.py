@@ -7,7 +7,7 @@ from operator import add
 
 from mfu_agent.aggregator.causes.pipeline import Pipeline, read_pipeline
 from mfu_agent.aggregator.errors import ErrorGuard
-from mfu_agent.aggregator.figures.periods import RecentPeriod
+from mfu_agent.aggregator.figures.periods import MeanShare, RecentPeriod
 from mfu_agent.aggregator.figures.ratios import (
     Figures,
     Loss,
@@ -71,6 +71,7 @@ class Attempt:
 
         self._settings, self._guard = settings, guard
         self._resumed = self._in_order = False
+        self._waiting = MeanShare()  # Of the step time, spent waiting for the slowest GPU.
 
     @property
     def state(self) -> str:
@@ -226,6 +227,9 @@ class Attempt:
         sums, timeline = self.recent.sums, self.recent.timeline
         if self.ended_at:
             sums, timeline = whole_sums, whole
+        waiting = self._waiting.follow(self.diagnosis.evidence.waiting_share, whole.step_seconds)
+        if not self.ended_at:
+            waiting = self.diagnosis.evidence.waiting_share
         token_share = 1.0 if lead.reports_whole_batch or self.is_rejoining else groups.coverage
         known_share = None if lead.profile.tokens_unknown else token_share
         balanced = groups.stages_balanced
@@ -241,7 +245,6 @@ class Attempt:
         ):
             figures = compute_figures(sums, timeline, known_share, balanced)
             if not figures.implausible and (figures.mfu_datasheet is not None or not sums.steps):
-                waiting = self.diagnosis.evidence.waiting_share
                 losses = break_down(sums, timeline, waiting, self._waste())
             if self.state == STALLED:
                 figures = compute_figures(whole_sums, whole, known_share, balanced).stalled()
