@@ -38,7 +38,7 @@ def _name_hangs(processes, title, batches, *flags, env=()):
     for cases in batches:
         trials, launcher = start_trials(processes, aggregator, cases, *flags, env=env)
         for trial in trials:
-            stall, _ = wait_for_stall(aggregator, trial)
+            stall, _ = wait_for_stall(aggregator, trial, 420)
             has_line = faults.place_of(trial.kind) in stall["message"]
             lines += has_line
             if has_line and stall["ranks"] == [trial.culprit]:

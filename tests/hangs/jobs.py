@@ -39,7 +39,8 @@ def train_megatron(kind, is_culprit):
 
     os.environ["HANG"] = kind if is_culprit else ""
     script = str(Path(__file__).with_name("pretrain.py"))
-    flags = f"{ARGUMENTS} --train-iters 100 --pipeline-model-parallel-size 2".split()
+    flags = f"{ARGUMENTS} --train-iters 100 --global-batch-size 2 --num-layers 2".split()
+    flags += ["--pipeline-model-parallel-size", "2"]
     launch.run(["-m", "mfu_agent", "run", script, *flags])
 
 

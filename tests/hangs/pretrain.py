@@ -1,17 +1,18 @@
 """The small Megatron script, whose forward pass hangs as the variable HANG says."""
 
+import itertools
 import os
 
-from megatron.training import get_args
-
 from tests.hangs import faults
+from tests.hangs.jobs import LAST_STEP
 from tests.megatron import pretrain_tiny
 
 _forward_step = pretrain_tiny.forward_step
+_steps = itertools.count(1)  # A step has one microbatch.
 
 
 def forward_step(batches, model):
-    if os.environ["HANG"] and get_args().curr_iteration == 6:
+    if os.environ["HANG"] and next(_steps) > LAST_STEP:
         faults.hang(os.environ["HANG"])
     return _forward_step(batches, model)
 
