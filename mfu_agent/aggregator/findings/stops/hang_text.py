@@ -49,6 +49,8 @@ def advise(hang: Hang) -> tuple[Blame, str]:
     if first is None:
         if any(not group.stack.frames for group in hang.others):
             return "unknown", "Run `mfu-agent doctor` where the job runs, to see why."
+        if len({group.stack for group in hang.others}) > 1:
+            return "unknown", "No rank stands apart: check whether these lines belong together."
         if all(group.is_waiting for group in hang.others):
             return "unknown", "No rank stands apart: check the network and NCCL's log."
         return "unknown", "No rank stands apart: check what they all use, such as the storage."
