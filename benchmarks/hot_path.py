@@ -57,19 +57,25 @@ print(json.dumps({{name: total * 5 for name, total in seconds.items()}}))
 _TARGET_RATIO = 4
 
 
+def _result(process):
+    """The line of JSON among those that the job logs."""
+    return json.loads(
+        next(line for line in process.finish().splitlines() if line[:1] in ("[", "{"))
+    )
+
+
 def run(processes):
     aggregator = Aggregator(processes).start()
     # Installed packages have their bytecode.
     env = {**aggregator.env, **MEASURABLE, "PYTHONDONTWRITEBYTECODE": None}
-    starts = [json.loads(processes.python(_START, env).finish()) for _ in range(12)][1:]
+    starts = [_result(processes.python(_START, env)) for _ in range(12)][1:]
     for what, times in zip(
         ("import mfu_agent", "first report_step"), zip(*starts, strict=True), strict=True
     ):
         figure = f"median {median(times) * 1e3:.1f} ms, most {max(times) * 1e3:.1f} ms of 11"
         yield f"{what} (under 20 ms)", figure, median(times) < 0.02
     for where, imports in (("", ""), (", with Dynamo loaded", "import torch._dynamo")):
-        output = processes.python(_CALLS.format(imports=imports), env).finish()
-        microseconds = json.loads(next(line for line in output.splitlines() if line[:1] == "{"))
+        microseconds = _result(processes.python(_CALLS.format(imports=imports), env))
         bar = microseconds["Counter.inc and Histogram.observe"]
         for name, mean in microseconds.items():
             met = mean < _TARGET_RATIO * bar if name.startswith("report_step") else None
