@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -27,6 +28,13 @@ REAL_RUN = 'vision/"real" \\ run'
 QUIET = (scripted.healthy, scripted.checkpoint, scripted.finish, scripted.cancel)
 EXPECTED = {(fault.__name__, name) for fault, names in FAULTS.items() for name in names}
 EXPECTED |= {(REAL_RUN, "MfuGpuThrottled"), (None, "MfuAggregatorDown")}
+# Scripted time runs fast, and each tick needs a review.
+_HASTY = (
+    sys.executable,
+    "-c",
+    "from mfu_agent import cli; from mfu_agent.aggregator import server; "
+    "server._REVIEW_SECONDS = 0.05; cli.main()",
+)
 _TICKS = 150  # Enough for the slowest fault.
 
 
@@ -79,15 +87,22 @@ class Player(threading.Thread):
                     self._streams.pop(run).close()
                 else:
                     streams.send()
-            self._aggregator.runs()  # Asking makes it review what it was sent.
+            if moves:
+                self._await_review()
         for streams in self._streams.values():
             streams.close()
+
+    def _await_review(self):
+        """The healthy run steps at every tick, so its count shows when a review has run."""
+        [run] = [run for run in self._streams if run.name == "healthy"]
+        steps = run.reports[0].totals.steps
+        wait_for(lambda: self._aggregator.run("healthy").get("steps") == steps)
 
 
 @pytest.fixture(scope="module")
 def site(servers, nvml_library):
     """Every fault at once, each in a run of its own, beside a shard that is down."""
-    aggregator, alertmanager = Aggregator(servers).start(), Alertmanager(servers)
+    aggregator, alertmanager = Aggregator(servers).start(program=_HASTY), Alertmanager(servers)
     nvml = Nvml(nvml_library, servers.folder / "nvml").add(2)
     player = Player(aggregator, [ScriptedRun(s.__name__, s) for s in (*FAULTS, *QUIET)])
 

@@ -82,8 +82,8 @@ class Aggregator(Api):
         self.env = {"MFU_AGENT_ADDRESS": self.address}
         super().__init__(f"http://{self.http}")
 
-    def start(self, *flags, env=None):
-        command = (*MFU_AGENT, "aggregator", "--grpc", self.address, "--http", self.http, *flags)
+    def start(self, *flags, env=None, program=MFU_AGENT):
+        command = (*program, "aggregator", "--grpc", self.address, "--http", self.http, *flags)
         self.process = self._processes.start(*command, env=env)
         self.process.wait_for_output("takes reports on")
         return self
