@@ -219,7 +219,7 @@ def rank_lost(run, since):
 
 def gpu_lost(run, since):
     run.reports[CULPRIT].gpu.lost = since >= 0
-    rank_lost(run, since - 2)
+    rank_lost(run, since - 4)
 
 
 def gpu_fault(run, since):

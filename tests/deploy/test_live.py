@@ -44,7 +44,7 @@ def named(alerts):
 
 def start_prometheus(servers, targets, alertmanager):
     waits = {name: {"for": "0s"} for name in ALERTS}
-    # Streams close one after another, so a review may find only some ranks silent at first.
+    # Ranks go quiet one after another, so a review may find only some ranks silent at first.
     waits["MfuRanksUnreachable"] = {"for": "3s"}
     (servers.folder / "rules.yml").write_text(json.dumps(render_rules(rules=waits)))
     return Prometheus(
@@ -78,18 +78,19 @@ class Player(threading.Thread):
         self._streams = {run: Streams(run, aggregator.address) for run in runs}
 
     def run(self):
-        ticks = 0
+        ticks, unused = 0, []
         while not self.stopping.wait(0 if ticks < self.last_tick else 0.5):
             moves = ticks < self.last_tick
             ticks += moves
             for run, streams in list(self._streams.items()):
                 if moves and not run.tick():
-                    self._streams.pop(run).close()
+                    # A node that is lost closes no connection.
+                    unused.append(self._streams.pop(run))
                 else:
                     streams.send()
             if moves:
                 self._await_review()
-        for streams in self._streams.values():
+        for streams in (*self._streams.values(), *unused):
             streams.close()
 
     def _await_review(self):
@@ -114,7 +115,7 @@ def site(servers, nvml_library):
         targets = [aggregator.http, f"127.0.0.1:{down.getsockname()[1]}"]
         prometheus = start_prometheus(servers, targets, alertmanager)
         # Scripted time runs fast, so it halts until the causes have fired ahead of their effects.
-        player.last_tick = scripted.ONSET + 2
+        player.last_tick = scripted.ONSET + 4
         player.start()
         start_training(servers, aggregator, nvml)
         nvml.set(1, clock_mhz=1100, reasons=0x48, celsius=91)
