@@ -313,7 +313,7 @@ def test_losses_are_never_negative_and_add_up_to_one(amounts, waiting):
         used_datasheet_flops=used, recomputed_flops=again, slow_clock_flops=slow, ceiling_flops=1e6
     )
     timeline = Timeline(wall, in_steps + 1e-3, 1, {"eval": evaluating, "checkpoint": saving})
-    ratios = [loss.ratio for loss in break_down(sums, timeline, waiting)]
+    ratios = [loss.ratio for loss in break_down(sums, timeline, waiting, {"bubble": 0.2})]
     assert min(ratios) >= 0
     assert sum(ratios) == pytest.approx(1)
 
@@ -322,7 +322,7 @@ def test_losses_by_hand():
     sums = Sums(
         used_datasheet_flops=40, recomputed_flops=10, slow_clock_flops=20, ceiling_flops=100
     )
-    losses = break_down(sums, Timeline(100, 80, 8, {"eval": 15}), waiting=0.25)
+    losses = break_down(sums, Timeline(100, 80, 8, {"eval": 15}), waiting=0.25, waste={})
     expected = {"useful": 0.32, "recomputation": 0.08, "clocks": 0.16, "waiting": 0.16}
     expected.update(rest=0.08, eval=0.15, between_steps=0.05)
     assert {loss.phase or loss.part: loss.ratio for loss in losses} == pytest.approx(expected)

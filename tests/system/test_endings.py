@@ -62,7 +62,8 @@ def test_preemption_delivers_the_last_steps_blames_nobody_and_leaves_nothing(pro
     aggregator.wait_for_run(state="terminated", tokens=10_000, findings=[])
     wait_for(lambda: not any(map(is_running, agents)), 20)
     assert [rank.finish(-signal.SIGTERM) for rank in ranks] == [[], []]
-    assert {path.suffix for path in processes.folder.iterdir()} == {".log"}
+    left = {path.name for path in processes.folder.iterdir() if path.suffix != ".log"}
+    assert left <= {"state"}  # The aggregator keeps the run's record there.
 
 
 def test_a_signal_before_the_agent_is_up_loses_no_step(processes, aggregator):
