@@ -263,12 +263,13 @@ class MFUCallback:
     def on_tensorboard_log(self, context: Any) -> None:
         """The context holds no writer, so they are taken from the function that is logging."""
         variables = outer_variables("iteration", "writer", "wandb_writer")
-        iteration, writer, wandb_writer = next(variables, (None, None, None))
+        # Variables of the same names here would be found first.
+        step, tensorboard, wandb = next(variables, (None, None, None))
         figures = latest()
-        for name, value in figures.items() if writer else ():
-            writer.add_scalar(name, value, iteration)
-        if wandb_writer and figures:
-            wandb_writer.log(figures, iteration)
+        for name, value in figures.items() if tensorboard else ():
+            tensorboard.add_scalar(name, value, step)
+        if wandb and figures:
+            wandb.log(figures, step)
 
     def on_train_end(self, context: Any) -> None:
         LOOP.finish()
