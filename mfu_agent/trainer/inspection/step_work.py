@@ -40,6 +40,7 @@ class StepWork:
         self.counter: WorkCounter | None = None  # It exists only while the models are hooked.
         self.is_refused = False  # No count of this job can be right, whatever is seen.
         self.is_fixed = True  # No model is followed, so the rule alone counts a plain step.
+        self.has_given_flops = False  # `describe` already says that a step brought its `flops`.
         self.has_changed = False  # `describe` has something new to say.
         self._options, self._model_flops = options, model_flops
         self._models, self._source = Chunks(), Framework()
@@ -140,6 +141,7 @@ class StepWork:
         if counted is None or not scale:
             return 0.0, 0.0, 0.0, padding * scale
         self._describe(flops_source="given" if self._is_given(step) else "formula")
+        self.has_given_flops = step.flops is not None
         return counted[0] * scale, counted[1] * scale, step.seconds, padding * scale
 
     def describe(self, workload: Workload) -> Workload:
@@ -164,6 +166,7 @@ class StepWork:
     def close(self) -> None:
         counter, self.counter, self._trained = self.counter, None, None
         self._models, self._description, self.is_fixed = Chunks(), {}, True
+        self.has_given_flops = False
         if counter is not None:
             counter.close()
 

@@ -231,7 +231,7 @@ class StepRecorder:
         watched: WatchedStep | None,
     ) -> None:
         """Every step takes this path. Only a bad value keeps a step from being written."""
-        phases = self.link.phases
+        phases, work = self.link.phases, self.work
         waits, is_timed_here = self.link.waits.clock, dt is None
         if dt is None:
             dt = max(end - start - (phases.total_seconds - self._phase_seconds_at_start), 1e-9)
@@ -244,7 +244,7 @@ class StepRecorder:
         except Exception as error:
             return self._drop(error)
         try:
-            has_new_formula = not self.work.is_fixed and self.work.reread_if_frozen()
+            has_new_formula = not work.is_fixed and work.reread_if_frozen()
             if has_new_formula or end >= self._inspection_due:
                 with contained("inspecting the job"):
                     self._inspect(tokens)
@@ -252,11 +252,11 @@ class StepRecorder:
             scale, before = self._workload.token_scale, self._totals
             linear = scores = seconds = padding = 0.0
             try:
-                is_plain = lengths is None and squares is None and flops is None
-                if not (is_plain and self.work.is_fixed):
+                is_news = flops is not None and not work.has_given_flops
+                if is_news or lengths is not None or squares is not None or not work.is_fixed:
                     step = ReportedStep(tokens, dt, lengths, squares, flops, watched)
                     linear, scores, seconds, padding = self._count(step)
-                elif scale and (counted := self._flops.count_step(tokens, None, None, None)):
+                elif scale and (counted := self._flops.count_step(tokens, None, None, flops)):
                     linear, scores, seconds = counted[0] * scale, counted[1] * scale, dt
             except Exception as error:
                 swallow(error, "counting a step's FLOPs")
@@ -265,7 +265,7 @@ class StepRecorder:
                     waits.settle(start if is_timed_here else end - dt, end, before.steps + 1)
                 except Exception as error:
                     swallow(error, "adding up a step's waits")
-            self._totals = StepTotals(
+            totals = (
                 before.steps + 1,
                 before.tokens + tokens * scale,
                 before.seconds + dt,
@@ -278,6 +278,7 @@ class StepRecorder:
                 waits.packed_seconds,
                 watched is not None and watched.is_slowed,
             )
+            self._totals = tuple.__new__(StepTotals, totals)  # Twice as quick as a call.
             self.link.channel.write_step(self._totals)
 
     def _count(self, step: ReportedStep) -> StepCount:
