@@ -18,7 +18,7 @@ for _ in range(5):
     time.sleep(0.05)
     mfu_agent.report_step(1000, 0.05)
 """
-_SUMMARY = "finished: 5 steps, 5,000 tokens, 20,000 tokens/s, MFU 40.0%"
+_SUMMARY = "finished: 5 steps, 5,000 tokens, 20,000 tokens/s, steady MFU 40.0%"
 
 
 def install(processes, folder, *requirements):
