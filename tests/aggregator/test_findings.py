@@ -76,6 +76,7 @@ def test_a_drop_names_its_cause():
     assert "Likely cause: throttled: rank 3," in fleet.findings[1].message
 
 
+@pytest.mark.slow
 def test_a_slow_decay_is_found_although_no_minute_differs_from_the_last():
     fleet, seen = Fleet(Layout(ranks=1, step_seconds=5)), []
     fleet.run(1800)

@@ -280,6 +280,7 @@ def test_a_straggler_is_slower_than_its_clock_explains(mhz, times, named):
     assert [found["ranks"] for found in findings(bench.run(), "straggler")] == named
 
 
+@pytest.mark.slow
 def test_one_slow_gpu_among_1024_shows_as_waiting_and_not_as_the_rest():
     fleet = Fleet(Layout(ranks=1024, interval_seconds=10, noise=0))
     fleet.run(50)
@@ -335,5 +336,6 @@ def test_a_simulated_fault_is_named_in_time_and_nobody_else_is(seed):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_a_healthy_simulated_fleet_raises_no_warning(seed):
     assert trials.try_healthy(seed, hours=0.55, intervals=(10,))[1] == []

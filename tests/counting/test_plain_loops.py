@@ -349,6 +349,7 @@ def test_recordings_stop_when_the_budget_is_spent(reported, recordings, monkeypa
 
 @pytest.mark.parametrize("order", ["compiled first", "compiled later", "in place"])
 @pytest.mark.parametrize("make_model", [cnn, lambda: Decoder(reentrant=False)])
+@pytest.mark.slow
 def test_compiled_code_is_counted_and_left_as_it_is(reported, make_model, order):
     def run(model, is_reported):
         torch._dynamo.reset()

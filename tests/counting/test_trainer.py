@@ -98,6 +98,7 @@ def llava():
 
 
 @pytest.mark.parametrize("make_job", [t5, vit, whisper, llava])
+@pytest.mark.slow
 def test_every_tower_is_counted_and_the_losses_stay_the_same(reported, make_trainer, make_job):
     model, batches, size, unit, source = make_job()
     with FlopCounterMode(display=False) as counter:

@@ -50,6 +50,7 @@ def test_tokens_are_exact_and_flops_are_megatrons(cluster, layout):
     check_totals(train(cluster, layout))
 
 
+@pytest.mark.slow
 def test_the_schedule_and_each_stages_flops_reach_the_loss_breakdown(cluster):
     losses = {loss["part"]: loss["ratio"] for loss in train(cluster, "pp2").run["losses"]}
     # Multiply-adds for each token: two layers a stage, and the head on the last.
@@ -95,6 +96,7 @@ def test_bridges_middle_stage_which_sees_no_tokens_counts_as_the_others(cluster)
 
 
 @pytest.mark.parametrize("layout", ["pp2", "dp2-tp2-pp2"])
+@pytest.mark.slow
 def test_the_fp8_share_is_exact_however_it_falls_across_stages(cluster, layout):
     outcome = train(cluster, layout)
     fp8_layers = 3 if layout == "pp2" else 4
@@ -144,6 +146,7 @@ def restarted(cluster):
     return cluster.train("restart", flags, tiny="restart schedule upload")
 
 
+@pytest.mark.slow
 def test_waiting_for_the_last_asynchronous_save_is_a_checkpoint(cluster):
     assert restarted(cluster).run["phase_seconds"]["checkpoint"] >= 2 * 0.1
 
@@ -158,6 +161,7 @@ def test_schedules_skipped_steps_and_restarts_are_followed(cluster):
 
 
 @pytest.mark.parametrize("way", ["run", "line"])
+@pytest.mark.slow
 def test_packed_documents_count_without_their_padding(cluster, way):
     how = {"tiny": "packed"} if way == "run" else {"how": (), "tiny": "packed line=packed"}
     half = {"MFU_AGENT_ATTENTION": "half"}  # Megatron's convention, so the two agree exactly.

@@ -35,6 +35,7 @@ def test_the_exported_mix_is_what_reached_the_gemms(cluster, name):
     assert run["info"]["requested_precision"] == ("fp4" if fp4 else "fp8")
 
 
+@pytest.mark.slow
 def test_grouped_experts_count_by_the_tokens_routed_to_them(cluster):
     flags = f"""{FP8} --fp8-recipe tensorwise --num-experts 4 --moe-router-topk 2 --moe-grouped-gemm
         --disable-bias-linear --expert-model-parallel-size 2 --moe-layer-freq [0,1,1,1]

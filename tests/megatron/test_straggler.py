@@ -6,6 +6,7 @@ from tests.megatron.harness import machine, wheels
 from tests.megatron.training import ARGUMENTS, RUN, SCRIPT
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_named_under_tensor_parallelism(processes, aggregator, nvml):
     env = {**aggregator.env, **nvml.add(2).env, **machine.variables(wheels.CURRENT)}
     flags = f"{ARGUMENTS} --bf16 --tensor-model-parallel-size 2 --num-layers 1 --train-iters 9999"

@@ -136,6 +136,7 @@ def test_the_example_on_two_ranks_gives_mfu_in_a_real_prometheus(processes, aggr
     assert run["model_flops"] == pytest.approx(run["tokens"] * (linear + scores))
 
 
+@pytest.mark.slow
 def test_the_example_runs_alone_and_learns(processes):
     command = (sys.executable, ROOT / "examples/train_gpt.py", "--steps", 40, "--width", 64)
     job = processes.start(*command, env={"CUDA_VISIBLE_DEVICES": ""})

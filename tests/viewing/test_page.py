@@ -173,6 +173,7 @@ def test_it_works_behind_a_path_prefix(serve, page):
     page.unroute_all(behavior="ignoreErrors")
 
 
+@pytest.mark.slow
 def test_one_hot_gpu_can_be_found_among_16384(serve, page):
     served = serve()
     hot_job(served, world=16_384, hot=12_345, steps=1)
