@@ -22,6 +22,7 @@ def drops(replay):
 
 
 @pytest.mark.parametrize(("seconds", "hours"), [(2, 2), (5, 4), (30, 12)])
+@pytest.mark.slow
 def test_steady_batches_of_varying_length_raise_no_drop(seconds, hours):
     replay = Replay(seconds)
     train(replay, hours, noise=0.1, seconds=seconds)
@@ -78,6 +79,7 @@ def test_an_attempt_with_other_work_gets_its_own_baseline():
 
 
 @pytest.mark.parametrize("restarts", [True, False])
+@pytest.mark.slow
 def test_a_decay_that_recurs_is_one_finding_and_warns_once(restarts):
     replay = Replay(STEP_SECONDS)
     for _ in range(5):

@@ -52,6 +52,7 @@ def test_a_stall_names_the_ranks_that_are_behind_stopped_or_silent():
     )
 
 
+@pytest.mark.slow
 def test_a_sudden_drop_says_that_no_cause_was_found_and_closes_on_recovery():
     fleet = Fleet(Layout(ranks=2))
     fleet.run(200)

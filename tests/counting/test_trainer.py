@@ -13,6 +13,7 @@ from mfu_agent.integrations.transformers import MFUCallback
 from mfu_agent.trainer.lifecycle import LIFECYCLE
 from tests.counting.loops import HIDDEN, MLP, VOCABULARY, ids, llama, llama_flops
 
+pytestmark = pytest.mark.slow
 EAGER = {"attn_implementation": "eager"}
 
 
@@ -98,7 +99,6 @@ def llava():
 
 
 @pytest.mark.parametrize("make_job", [t5, vit, whisper, llava])
-@pytest.mark.slow
 def test_every_tower_is_counted_and_the_losses_stay_the_same(reported, make_trainer, make_job):
     model, batches, size, unit, source = make_job()
     with FlopCounterMode(display=False) as counter:

@@ -13,7 +13,7 @@ from tests.deploy.kubernetes import Kubernetes
 from tests.support.processes import wait_for
 from tests.support.programs import ROOT
 
-pytestmark = pytest.mark.xdist_group("deploy-kubernetes")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deploy-kubernetes")]
 
 BUILT_IN = "statefulsets,services,configmaps,networkpolicies"
 OPERATORS = "servicemonitors,prometheusrules"

@@ -51,6 +51,7 @@ def test_a_fault_fires_its_alert_once_naming_the_run_owner_host_and_gpu(fault, t
     recording.check(tmp_path, {EVER_FIRED: [alert(name) for name in FAULTS[fault]]})
 
 
+@pytest.mark.slow
 def test_a_day_with_a_two_percent_swing_is_quiet(tmp_path):
     run = ScriptedRun("llama", scripted.daily_swing, ranks=1)
     mean = "round(avg(avg_over_time(cluster:mfu:ratio_rate1h[1d])), 0.01)"

@@ -54,6 +54,7 @@ def fake_py_spy(folder, script):
     return {"PATH": f"{folder}:{os.environ['PATH']}"}
 
 
+@pytest.mark.slow
 def test_a_save_pages_nobody_and_a_wait_in_the_training_thread_does(processes, impatient):
     trainer = Trainer(processes, {**impatient.env, **MEASURABLE})
     trainer.tell(
@@ -72,6 +73,7 @@ def test_a_save_pages_nobody_and_a_wait_in_the_training_thread_does(processes, i
     )
 
 
+@pytest.mark.slow
 def test_where_stacks_are_denied_or_off_the_gpus_name_the_rank(processes, impatient, nvml):
     nvml.add(1, busy=100, memory_busy=0).add(1, busy=0, memory_busy=0)
     denied = fake_py_spy(processes.folder, "echo $* >> calls; echo Permission Denied >&2; exit 1")

@@ -75,6 +75,7 @@ for step in range(4):
         pytest.param("import helper; helper.log()", 3 + 3 * 10, id="call in another module"),
     ],
 )
+@pytest.mark.slow
 def test_each_step_is_counted_once(processes, aggregator, line, tokens):
     helper = "import mfu_agent\ndef log(): mfu_agent.report_step(10)"
     (processes.folder / "helper.py").write_text(helper)

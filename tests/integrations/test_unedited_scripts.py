@@ -90,6 +90,7 @@ def torchrun(ranks):
     return ("-m", "torch.distributed.run", "--nproc-per-node", ranks, *rendezvous)
 
 
+@pytest.mark.slow
 def test_a_plain_loop_on_a_cnn(job):
     run = job.check([JOBS / "plain.py", "cnn", "slow_start"], SAMPLES)
     assert run["step_seconds"] < 1 / STEPS  # The second before the first step is no step's.

@@ -45,7 +45,9 @@ def check_totals(outcome, tokens=TOKENS, steps=ITERATIONS):
     assert outcome.run["mfu"] > 0
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", ["dp2", *(pytest.param(n, marks=pytest.mark.slow) for n in LAYOUTS if n != "dp2")]
+)
 def test_tokens_are_exact_and_flops_are_megatrons(cluster, layout):
     check_totals(train(cluster, layout))
 
@@ -109,6 +111,7 @@ def test_the_fp8_share_is_exact_however_it_falls_across_stages(cluster, layout):
     assert outcome.run["mfu_datasheet"] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_one_line_finds_the_layout_and_says_which_scope_it_chose(cluster):
     outcome = train(cluster, "dp2-tp2-pp2")
     assert outcome.run["info"]["layout"] == "tp=2 pp=2 cp=1 ep=1 dp=2"

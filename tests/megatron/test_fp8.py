@@ -4,6 +4,7 @@ import pytest
 
 from tests.megatron.training import TOKENS
 
+pytestmark = pytest.mark.slow
 FP8 = "--bf16 --fp8-format hybrid"
 LAYERS = 4 * 6 * 12 * 64**2  # FLOPs a token of the four layers' linears
 HEAD = 6 * 64 * 128
@@ -35,7 +36,6 @@ def test_the_exported_mix_is_what_reached_the_gemms(cluster, name):
     assert run["info"]["requested_precision"] == ("fp4" if fp4 else "fp8")
 
 
-@pytest.mark.slow
 def test_grouped_experts_count_by_the_tokens_routed_to_them(cluster):
     flags = f"""{FP8} --fp8-recipe tensorwise --num-experts 4 --moe-router-topk 2 --moe-grouped-gemm
         --disable-bias-linear --expert-model-parallel-size 2 --moe-layer-freq [0,1,1,1]
@@ -73,7 +73,6 @@ UNEVEN = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", UNEVEN)
 def test_the_fp8_share_is_exact_for_unevenly_split_models(cluster, name):
     flags = f"{FP8} --fp8-recipe tensorwise --first-last-layers-bf16 {UNEVEN[name]}"

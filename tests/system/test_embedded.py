@@ -117,6 +117,7 @@ def test_the_bare_one_line_says_what_it_lacks(processes):
     assert summary.endswith("no MFU")
 
 
+@pytest.mark.slow
 def test_the_example_on_two_ranks_gives_mfu_in_a_real_prometheus(processes, aggregator):
     prometheus = Prometheus(processes, [aggregator.http])
     env = {**aggregator.env, "MFU_AGENT_RUN": "example", "CUDA_VISIBLE_DEVICES": ""}

@@ -33,6 +33,7 @@ for step in range(1, 100_000):
         ("os.kill(os.getpid(), signal.SIGKILL)", "died without its exit hooks"),
     ],
 )
+@pytest.mark.slow
 def test_under_torchrun_the_rank_that_left_first_is_named(processes, aggregator, fault, how):
     script = processes.folder / "train.py"
     script.write_text(_LOOP.format(fault=fault))

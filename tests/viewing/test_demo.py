@@ -3,10 +3,13 @@
 import re
 import signal
 
+import pytest
+
 from tests.support.processes import MFU_AGENT
 from tests.support.servers import Api
 
 
+@pytest.mark.slow
 def test_piped_it_prints_its_url_live_figures_and_both_faults(processes):
     demo = processes.start(*MFU_AGENT, "demo", "--seconds", 600, "--http", "127.0.0.1:0")
     demo.wait_for_output("MFU 4")

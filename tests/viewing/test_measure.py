@@ -36,6 +36,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_on_a_cpu_it_suggests_a_peak_and_never_uses_a_gpus(processes, nvml, aggregator):
     job = {"RANK": 3, "WORLD_SIZE": 8, "MFU_AGENT_PRECISION": "fp32", **aggregator.env}
     command = (*MFU_AGENT, "doctor", *BRIEFLY, "--device", "cpu")
@@ -69,6 +70,7 @@ def test_mfu_is_at_the_measured_clock_and_fails_above_100_percent(processes, nvm
     assert found.document["suggested_peak_tflops"] is None
 
 
+@pytest.mark.slow
 def test_an_unknown_gpu_gets_a_suggestion_which_is_then_checked(processes, nvml):
     env, program = nvml.add(name="NVIDIA GB10").env, (sys.executable, "-c", _ON_A_STAND_IN)
     found = Diagnosis(processes, *BRIEFLY, env=env, status=1, program=program)
