@@ -73,6 +73,11 @@ def findings(run, kind):
     return [finding for finding in run["findings"] if finding["kind"] == kind]
 
 
+def has_no_fault(run):
+    """For a trainer that waits for its test's next line, and so may rightly be `paused`."""
+    return run["findings"] == findings(run, "paused")
+
+
 class Aggregator(Api):
     """`mfu-agent aggregator`. It can be stopped, and started again on the same ports."""
 

@@ -14,7 +14,7 @@ from mfu_agent.channel.process import WAKE_SIGNAL
 from mfu_agent.trainer.recording.agent_process import MAX_RESTARTS
 from tests.support.processes import free_port, is_running, wait_for
 from tests.support.programs import missing
-from tests.support.servers import Aggregator, Prometheus, findings
+from tests.support.servers import Aggregator, Prometheus, findings, has_no_fault
 from tests.support.trainers import MEASURABLE, Trainer, finish_all, start_job, tell_all
 
 # The trainer looks for a dead agent that often.
@@ -134,9 +134,10 @@ def test_an_agent_that_is_cut_off_is_unreachable_not_lost_and_comes_back(process
     relay.cut()
     trainer.do("steps(5)")
     run = aggregator.wait_for_run(lambda run: findings(run, "agent_unreachable"))
-    assert (run["state"], run["mfu"], len(run["findings"])) == ("running", None, 1)
+    assert (run["state"], run["mfu"]) == ("running", None)
+    assert {finding["kind"] for finding in run["findings"]} - {"paused"} == {"agent_unreachable"}
     relay.start()
-    aggregator.wait_for_run(steps=10, findings=[])
+    aggregator.wait_for_run(has_no_fault, steps=10)
     trainer.finish()
     relay.cut()
     ends_exactly(aggregator, 10)
@@ -254,7 +255,7 @@ def test_a_restart_with_another_world_size_continues_the_run(processes, aggregat
         rank.process.signal_group(signal.SIGTERM)
     second = start_job(processes, 2, env)
     tell_all(second, "steps(5)")
-    aggregator.wait_for_run(tokens=22_000, steps=9, world_size=2, attempts=2, findings=[])
+    aggregator.wait_for_run(has_no_fault, tokens=22_000, steps=9, world_size=2, attempts=2)
     metrics = aggregator.metrics()
     assert metrics.value("mfu_tokens_total") == 22_000
     assert metrics.value("mfu_ranks", state="running") == 2
@@ -275,7 +276,7 @@ def test_hosts_whose_clocks_disagree_and_jump_change_nothing(processes, aggregat
     ranks = [start_job(processes, 2, {**env, "SKEW_DAYS": 400 * n + 3}, [n])[0] for n in (0, 1)]
     began = time.time()
     tell_all(ranks, "assert abs(time.time() - time.time()) > 86_400; steps(10)")
-    aggregator.wait_for_run(tokens=20_000, findings=[])
+    aggregator.wait_for_run(has_no_fault, tokens=20_000)
     assert began < aggregator.metrics().value("mfu_last_step_timestamp_seconds") < time.time()
     finish_all(ranks)
     ends_exactly(aggregator, 10, ranks=2)

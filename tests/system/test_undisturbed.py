@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.support.processes import clean_environment, is_running, wait_for
+from tests.support.servers import has_no_fault
 from tests.support.trainers import MEASURABLE, Trainer, agents_of, unusual_lines
 
 _STEPS = """
@@ -144,7 +145,7 @@ def test_an_interpreter_wrapper_that_does_not_exec_is_no_dead_rank(trainer, aggr
     trainer.do(f"sys.executable = {str(wrapper)!r}; steps(1)")
     aggregator.wait_for_run(state="running", steps=1)
     trainer.do("steps(1)")
-    aggregator.wait_for_run(state="running", steps=2, findings=[])
+    aggregator.wait_for_run(has_no_fault, state="running", steps=2)
     assert trainer.finish() == []
     aggregator.wait_for_run(state="finished")
 
