@@ -2,6 +2,8 @@
 PYTHON ?= python3
 PYTEST_ARGS ?= -n 4 --dist loadgroup
 PROTO := proto/mfu_agent/wire/v1/telemetry.proto
+# The tests start thousands of interpreters, and each would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint bench stubs check-protocol
 
@@ -43,8 +45,8 @@ check-protocol: .cache/protoc/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet torch==2.13.0
-	.venv/bin/pip install --quiet --editable '.[dev]'
+	.venv/bin/pip install --quiet --no-compile torch==2.13.0
+	.venv/bin/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@
 
 # Ray stays out of .venv, which CI builds. Before changing its version, see RAY_ENV in

@@ -66,8 +66,7 @@ def _result(process):
 
 def run(processes):
     aggregator = Aggregator(processes).start()
-    # Installed packages have their bytecode.
-    env = {**aggregator.env, **MEASURABLE, "PYTHONDONTWRITEBYTECODE": None}
+    env = {**aggregator.env, **MEASURABLE}
     starts = [_result(processes.python(_START, env)) for _ in range(12)][1:]
     for what, times in zip(
         ("import mfu_agent", "first report_step"), zip(*starts, strict=True), strict=True

@@ -26,7 +26,7 @@ from mfu_agent.wire.credentials import HTTP_TOKEN_VARIABLE, read_token
 log = logging.getLogger("mfu_agent")
 
 _LINGER_SECONDS = 4.0  # For the other ranks' last reports.
-_FIRST_CONTACT_SECONDS = 1.5
+_FIRST_CONTACT_SECONDS = 10.0  # For the other ranks' agents to start, on a busy host too.
 # The trainer waits up to 2 s for this process. Only a slow folder or webhook uses these up.
 _RECORD_SECONDS, _WEBHOOK_SECONDS = 1.0, 5.0
 
@@ -79,7 +79,7 @@ class EmbeddedAggregator:
 
         The job's log may close after `log_by`. Ranks that come later get a second summary.
         """
-        deadline = time.monotonic() + _LINGER_SECONDS
+        deadline = max(time.monotonic() + _LINGER_SECONDS, self._began + _FIRST_CONTACT_SECONDS)
         if not self._thread.call(self._all_ended):  # The launcher may kill this process meanwhile.
             self._thread.call(self._save_so_far)
         for limit in (min(log_by, deadline), deadline):

@@ -14,7 +14,7 @@ import psutil
 
 _LAUNCHER_PREFIXES = ("MFU_AGENT_", "SLURM_", "OMPI_", "TORCHELASTIC_", "KUBERNETES_", "MASTER_")
 _LAUNCHER_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_NAME")
-_LAUNCHER_NAMES += ("SLURMD_NODENAME", "GRPC_DNS_RESOLVER")
+_LAUNCHER_NAMES += ("SLURMD_NODENAME", "GRPC_DNS_RESOLVER", "PYTHONDONTWRITEBYTECODE")
 MFU_AGENT = (sys.executable, "-m", "mfu_agent")
 # Each test worker has its own ports, below the range that outgoing connections take theirs from.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8
