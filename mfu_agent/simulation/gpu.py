@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import time
 
-from mfu_agent.agent.gpu.backend import GpuHealth, GpuHint, GpuInfo
+from mfu_agent.agent.gpu.backend import GpuActivity, GpuHealth, GpuHint, GpuInfo
 from mfu_agent.simulation import workload
 
 _HOT_HZ, _HOT_REASONS = 1110e6, 0x48
@@ -37,6 +37,9 @@ class SimulatedGpu:
             "temperature_celsius": (91 if self.hot else 66) + self._rng.randint(-1, 1),
             "energy_joules": 690 * (time.monotonic() - self._began),
         }
+
+    def read_activity(self) -> GpuActivity | None:
+        return None
 
     def read_health(self) -> GpuHealth:
         return GpuHealth()

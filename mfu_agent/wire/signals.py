@@ -20,6 +20,8 @@ class Signal(NamedTuple):
     exported: bool = True  # It has a metric.
 
 
+TENSOR_ACTIVITY, SM_ACTIVITY = "tensor_active_ratio", "sm_active_ratio"
+
 # fmt: off
 _ROWS = (
     Signal("sm_clock_hertz", "Hz", 1e6, 9999e6, "The newest SM clock sample."),
@@ -30,6 +32,11 @@ _ROWS = (
     Signal("default_power_limit_watts", "W", 1, 10_000, "The default power limit.", exported=False),
     Signal("memory_used_bytes", "B", 1, 1e13, "GPU memory in use, by all processes."),
     Signal("memory_total_bytes", "B", 1, 1e13, "The GPU's memory."),
+    Signal(TENSOR_ACTIVITY, "", 0, 1, "The tensor cores' active share of the last second."),
+    Signal(SM_ACTIVITY, "", 0, 1, "The share of SMs that had work in the last second."),
+    Signal("dram_active_ratio", "", 0, 1, "The share of memory bandwidth used in the last second."),
+    Signal("nvlink_receive_bytes_per_second", "B/s", 0, 1e13, "Received over all NVLinks."),
+    Signal("nvlink_transmit_bytes_per_second", "B/s", 0, 1e13, "Sent over all NVLinks."),
     # The agent adds this counter's growth to its totals, which are exported in its place.
     Signal("energy_joules", "J", 1e-3, 1e13, "Energy since the driver loaded.", exported=False),
 )

@@ -6,6 +6,8 @@ from pathlib import Path
 from tests.support.programs import program
 
 H100 = "NVIDIA H100 80GB HBM3"
+# GPM's tensor, SM and DRAM activity in percent, and NVLink's MiB/s received and sent.
+GPM = {"gpm": 1, "gpm5": 45, "gpm2": 85, "gpm10": 30, "gpm60": 2048, "gpm61": 1024}
 
 
 def build_library(folder, *flags):

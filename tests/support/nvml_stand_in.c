@@ -2,13 +2,14 @@
  *
  * Each answer is read afresh from $NVML_STAND_IN/<gpu index>.<field>, or from
  * $NVML_STAND_IN/driver.<field>. A file holds a value, "error N" or "hang". A field that has
- * no file is not supported. -DOLD_DRIVER leaves out the newer name of the reasons call, and
- * events.
+ * no file is not supported. -DOLD_DRIVER leaves out the newer name of the reasons call, events
+ * and GPM.
  */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TIMEOUT = 10, LOST = 15 };
@@ -139,5 +140,41 @@ int nvmlEventSetWait_v2(struct events *set, struct event *out, unsigned millisec
   *out = (struct event){set->gpu, 8, xid_at(set->gpu, set->taken)};
   set->taken += out->xid != 0;
   return out->xid ? SUCCESS : TIMEOUT;
+}
+
+/* GPM. "gpm" is 1 on a GPU that has it, and "gpm<ID>" is a metric's value, which may be "nan".
+ * The structures are those of nvml.h. */
+struct gpm_support { unsigned version, is_supported; };
+struct gpm_sample { void *gpu; double time; };
+struct gpm_metric { unsigned id, status; double value; char *short_name, *long_name, *unit; };
+struct gpm_request { unsigned version, count; struct gpm_sample *older, *newer; struct gpm_metric metrics[]; };
+enum { VERSION_MISMATCH = 25 };
+
+int nvmlGpmQueryDeviceSupport(void *gpu, struct gpm_support *support) {
+  unsigned *out = &support->is_supported;
+  if (support->version != 1) return VERSION_MISMATCH;
+  NUMBER(unsigned, gpu, "gpm")
+}
+int nvmlGpmSampleAlloc(struct gpm_sample **sample) { return !(*sample = calloc(1, sizeof **sample)); }
+int nvmlGpmSampleFree(struct gpm_sample *sample) { return free(sample), SUCCESS; }
+int nvmlGpmSampleGet(void *gpu, struct gpm_sample *sample) {
+  unsigned long long is_supported = 0;
+  struct timespec now;
+  int status = number(gpu, "gpm", &is_supported);
+  if (status || !is_supported) return status ? status : NOT_SUPPORTED;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  *sample = (struct gpm_sample){gpu, now.tv_sec + now.tv_nsec / 1e9};
+  return SUCCESS;
+}
+int nvmlGpmMetricsGet(struct gpm_request *request) {
+  if (request->version != 1) return VERSION_MISMATCH;
+  if (!request->older->gpu || request->newer->time - request->older->time <= 0.1) return INVALID_ARGUMENT;
+  for (struct gpm_metric *each = request->metrics; each < request->metrics + request->count; each++) {
+    char name[32], value[64];
+    snprintf(name, sizeof name, "gpm%u", each->id);
+    each->status = text(request->newer->gpu, name, value, sizeof value);
+    if (!each->status) each->value = strtod(value, NULL);
+  }
+  return SUCCESS;
 }
 #endif

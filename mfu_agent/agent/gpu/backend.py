@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 
 class GpuError(Exception):
@@ -12,7 +12,7 @@ class GpuError(Exception):
 
 
 class GpuLostError(GpuError):
-    """The GPU has fallen off the bus."""
+    """The GPU has fallen off the bus, or needs a reset."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,14 @@ class GpuHealth:
     memory_busy_ratio: float | None = None
 
 
+class GpuActivity(NamedTuple):
+    """The GPU's own measure of its work, as means between two times of the monotonic clock."""
+
+    start: float
+    end: float
+    signals: Mapping[str, float]  # By their names in `wire.signals`. Failed ones are left out.
+
+
 class Gpu(Protocol):
     """A GPU backend. Any call may block for ever."""
 
@@ -56,5 +64,8 @@ class Gpu(Protocol):
 
     def read_signals(self) -> dict[str, float]:
         """The slow readings, by their names in `wire.signals`. Unsupported ones are left out."""
+
+    def read_activity(self) -> GpuActivity | None:
+        """The activity since the call before, or None at the first. Raises GpuError."""
 
     def read_health(self) -> GpuHealth: ...

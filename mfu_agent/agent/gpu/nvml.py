@@ -10,13 +10,21 @@ from typing import Any
 
 import pynvml
 
-from mfu_agent.agent.gpu.backend import GpuError, GpuHealth, GpuHint, GpuInfo, GpuLostError
+from mfu_agent.agent.gpu.backend import (
+    GpuActivity,
+    GpuError,
+    GpuHealth,
+    GpuHint,
+    GpuInfo,
+    GpuLostError,
+)
+from mfu_agent.agent.gpu.nvml_activity import ActivityReader
 from mfu_agent.agent.gpu.nvml_health import HealthReader
 from mfu_agent.wire.signals import keep_possible
 
 log = logging.getLogger(__name__)
 
-# How NVML gives each row of `wire.signals`, apart from the clocks. None means no reading.
+# How NVML gives each row of `wire.signals`, apart from clocks and activity. None means no reading.
 READERS: dict[str, Callable[[NvmlGpu], float | None]] = {
     "temperature_celsius": lambda gpu: gpu.call(
         "nvmlDeviceGetTemperature", pynvml.NVML_TEMPERATURE_GPU
@@ -68,6 +76,13 @@ class NvmlGpu:
                 log.warning("The GPU's %s is left out after an internal error: %r", name, error)
                 del self._readers[name]
         return values
+
+    def read_activity(self) -> GpuActivity | None:
+        return self._activity.read()
+
+    @cached_property
+    def _activity(self) -> ActivityReader:
+        return ActivityReader(self._handle, self.info.sliced or self.is_sliced())
 
     def read_health(self) -> GpuHealth:
         if self._has_health:
