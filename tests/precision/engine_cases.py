@@ -3,7 +3,9 @@
 For each it writes what the inspector said, and the FLOPs that reached the GEMMs by operand type.
 """
 
+import argparse
 import contextlib
+import importlib
 import json
 import sys
 import traceback
@@ -17,7 +19,9 @@ import transformer_engine.pytorch as te
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformer_engine.common import recipe as recipes
 
+from mfu_agent.channel.messages import Layout
 from mfu_agent.flops import Matmul, ModelShape, Scores
+from mfu_agent.trainer.frameworks.megatron import Megatron
 from mfu_agent.trainer.inspection.precision import observer, storage
 from tests.megatron.harness.kernels import GEMM_FLOPS
 from tests.support.inspection import as_json, make_inspector
@@ -202,6 +206,114 @@ def torch_checkpoint():
 def engine_checkpoint():
     trial = Trial()
     return trial.step(fp8(), lambda x: te.checkpoint(trial.model, x, use_reentrant=True))
+
+
+class Graph:
+    """Stands in for a CUDA graph. A replay repeats the captured GEMMs, and runs no Python."""
+
+    def replay(self):
+        GEMM_FLOPS.update(self.gemms)
+
+
+@contextlib.contextmanager
+def _capturing(graph, **_):
+    GEMM_FLOPS.clear()
+    yield
+    graph.gemms = dict(GEMM_FLOPS)
+
+
+def capture(trial, in_fp8):
+    """Transformer Engine's own `make_graphed_callables`, which replaces the model's `forward`."""
+    inputs = torch.ones(TOKENS, WIDTH, dtype=torch.bfloat16, requires_grad=True)
+    with (
+        mock.patch.multiple(torch.cuda, CUDAGraph=Graph, graph=_capturing),
+        mock.patch.multiple(
+            te.graph, graph_pool_handle=lambda: None, graph_safe_rng_available=lambda: False
+        ),
+    ):
+        te.make_graphed_callables(
+            trial.model, (inputs,), enabled=in_fp8, recipe=recipes.Float8CurrentScaling()
+        )
+
+
+def evaluate(trial, in_fp8):
+    with torch.no_grad(), fp8(recipes.Float8CurrentScaling(), enabled=in_fp8):
+        trial.model.eval()(torch.ones(TOKENS, WIDTH, dtype=torch.bfloat16))
+    trial.model.train()
+
+
+def _graphed_step(trial, in_fp8):
+    return trial.step(fp8(recipes.Float8CurrentScaling(), enabled=in_fp8))
+
+
+def _graphed_around_an_evaluation(in_fp8):
+    trial = Trial()
+    _graphed_step(trial, in_fp8)
+    capture(trial, in_fp8)
+    _graphed_step(trial, in_fp8)
+    evaluate(trial, not in_fp8)
+    return _graphed_step(trial, in_fp8)
+
+
+@case
+def fp8_graph_after_bf16_evaluation():
+    return _graphed_around_an_evaluation(in_fp8=True)
+
+
+@case
+def bf16_graph_after_fp8_evaluation():
+    return _graphed_around_an_evaluation(in_fp8=False)
+
+
+@case
+def graph_captured_between_scans():
+    with mock.patch.multiple(observer, _SCAN_WAIT_FACTOR=1e12, _SPOT_CHECKS=1):
+        return _graphed_around_an_evaluation(in_fp8=True)
+
+
+@case
+def graph_captured_again_in_fp8():
+    trial = Trial()
+    capture(trial, in_fp8=False)
+    _graphed_step(trial, in_fp8=False)
+    del trial.model.forward
+    capture(trial, in_fp8=True)
+    return _graphed_step(trial, in_fp8=True)
+
+
+@case
+def graph_evaluated_before_its_first_step():
+    trial = Trial()
+    capture(trial, in_fp8=True)
+    evaluate(trial, in_fp8=False)
+    return _graphed_step(trial, in_fp8=True)
+
+
+@case
+def megatrons_graphs_after_bf16_evaluation():
+    """Megatron keeps its graphs outside the modules, so only its settings tell of them."""
+    trial, settings = Trial(), argparse.Namespace(cuda_graph_impl="transformer_engine", fp8="e4m3")
+    with mock.patch("mfu_agent.trainer.frameworks.megatron._settings", return_value=settings):
+        watcher = observer.PrecisionObserver(Megatron(), None, trial.inspector.options, Layout())
+        _graphed_step(trial, in_fp8=True)
+        watcher.observe([trial.model])
+        evaluate(trial, in_fp8=False)
+        return watcher.observe([trial.model]).linear
+
+
+@case
+def sharded_by_megatron():
+    """The quantized share of FP32 weights that each version of Megatron-FSDP has put in place."""
+    package = "megatron.core.distributed.fsdp.src.megatron_fsdp"
+    first, second = Trial(linear(dtype=torch.float32)), Trial(linear(dtype=torch.float32))
+    importlib.import_module(f"{package}.experimental.fully_shard")._attach_mixin(second.model[0])
+    wrapper = mock.Mock(is_param_fsdp_distributed=False, module=first.model)
+    wrapper.param_and_grad_buffer.optimizer_named_parameters = [
+        (name, torch.nn.Parameter(weight.data)) for name, weight in first.model.named_parameters()
+    ]
+    swap = importlib.import_module(package).MegatronFSDP._replace_param_with_distributed_if_needed
+    swap(wrapper)
+    return {"ratios": [trial.look()["quantized_weight_ratio"] for trial in (first, second)]}
 
 
 @case

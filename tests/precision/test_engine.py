@@ -32,6 +32,10 @@ CURRENT = {
     "block": ("block", 1),
     "nvfp4": ("nvfp4", 1),
     "backward_override": ("current", 1 / 3),
+    "fp8_graph_after_bf16_evaluation": ("current", 1),
+    "bf16_graph_after_fp8_evaluation": ("", 0),
+    "graph_captured_between_scans": ("current", 1),
+    "graph_captured_again_in_fp8": ("current", 1),
 }
 
 
@@ -87,6 +91,7 @@ def test_the_mix_is_what_reached_the_gemms_on_1_13(jobs, case):
     [
         ("custom", "CustomRecipe"),
         ("torch_checkpoint", "torch.utils.checkpoint"),
+        ("graph_evaluated_before_its_first_step", "CUDA graph"),
         ("unknown_version", "Transformer Engine 3.0.0"),
         ("renamed_attribute", "'fp8'"),
         ("only_a_config_given", "not given the model's modules"),
@@ -97,6 +102,14 @@ def test_what_cannot_be_seen_is_unknown_with_a_reason(result, case, cause):
     assert (seen["source"], seen["linear_shares"]) == ("unknown", {})
     assert cause in seen["reason"]
     assert seen["per_token"]  # mfu_bf16_ratio can still be given.
+
+
+def test_an_evaluation_does_not_change_what_megatrons_graphs_run_in(result):
+    assert result("megatrons_graphs_after_bf16_evaluation") == {"fp8": 1}
+
+
+def test_megatron_fsdps_master_weights_give_no_quantized_share(result):
+    assert result("sharded_by_megatron")["ratios"] == [None, None]
 
 
 def test_a_custom_recipe_is_named(result):

@@ -252,6 +252,26 @@ def test_a_torchao_prototype_is_unknown_rather_than_16_bit():
     assert "MXFP8Linear" in precision_of(watch(model)).reason
 
 
+def test_a_torchao_weight_is_unknown_whatever_its_name():
+    from torchao.prototype.quantized_training import bitnet_training
+    from torchao.quantization import quantize_
+
+    model = Net().bfloat16()
+    quantize_(model, bitnet_training())  # Its products run in INT8, and its dtype says BF16.
+    precision = precision_of(watch(model))
+    assert (precision.source, precision.quantized_weight_ratio) == ("unknown", None)
+    assert "BitNetTrainingLinearWeight" in precision.reason
+
+
+def test_torchaos_nf4_weights_and_fake_quantization_multiply_in_16_bits():
+    from torchao.quantization.qat import FakeQuantizedLinear
+    from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
+
+    model = nn.Sequential(nn.Linear(16, 48), FakeQuantizedLinear(48, 16)).bfloat16()
+    model[0].weight = nn.Parameter(to_nf4(model[0].weight, 16, 4), requires_grad=False)
+    assert precision_of(watch(model)).linear_shares == {"bf16": 1}
+
+
 def test_scans_are_spaced_by_their_cost_but_a_change_to_every_layer_shows_at_once(monkeypatch):
     monkeypatch.undo()
     spent = iter(range(1000))

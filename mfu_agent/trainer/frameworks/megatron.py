@@ -132,6 +132,12 @@ class Megatron(Framework):
             raise NotVisibleError(f"{self.name} is not a known release")
         return any(getattr(config, name, None) for name in ("fp8", "fp4", "quant_recipe"))
 
+    def replays_graphs(self, chunks: list[Any]) -> bool:
+        config = _settings(chunks)
+        if any(getattr(config, name, 0) for name in ("enable_cuda_graph", "external_cuda_graph")):
+            return True
+        return getattr(config, "cuda_graph_impl", None) not in (None, "none")
+
     def compute_dtype(self, chunks: list[Any]) -> Any:
         if (model := _core(chunks)) is None:
             return None
@@ -146,8 +152,7 @@ class Megatron(Framework):
         if _core(chunks) is None:
             return None
         config, names = _settings(chunks), []
-        graphs = any(getattr(config, n, 0) for n in ("enable_cuda_graph", "external_cuda_graph"))
-        if graphs or getattr(config, "cuda_graph_impl", None) not in (None, "none"):
+        if self.replays_graphs(chunks):
             raise NotVisibleError("Megatron is set to use CUDA graphs, whose replays call no hook")
         # Context parallelism exchanges keys inside attention, and a window changes its work.
         has_window = getattr(config, "window_size", None)

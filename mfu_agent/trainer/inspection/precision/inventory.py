@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mfu_agent.trainer.inspection.modules import Chunks, classes, walk
 from mfu_agent.trainer.inspection.precision import engine, storage, torchao
+from mfu_agent.trainer.inspection.precision.graphs import GraphMemory, Reader
 from mfu_agent.trainer.inspection.precision.products import (
     FLOAT32,
     Products,
@@ -25,23 +25,30 @@ class LinearModule(NamedTuple):
     """One module that multiplies by weights."""
 
     module: weakref.ref[Any]
-    read: Callable[[Any], Products | None]
+    read: Reader
     group: str
     size: int  # Weights, before tensor parallelism splits them.
     trained: bool
 
 
+class AttentionModule(NamedTuple):
+    module: weakref.ref[Any]
+    read: Reader
+
+
 class Inventory:
-    def __init__(self, chunks: list[Any], tensor_parallel_size: int) -> None:
+    def __init__(self, chunks: list[Any], tensor_parallel_size: int, graphs: GraphMemory) -> None:
         self.linears: list[LinearModule] = []
-        self.attention: list[weakref.ref[Any]] = []
+        self.attention: list[AttentionModule] = []
+        self.engine_linears: list[weakref.ref[Any]] = []  # Those that keep flags.
         self.uses_engine = False
-        self._tensor_parallel_size = tensor_parallel_size
+        self._tensor_parallel_size, self._graphs = tensor_parallel_size, graphs
         self._in_fp32: list[tuple[bool, int, tuple[Any, ...]]] = []
-        weights, fused = {}, set()
+        weights, fused, are_weights_hidden = {}, set(), False
         for path, lineage in walk(chunks):
             module = lineage[-1]
             weights.update({id(w): w for _, w in module._parameters.items() if w is not None})
+            are_weights_hidden |= storage.shows_master_weights(module)
             if any(word in name for name in path for word in _OTHER_TOWERS):
                 continue
             layered = any(name.isdigit() for name in path)
@@ -55,7 +62,9 @@ class Inventory:
             self.linears = [
                 s._replace(group=LAYERS) if s.group == HEAD else s for s in self.linears
             ]
-        self.quantized_weight_ratio = storage.quantized_ratio(weights.values())
+        self.quantized_weight_ratio = (
+            None if are_weights_hidden else storage.quantized_ratio(weights.values())
+        )
         largest = max(weights.values(), key=lambda weight: weight.numel(), default=None)
         self.precision = "" if largest is None else dtype_name(largest.dtype)
         self.is_real = largest is not None and not largest.is_meta
@@ -68,7 +77,8 @@ class Inventory:
     def _look_at(self, module: Any, group: str, lineage: tuple[Any, ...], replaced: bool) -> None:
         names = classes(module, engine.PACKAGE)
         if "DotProductAttention" in names:
-            self.attention.append(weakref.ref(module))
+            read = self._graphs.reader(engine.read_attention, lineage)
+            self.attention.append(AttentionModule(weakref.ref(module), read))
             self.uses_engine = True
         elif "BasicOperation" in names and names & engine.LINEAR_OPS:
             self._add(module, engine.read_op, group, lineage)
@@ -86,7 +96,8 @@ class Inventory:
             self._in_fp32.append((False, 0, lineage))  # For want of a linear.
 
     def _add(self, module: Any, read: Any, group: str, lineage: tuple[Any, ...]) -> None:
-        self.uses_engine |= read in (engine.read_linear, engine.read_op)
+        is_engines = read in (engine.read_linear, engine.read_op)
+        self.uses_engine |= is_engines
         matrices = _matrices(module)
         split = max(self._tensor_parallel_size, getattr(module, "tp_size", None) or 1)
         size = sum(
@@ -96,8 +107,11 @@ class Inventory:
         if _features(module) and (not matrices or "Linear" in classes(module, "torch")):
             size = _features(module)  # FSDP flattens weights, and 4-bit layers pack them.
         trained = not matrices or any(weight.requires_grad for weight in matrices)
-        self.linears.append(LinearModule(weakref.ref(module), read, group, size, trained))
-        if read is not engine.read_linear and _weight_precision(module) == FLOAT32:
+        reader = self._graphs.reader(read, lineage) if is_engines else read
+        self.linears.append(LinearModule(weakref.ref(module), reader, group, size, trained))
+        if read is engine.read_linear:
+            self.engine_linears.append(weakref.ref(module))
+        elif _weight_precision(module) == FLOAT32:
             # nn.MultiheadAttention uses its `out_proj` without calling it.
             called = "NonDynamicallyQuantizableLinear" not in classes(module, "torch")
             self._in_fp32.append((called and group == LAYERS, size * called, lineage))

@@ -21,6 +21,7 @@ from mfu_agent.trainer.inspection.precision.budget import (
     one_stage,
     whole_model,
 )
+from mfu_agent.trainer.inspection.precision.graphs import GraphMemory
 from mfu_agent.trainer.inspection.precision.inventory import Inventory, LinearModule
 from mfu_agent.trainer.inspection.precision.products import (
     FLOAT32,
@@ -64,6 +65,7 @@ class PrecisionObserver:
         self._framework, self._shape, self._options = framework, shape, options
         self._tensor_parallel_size, self._stages = (layout.sizes.get(n, 1) for n in ("tp", "pp"))
         self._autocast = AutocastReader(framework)
+        self._graphs = GraphMemory()
         self._inventory: Inventory | None = None
         self._budgets: dict[bool, FlopsShares] = {}
         self._mix: PrecisionMix | None = None
@@ -75,8 +77,11 @@ class PrecisionObserver:
     def observe(self, chunks: list[Any]) -> PrecisionMix:
         """The mix of the step that has just ended. It scans only when it can afford to."""
         is_due = self.changed or monotonic() >= self._scan_due
-        if self._mix is not None and not is_due and _spot_check(self._samples) == self._readings:
-            return self._mix
+        if self._mix is not None and not is_due:
+            captures = self._graphs.captures_seen  # A new graph has all layers read at once.
+            is_same = _spot_check(self._samples) == self._readings
+            if is_same and captures == self._graphs.captures_seen:
+                return self._mix
         mix, self._began = PrecisionMix(), thread_time()
         try:
             self._scan(chunks, mix)
@@ -108,11 +113,12 @@ class PrecisionObserver:
         if inventory.uses_engine:
             engine.check_readable()
         may_quantize = self._framework.may_quantize(chunks)
+        self._graphs.framework_replays = self._framework.replays_graphs(chunks)
         sums = _sum_weights(inventory)
         if sums is None:
             self._inventory = None
             return self._scan(chunks, mix)
-        attention = [engine.read_attention(module()) for module in inventory.attention]
+        attention = [read(module()) for module, read in inventory.attention]
         mix.recipe = "+".join(sums.recipes())
         quantized = bool(mix.recipe) or any(attention)
         self._has_seen_quantized |= quantized
@@ -132,7 +138,7 @@ class PrecisionObserver:
 
     def _current_inventory(self, chunks: list[Any]) -> Inventory:
         if self._inventory is None or monotonic() >= self._inventory_due:
-            self._inventory = Inventory(chunks, self._tensor_parallel_size)
+            self._inventory = Inventory(chunks, self._tensor_parallel_size, self._graphs)
             cost, self._began = thread_time() - self._began, thread_time()
             wait = max(cost * _INVENTORY_WAIT_FACTOR, _MIN_INVENTORY_WAIT_SECONDS)
             self._inventory_due = monotonic() + wait
@@ -191,8 +197,7 @@ def _sum_weights(inventory: Inventory) -> WeightSums | None:
 
 def _refuse_hidden_forward(inventory: Inventory) -> None:
     """A backward pass that repeats the forward one outside autocast wipes the FP8 flags."""
-    linears = (linear.module() for linear in inventory.linears if linear.read is engine.read_linear)
-    if any(map(engine.ran_quantized_unseen, linears)):
+    if any(engine.ran_quantized_unseen(module()) for module in inventory.engine_linears):
         raise UnknownPrecisionError(
             "FP8 has run, but never as a step's last pass (torch.utils.checkpoint repeats a layer "
             "without it; Transformer Engine's own checkpoint does not)"

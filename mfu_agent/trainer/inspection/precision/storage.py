@@ -27,6 +27,14 @@ def is_stored_quantized(weight: Any) -> bool:
     )
 
 
+def shows_master_weights(module: Any) -> bool:
+    """Between steps, Megatron-FSDP gives modules the optimizer's shards in place of weights."""
+    if any("FsdpModule" in classes(module, name) for name in ("megatron", "megatron_fsdp")):
+        return True
+    # Its first version marks the weights, and leaves the modules' classes alone.
+    return any(hasattr(weight, "_megatron_fsdp_model") for _, weight in module._parameters.items())
+
+
 def quantized_ratio(weights: Iterable[Any]) -> float | None:
     """The share of these weights' elements that is stored in FP8 or FP4."""
     total = quantized = 0

@@ -9,7 +9,8 @@ from mfu_agent.trainer.inspection.precision.products import Products, uniform
 
 # The cast of one operand of each product. torchao insists that the other agrees.
 _CASTS = ("input", "grad_output", "grad_output_for_grad_weight")
-_LOW_PRECISION = ("float8", "fp8", "fp4", "mx", "int8", "int4")
+# These round or unpack their values, and then multiply in the weight's own dtype.
+_PLAIN_PRODUCTS = frozenset({"NF4Tensor", "FakeQuantizedLinear"})
 
 
 def read_float8_linear(module: Any, high: str) -> Products:
@@ -25,9 +26,9 @@ def read_float8_linear(module: Any, high: str) -> Products:
 
 
 def unread_class(module: Any, weights: list[Any]) -> str:
-    """The name of a low-precision layer or weight of torchao's that has no reader here, or ""."""
+    """The name of a layer or weight of torchao's that has no reader here, or ""."""
     for value in (module, *(getattr(weight, "_local_tensor", weight) for weight in weights)):
-        for name in classes(value, "torchao"):
-            if any(word in name.lower() for word in _LOW_PRECISION):
-                return name
+        names = classes(value, "torchao")
+        if names and not names & _PLAIN_PRODUCTS:
+            return type(value).__name__
     return ""

@@ -1,0 +1,71 @@
+"""Remembers what Transformer Engine's modules ran in when their CUDA graph was captured.
+
+A replay runs no Python, so it sets no flag. An evaluation does run in Python, and its flags would
+stay for the rest of the training.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from mfu_agent.trainer.inspection.modules import Chunks
+from mfu_agent.trainer.inspection.precision import engine
+from mfu_agent.trainer.inspection.precision.products import Products, UnknownPrecisionError
+
+Reader = Callable[[Any], Products | None]
+# The `forward` that `make_graphed_callables` gives a module, in torch and in Transformer Engine,
+# replays its graph when the module's `training` equals this variable.
+_CAPTURED_MODE = "graph_training_state"
+
+
+class _Capture(NamedTuple):
+    graph: weakref.ref[Any]
+    products: Products | None
+
+
+class GraphMemory:
+    def __init__(self) -> None:
+        self.framework_replays = False  # The framework captures graphs, wherever it keeps them.
+        self.captures_seen = 0
+        self._captures: weakref.WeakKeyDictionary[Any, _Capture] = weakref.WeakKeyDictionary()
+
+    def reader(self, read: Reader, lineage: tuple[Any, ...]) -> Reader:
+        """Makes `read` keep its first answer for as long as one graph covers the module."""
+        return partial(self._read, read, Chunks(lineage))
+
+    def _read(self, read: Reader, lineage: Chunks, module: Any) -> Products | None:
+        graph = self if self.framework_replays else _find_training_graph(lineage.get())
+        if graph is None:
+            return read(module)
+        capture = self._captures.get(module)
+        if capture is None or capture.graph() is not graph:
+            # A framework's first step is seen before any evaluation can follow it.
+            if graph is not self and read is engine.read_linear:
+                _refuse_overwritten_flags(module)
+            capture = _Capture(weakref.ref(graph), read(module))
+            if capture.products is not None or read is engine.read_attention:
+                self._captures[module] = capture
+                self.captures_seen += 1
+        return capture.products
+
+
+def _find_training_graph(lineage: list[Any]) -> FunctionType | None:
+    for module in lineage:
+        forward = vars(module).get("forward")
+        if type(forward) is FunctionType and _CAPTURED_MODE in forward.__code__.co_freevars:
+            cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
+            if cells[_CAPTURED_MODE].cell_contents:
+                return forward
+    return None
+
+
+def _refuse_overwritten_flags(module: Any) -> None:
+    if engine.ran_quantized_unseen(module):
+        raise UnknownPrecisionError(
+            "a layer has run both with and without FP8, and its CUDA graph does not show which "
+            "was captured"
+        )
