@@ -1,6 +1,8 @@
 """A training loop written on Megatron Core alone, with MFU reported from it.
 
-torchrun --nproc-per-node 2 examples/megatron_core_loop.py --tensor-parallel 2
+    torchrun --nproc-per-node gpu examples/megatron_core_loop.py
+
+With an even number of GPUs, add `--tensor-parallel 2`.
 """
 
 import argparse

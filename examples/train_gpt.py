@@ -1,8 +1,9 @@
 """Trains a small byte-level GPT with DDP, and reports its MFU.
 
-    torchrun --nproc-per-node 2 examples/train_gpt.py
+    python examples/train_gpt.py                          # one GPU, or else the CPU
+    torchrun --nproc-per-node gpu examples/train_gpt.py   # one rank for each GPU
 
-It uses GPUs where there are any. On CPUs it measures its own matmul peak to compare with.
+With no GPU, give torchrun a number of ranks. Each then measures its CPU's peak to compare with.
 """
 
 import argparse
@@ -71,6 +72,9 @@ def main():
     rank, heads = int(os.environ.get("RANK", 0)), max(args.width // 64, 1)
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if on_gpu else "cpu"
     if on_gpu:
+        ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+        if ranks > gpus:
+            parser.error(f"{ranks} ranks need a GPU each, of {gpus}: use --nproc-per-node gpu")
         torch.cuda.set_device(device)
     model = Gpt(args.layers, args.width, heads, args.seq_len).to(device)
     if "RANK" in os.environ:

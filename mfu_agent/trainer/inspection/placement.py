@@ -96,6 +96,9 @@ def find_cuda_device() -> CudaDevice:
     reserved = [cuda.memory_reserved(index) for index in range(cuda.device_count())]
     in_use = sum(size > max(reserved) * _IN_USE_SHARE for size in reserved)
     index = reserved.index(max(reserved)) if in_use else cuda.current_device()
+    if index == 0 and not in_use and len(reserved) > 1:
+        # Device 0 is current until one is chosen. Megatron starts CUDA before it chooses.
+        return CudaDevice()
     properties = cuda.get_device_properties(index)
     uuid = str(getattr(properties, "uuid", ""))
     return CudaDevice(
