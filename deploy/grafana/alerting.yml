@@ -41,7 +41,6 @@ groups:
         annotations:
           summary: "Run {{ .Labels.run }} has a throttled GPU{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}"
           description: "Its clock is held down. Check the node's cooling, power and clock settings."
-          runbook_url: "docs/runbook.md#mfugputhrottled"
       - uid: mfu-drop-sudden
         title: MfuDropSudden
         condition: B
@@ -77,7 +76,6 @@ groups:
         annotations:
           summary: "Run {{ .Labels.run }}: MFU fell by {{ humanizePercentage .Values.A.Value }}"
           description: "Steps got slower. Look at the run's other findings, the network and recent changes."
-          runbook_url: "docs/runbook.md#mfudropsudden"
       - uid: mfu-drop-slow
         title: MfuDropSlow
         condition: B
@@ -113,4 +111,3 @@ groups:
         annotations:
           summary: "Run {{ .Labels.run }}: MFU has decayed by {{ humanizePercentage .Values.A.Value }}"
           description: "Steps have been slower for half an hour. Look at new nodes, garbage collection, memory and heat."
-          runbook_url: "docs/runbook.md#mfudropslow"

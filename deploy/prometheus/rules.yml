@@ -48,7 +48,6 @@ groups:
     annotations:
       summary: Run {{ .Labels.run }} lost a GPU{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
       description: NVML says that the GPU is lost. Drain the node and read its Xid log.
-      runbook_url: docs/runbook.md#mfugpulost
   - alert: MfuGpuFault
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
@@ -62,7 +61,6 @@ groups:
     annotations:
       summary: Run {{ .Labels.run }} has a faulty GPU{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
       description: 'The driver reported a hardware fault. Save a checkpoint and drain the node.{{ range printf `group by (reason) (mfu_finding{kind="gpu_fault", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
-      runbook_url: docs/runbook.md#mfugpufault
   - alert: MfuLinkDegraded
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
@@ -76,7 +74,6 @@ groups:
     annotations:
       summary: Run {{ .Labels.run }} has a degraded link{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
       description: 'A PCIe link has narrowed, NVLink has errors, or an InfiniBand port flaps.{{ range printf `group by (reason) (mfu_finding{kind="link_degraded", severity!="info", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
-      runbook_url: docs/runbook.md#mfulinkdegraded
   - alert: MfuRankLost
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
@@ -91,7 +88,6 @@ groups:
     annotations:
       summary: Run {{ .Labels.run }} failed{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
       description: 'That rank left first, and the others followed. Read its log first.{{ range printf `group by (reason) (mfu_finding{kind="rank_lost", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
-      runbook_url: docs/runbook.md#mfuranklost
   - alert: MfuRunStalled
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
@@ -105,8 +101,7 @@ groups:
       severity: critical
     annotations:
       summary: Run {{ .Labels.run }} has stalled{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
-      description: 'The run holds its GPUs and takes no steps.{{ range printf `group by (reason) (mfu_finding{kind="stalled", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
-      runbook_url: docs/runbook.md#mfurunstalled
+      description: 'The run holds its GPUs and takes no steps. The status page has the rank, the line and the stacks.{{ range printf `group by (reason) (mfu_finding{kind="stalled", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
   - alert: MfuRanksUnreachable
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
@@ -119,8 +114,7 @@ groups:
       severity: warning
     annotations:
       summary: Run {{ .Labels.run }} does not report{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
-      description: Its nodes are down, or can't reach the aggregator. Training may be going on.
-      runbook_url: docs/runbook.md#mfuranksunreachable
+      description: Training may be going on. Check that its nodes are up and can reach the aggregator.
   - alert: MfuGpuThrottled
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
@@ -134,7 +128,6 @@ groups:
     annotations:
       summary: Run {{ .Labels.run }} has a throttled GPU{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
       description: 'Its clock is held down. Check the node''s cooling, power and clock settings.{{ range printf `group by (reason) (mfu_finding{kind="throttled", severity!="info", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
-      runbook_url: docs/runbook.md#mfugputhrottled
   - alert: MfuStraggler
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
@@ -147,8 +140,7 @@ groups:
     labels: {}
     annotations:
       summary: Run {{ .Labels.run }} has a straggler{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
-      description: It takes longer than its peers for the same work, and its clock is not why.
-      runbook_url: docs/runbook.md#mfustraggler
+      description: It takes longer than its peers for the same work, and its clock is not why. Look for another process on its GPU, and for a starved CPU.
   - alert: MfuPrecisionFallback
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
@@ -163,7 +155,6 @@ groups:
     annotations:
       summary: Run {{ .Labels.run }} does not compute in the FP8 or FP4 that it should
       description: 'Check the recipe, the autocast block and --transformer-impl.{{ range printf `group by (reason) (mfu_finding{kind="precision_fallback", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
-      runbook_url: docs/runbook.md#mfuprecisionfallback
   - alert: MfuInputWait
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
@@ -178,7 +169,6 @@ groups:
     annotations:
       summary: Run {{ .Labels.run }} waits for its input{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
       description: Its data loader has fallen behind. Check the storage, and the loader's workers.
-      runbook_url: docs/runbook.md#mfuinputwait
   - alert: MfuGcPauses
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
@@ -193,7 +183,6 @@ groups:
     annotations:
       summary: Run {{ .Labels.run }} pauses for garbage collection{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
       description: Python's collections have grown. Freeze the heap, or collect on all ranks together.
-      runbook_url: docs/runbook.md#mfugcpauses
   - alert: MfuRecompiling
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
@@ -208,7 +197,6 @@ groups:
     annotations:
       summary: Run {{ .Labels.run }} compiles again and again{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
       description: A shape or a value keeps changing under torch.compile. The finding quotes the guard.
-      runbook_url: docs/runbook.md#mfurecompiling
   - alert: MfuCpuStarved
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
@@ -223,7 +211,6 @@ groups:
     annotations:
       summary: Run {{ .Labels.run }} lacks CPU time{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
       description: 'Its training threads wait for a CPU. Check the quota, the pinning and the neighbours.{{ range printf `group by (reason) (mfu_finding{kind="cpu_starved", severity!="info", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
-      runbook_url: docs/runbook.md#mfucpustarved
   - alert: MfuImplausible
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
@@ -237,8 +224,7 @@ groups:
       severity: warning
     annotations:
       summary: Run {{ .Labels.run }} reads an MFU above 100%
-      description: Its tokens, FLOPs or step time are miscounted. It is left out of the cluster's MFU.
-      runbook_url: docs/runbook.md#mfuimplausible
+      description: Its tokens, FLOPs or step time are miscounted, so it is left out of the cluster's MFU. Check token_scope and model_parallel_size.
   - alert: MfuDropSudden
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
@@ -253,7 +239,6 @@ groups:
     annotations:
       summary: 'Run {{ .Labels.run }}: MFU fell by {{ humanizePercentage .Value }}'
       description: Steps got slower. Look at the run's other findings, the network and recent changes.
-      runbook_url: docs/runbook.md#mfudropsudden
   - alert: MfuDropSlow
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
@@ -267,7 +252,6 @@ groups:
     annotations:
       summary: 'Run {{ .Labels.run }}: MFU has decayed by {{ humanizePercentage .Value }}'
       description: Steps have been slower for half an hour. Look at new nodes, garbage collection, memory and heat.
-      runbook_url: docs/runbook.md#mfudropslow
   - alert: MfuGoodputDrop
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
@@ -281,7 +265,6 @@ groups:
     annotations:
       summary: 'Run {{ .Labels.run }}: goodput fell by {{ humanizePercentage .Value }}'
       description: The time between steps grew. Look at data loading, logging and checkpoints.
-      runbook_url: docs/runbook.md#mfugoodputdrop
   - alert: MfuBelowFloor
     expr: |-
       (
@@ -302,7 +285,6 @@ groups:
     annotations:
       summary: Run {{ .Labels.run }} has an MFU of only {{ humanizePercentage .Value }}
       description: It is under the site's floor. The dashboard's loss breakdown shows what it loses.
-      runbook_url: docs/runbook.md#mfubelowfloor
   - alert: MfuAggregatorDown
     expr: |-
       up{job="mfu-agent"} == 0
@@ -312,5 +294,4 @@ groups:
       severity: critical
     annotations:
       summary: 'An mfu-agent aggregator is {{ with .Labels.instance }}down: {{ . }}{{ else }}missing{{ end }}'
-      description: Its runs train on, but none of them can alert until it is back.
-      runbook_url: docs/runbook.md#mfuaggregatordown
+      description: Its runs train on, but none of them can alert until it is back. Read its log, and Prometheus's targets page.

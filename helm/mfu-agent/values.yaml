@@ -69,7 +69,7 @@ alerts:
   selector: ""
   labels: {}  # Added to every alert.
   runLabels: []  # More labels of mfu_run_info for alerts to carry, such as label_team.
-  runbookUrl: docs/runbook.md  # Where your people can read that page.
+  runbookUrl: ""  # Where you publish docs/runbook.md. With none, alerts have no runbook_url.
   floor: 0.15  # MfuBelowFloor's threshold, on the 16-bit basis.
   # A cause fires on for this long, to mute its fading effects and to outlast a restart.
   keepFiringFor: 5m

@@ -152,7 +152,7 @@ def test_a_throttled_gpu_pages_its_runs_owner_by_name(site):
     summary = f"Run {REAL_RUN} has a throttled GPU on gpu-node-7, rank 1 ({uuid})"
     assert annotations["summary"] == summary
     assert annotations["description"].endswith("Reason: hw_thermal.")
-    assert annotations["runbook_url"] == "docs/runbook.md#mfugputhrottled"
+    assert "runbook_url" not in annotations
 
 
 def test_each_fault_pages_once_and_healthy_runs_never(site):

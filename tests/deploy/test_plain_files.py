@@ -43,6 +43,17 @@ def test_a_site_gets_plain_files_with_its_own_values(processes, tmp_path, encodi
         assert {rule["labels"]["site"] for rule in rules} == {'a: "b"'}
 
 
+def test_alerts_link_to_the_runbook_only_where_a_site_has_published_it(processes, tmp_path):
+    (tmp_path / "site.yaml").write_text("alerts: {runbookUrl: 'https://example.org/runbook'}")
+    generate(processes, f"--values={tmp_path / 'site.yaml'}").finish()
+    for name in GENERATED[:2]:
+        assert "runbook_url" not in (ROOT / "deploy" / name).read_text()
+        rules = yaml.safe_load((tmp_path / name).read_text())["groups"][-1]["rules"]
+        links = {rule["annotations"]["runbook_url"] for rule in rules}
+        assert "https://example.org/runbook#mfugputhrottled" in links
+        assert len(links) == len(rules)
+
+
 def test_a_sites_mistyped_value_is_named(processes, tmp_path):
     (tmp_path / "site.yaml").write_text("alerts: {flor: 0.3}")
     output = generate(processes, f"--values={tmp_path / 'site.yaml'}").finish(status=1)

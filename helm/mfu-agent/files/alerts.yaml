@@ -38,11 +38,11 @@ alerts:
     finding: kind="stalled"
     cause: true
     summary: "Run {{ .Labels.run }} has stalledWHERE"
-    description: The run holds its GPUs and takes no steps.REASON
+    description: The run holds its GPUs and takes no steps. The status page has the rank, the line and the stacks.REASON
   - name: MfuRanksUnreachable
     finding: kind="agent_unreachable"
     summary: "Run {{ .Labels.run }} does not reportWHERE"
-    description: Its nodes are down, or can't reach the aggregator. Training may be going on.
+    description: Training may be going on. Check that its nodes are up and can reach the aggregator.
   - name: MfuGpuThrottled
     finding: kind="throttled", severity!="info"
     cause: true
@@ -53,7 +53,7 @@ alerts:
     finding: kind="straggler", severity!="info"
     cause: true
     summary: "Run {{ .Labels.run }} has a stragglerWHERE"
-    description: It takes longer than its peers for the same work, and its clock is not why.
+    description: It takes longer than its peers for the same work, and its clock is not why. Look for another process on its GPU, and for a starved CPU.
   - name: MfuPrecisionFallback
     finding: kind="precision_fallback"
     cause: true
@@ -83,7 +83,7 @@ alerts:
     finding: kind="implausible_mfu"
     cause: true
     summary: "Run {{ .Labels.run }} reads an MFU above 100%"
-    description: Its tokens, FLOPs or step time are miscounted. It is left out of the cluster's MFU.
+    description: Its tokens, FLOPs or step time are miscounted, so it is left out of the cluster's MFU. Check token_scope and model_parallel_size.
   - name: MfuDropSudden
     finding: kind="mfu_drop", reason="sudden"
     metric: mfu_finding_cost_ratio
@@ -108,4 +108,4 @@ alerts:
     description: It is under the site's floor. The dashboard's loss breakdown shows what it loses.
   - name: MfuAggregatorDown
     summary: "An mfu-agent aggregator is {{ with .Labels.instance }}down: {{ . }}{{ else }}missing{{ end }}"
-    description: Its runs train on, but none of them can alert until it is back.
+    description: Its runs train on, but none of them can alert until it is back. Read its log, and Prometheus's targets page.

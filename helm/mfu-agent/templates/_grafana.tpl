@@ -69,7 +69,9 @@ groups:
         annotations:
           summary: {{ .summary | replace "WHERE" $file.where | replace ".Value" ".Values.A.Value" | quote }}
           description: {{ .description | replace "REASON" "" | quote }}
+          {{- if $.Values.alerts.runbookUrl }}
           runbook_url: {{ print $.Values.alerts.runbookUrl "#" (lower .name) | quote }}
+          {{- end }}
       {{- end }}
       {{- end }}
 {{- end }}

@@ -101,7 +101,9 @@ groups:
           summary: {{ .summary | replace "WHERE" $file.where | quote }}
           {{- $reason := $file.reason | replace "FINDING" (.finding | default "") }}
           description: {{ .description | replace "REASON" $reason | quote }}
+          {{- if $.Values.alerts.runbookUrl }}
           runbook_url: {{ print $.Values.alerts.runbookUrl "#" (lower .name) | quote }}
+          {{- end }}
       {{- end }}
   {{- end }}
 {{- end }}
