@@ -19,6 +19,7 @@ NAMES = (
     "agent",
     "fleet",
     "findings",
+    "hangs",
     "records",
     "replay",
 )

@@ -6,14 +6,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from mfu_agent.agent.host.py_spy import StackError, read_threads
-from tests.hangs import faults
 from tests.hangs.test_blame import ALL_REDUCE, QUEUE, pause, wait
-from tests.hangs.trials import start_trials, wait_for_stall
+from tests.hangs.trials import Launcher, plan_jobs
 from tests.megatron.harness import machine, wheels
 from tests.support.nvml import Nvml, build_library
 from tests.support.servers import Aggregator
 
 CAPTURES = int(os.environ.get("CAPTURES", 10_000))
+SEEDS = os.environ.get("SEEDS", "101 102 103").split()  # No rule was shaped on these.
 _STALL_SECONDS = "5"
 # It starts threads, recurses and collects garbage, and checks each result against the first.
 _BUSY = """
@@ -31,39 +31,39 @@ while not os.path.exists("stop"):
 """
 
 
-def _name_hangs(processes, title, batches, *flags, env=()):
-    """The jobs of one batch hang at the same time."""
+def _name_hangs(processes, title, ranks, moments, *flags, env=()):
+    """`moments` is the number of collectives in a step. A seed's two jobs run at the same time."""
     aggregator = Aggregator(processes).start("--stall-seconds", _STALL_SECONDS)
-    right, lines, missed = 0, 0, []
-    for cases in batches:
-        trials, launcher = start_trials(processes, aggregator, cases, *flags, env=env)
-        for trial in trials:
-            stall, _ = wait_for_stall(aggregator, trial, 420)
-            has_line = faults.place_of(trial.kind) in stall["message"]
-            lines += has_line
-            if has_line and stall["ranks"] == [trial.culprit]:
-                right += 1
-            else:
-                missed.append(f"{trial.kind} said {stall['message']!r}")
-        launcher.end()
+    trials = []
+    for seed in SEEDS:
+        launcher = Launcher(processes, aggregator, *flags, env=env)
+        jobs = [
+            launcher.run(f"{title}-{ranks}-{seed}-{index}", ranks, hangs, 300)
+            for index, hangs in enumerate(plan_jobs(seed, ranks, moments))
+        ]
+        with ThreadPoolExecutor(2) as pool:
+            trials += [trial for job in pool.map(list, jobs) for trial in job]
+        launcher.process.end()
     aggregator.process.end()
-    count = right + len(missed)
-    figure = "; ".join([f"{right} of {count}, and the line in {lines}", *missed])
-    return f"{title}: the rank alone, and its line (95%)", figure, right >= 0.95 * count
+    missed = [trial for trial in trials if not (trial.names_rank and trial.names_line)]
+    figure = f"{len(trials) - len(missed)} of {len(trials)}"
+    figure += "".join(f"; {trial.hang} gave {trial.stall['message']!r}" for trial in missed)
+    what = f"{title}, {ranks} ranks: the rank alone, and its line (95%)"
+    yield what, figure, len(missed) <= 0.05 * len(trials)
+    skips = [f"{t.skipped_line} " in t.stall["message"] for t in trials if t.skipped_line]
+    yield "  the skipped line too", f"{sum(skips)} of {len(skips)}", None
 
 
 def gloo(processes):
     for ranks in (2, 4):
-        cases = [(kind, ranks, index % ranks) for index, kind in enumerate(faults.KINDS)]
-        batches = [cases] if ranks == 2 else [cases[:4], cases[4:]]
-        yield _name_hangs(processes, f"gloo, {ranks} ranks", batches)
+        yield from _name_hangs(processes, "gloo", ranks, 2)
 
 
 def megatron(processes):
-    nvml = Nvml(build_library(processes.folder), processes.folder / "nvml").add(2)
+    nvml = Nvml(build_library(processes.folder), processes.folder / "nvml").add(4)
     env = {**machine.variables(wheels.CURRENT), **nvml.env}
-    cases = [(kind, 2, index % 2) for index, kind in enumerate(faults.KINDS)]
-    yield _name_hangs(processes, "Megatron, PP=2", [cases[:4], cases[4:]], "--megatron", env=env)
+    for ranks in (2, 4):
+        yield from _name_hangs(processes, "Megatron", ranks, 6 + ranks // 2, "--megatron", env=env)
 
 
 def captures(processes):

@@ -9,6 +9,7 @@ WAIT_CAUSES = ("input", "gc", "compile")
 WAIT_PLACES = ("step", "gap", "phase")
 MAX_NOTES = 8  # Of what a count of FLOPs assumes.
 MAX_FRAMES = 32  # In one stack.
+MAX_STEP_COLLECTIVES = 128  # In the order that is kept of one step.
 MAX_FRAME_TEXT_LENGTH = 120
 MAX_MESSAGE_LENGTH = 250  # Of an exception's first line.
 MAX_HARDWARE_EVENTS = 16

@@ -67,8 +67,7 @@ class Observer:
         self._pause = None
         with self._contained("pauses"):
             if not over:
-                in_phase = bool(status.phase)
-                self._pause = self._pause_watch.follow(last_step, setup.thread, in_phase, now)
+                self._pause = self._pause_watch.follow(last_step, setup, status, now)
 
     def fill(self, report: pb.ReportRequest, status: TrainerStatus, now: float) -> None:
         if self._pause is not None:

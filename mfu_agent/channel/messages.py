@@ -116,6 +116,15 @@ class TrainerThread(NamedTuple):
     native_id: int = 0
 
 
+class Routine(NamedTuple):
+    """The collectives that this rank called while all was well. Sites are from `call_site`."""
+
+    sites: list[int] = []
+    # One step's collectives in order, with only the first and the last call of each. A call is its
+    # site, and a number for that site and its process group, which the group's ranks share.
+    step: list[list[int]] = []
+
+
 class RankSetup(NamedTuple):
     """Who the trainer is, where it reports, and what it trains."""
 
@@ -133,6 +142,7 @@ class RankSetup(NamedTuple):
     logged_problems: list[str] = []  # The trainer has logged these, so the agent need not.
     cuda: CudaDevice = CudaDevice()
     thread: TrainerThread = TrainerThread()
+    routine: Routine = Routine()
     workload: Workload = Workload()
     waits: WaitNotes = WaitNotes()
 

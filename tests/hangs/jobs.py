@@ -1,9 +1,10 @@
-"""Real gloo jobs that hang. `python -m tests.hangs.jobs KIND:RANKS:CULPRIT:PORT...` runs them all.
+"""Real gloo jobs that hang. `python -m tests.hangs.jobs` runs each one that a line of input gives.
 
-The ranks are forks of one process, so that torch is imported once. A job's name is its argument.
-With --megatron first, they train the small model in real Megatron, with two pipeline stages.
+The ranks are forks of one process, so that torch is imported once. With --megatron, they train the
+small model in real Megatron, with two pipeline stages.
 """
 
+import json
 import os
 import sys
 import time
@@ -15,57 +16,60 @@ import torch.distributed as dist
 
 from tests.hangs import faults
 
-LAST_STEP = 8
+STEP_SECONDS = 0.3
 
 
-def train(kind, is_culprit):
+def begin_step(step):
+    time.sleep(STEP_SECONDS)
+    for kind, culprit, due, moment in json.loads(os.environ["HANGS"]):
+        if (culprit, due) == (dist.get_rank(), step):
+            faults.arm(kind, moment, f"{os.environ['MFU_AGENT_RUN']}-{step}")
+
+
+def train():
     import mfu_agent
 
     dist.init_process_group("gloo")
-    for step in range(1, LAST_STEP + 2):
-        time.sleep(0.05)
-        is_due = is_culprit and step > LAST_STEP
-        if is_due and kind != "skipped":
-            faults.hang(kind)
-        if not is_due:
-            dist.all_reduce(torch.zeros(1))
-        mfu_agent.report_step(1000, 0.05)
-    faults.hang(kind)
+    for step in range(1, 1000):
+        begin_step(step)
+        dist.all_reduce(torch.zeros(100))
+        dist.all_gather(list(torch.zeros(dist.get_world_size(), 1)), torch.zeros(1))
+        mfu_agent.report_step(1000, STEP_SECONDS)
 
 
-def train_megatron(kind, is_culprit):
+def train_megatron():
     from tests.megatron.harness import launch
     from tests.megatron.training import ARGUMENTS
 
-    os.environ["HANG"] = kind if is_culprit else ""
-    script = str(Path(__file__).with_name("pretrain.py"))
-    flags = f"{ARGUMENTS} --train-iters 100 --global-batch-size 2 --num-layers 2".split()
+    script, batch = str(Path(__file__).with_name("pretrain.py")), os.environ["WORLD_SIZE"]
+    flags = f"{ARGUMENTS} --train-iters 1000 --global-batch-size {batch} --num-layers 2".split()
     flags += ["--pipeline-model-parallel-size", "2"]
     launch.run(["-m", "mfu_agent", "run", script, *flags])
 
 
-def main(arguments):
+def main():
     function = train
-    if arguments[0] == "--megatron":
+    torch.optim.SGD([torch.zeros(1)])  # It imports as much of torch as a real job does.
+    if "--megatron" in sys.argv:
         from tests.megatron.harness import launch
 
         launch.prepare()
         import megatron.training.training  # noqa: F401
 
-        function, arguments = train_megatron, arguments[1:]
-    for name in arguments:
-        kind, ranks, culprit, port = name.split(":")
-        for rank in map(str, range(int(ranks))):
+        function = train_megatron
+    for name, ranks, port, hangs in map(json.loads, sys.stdin):
+        for rank in map(str, range(ranks)):
             if os.fork() == 0:
-                os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks, MFU_AGENT_RUN=name)
-                os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, LOCAL_WORLD_SIZE=ranks)
+                os.environ.update(RANK=rank, LOCAL_RANK=rank, MFU_AGENT_RUN=name)
+                os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+                os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+                os.environ["HANGS"] = json.dumps(hangs)
                 try:
-                    function(kind, rank == culprit)
+                    function()
                 except BaseException:
                     traceback.print_exc()
                 os._exit(1)
-    sys.stdin.read()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

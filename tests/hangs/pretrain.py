@@ -1,10 +1,8 @@
-"""The small Megatron script, whose forward pass hangs as the variable HANG says."""
+"""The small Megatron script, which hangs as the variable HANGS says."""
 
 import itertools
-import os
 
-from tests.hangs import faults
-from tests.hangs.jobs import LAST_STEP
+from tests.hangs.jobs import begin_step
 from tests.megatron import pretrain_tiny
 
 _forward_step = pretrain_tiny.forward_step
@@ -12,8 +10,7 @@ _steps = itertools.count(1)  # A step has one microbatch.
 
 
 def forward_step(batches, model):
-    if os.environ["HANG"] and next(_steps) > LAST_STEP:
-        faults.hang(os.environ["HANG"])
+    begin_step(next(_steps))
     return _forward_step(batches, model)
 
 

@@ -114,12 +114,50 @@ def test_who_is_blamed(states, stages, blamed, reason):
     assert stall["blame"] != "node"
 
 
-def test_of_two_ranks_the_one_that_went_on_without_the_collective_is_blamed():
-    bench, ranks = pause(ALL_REDUCE, BARRIER)
-    bench.send(ranks[1].step())
+def in_step(frames, number):
+    """In one of the three collectives of an ordinary step, of which the first comes twice."""
+    return {"stack": frames, "step_collectives": [1, 2, 1, 3], "awaited_collective": number}
+
+
+NEW = {"stack": BARRIER, "is_in_new_collective": True}
+REDUCING, SYNCING = in_step(ALL_REDUCE, 2), in_step(BARRIER, 3)
+
+
+@pytest.mark.parametrize(
+    ("states", "stages", "ahead", "blamed", "words"),
+    [
+        ([REDUCING, NEW], [0, 1], [], [1], "called no collective while all was well"),
+        ([REDUCING, NEW], None, [0], [1], "called no collective while all was well"),
+        ([NEW, NEW, REDUCING], None, [], [2], "The other 2 wait in barrier"),
+        ([REDUCING, SYNCING], [0, 1], [], [1], "past the all_reduce at train.py:102"),
+        ([REDUCING, SYNCING], None, [0], [0], "past the barrier at train.py:120"),
+        ([in_step(BARRIER, 1), REDUCING], None, [], [0, 1], "Nothing shows which"),
+        ([REDUCING, *[SYNCING] * 3], None, [], [0, 1, 2, 3], "Nothing shows which"),
+        ([ALL_REDUCE, BARRIER], None, [1], [0, 1], "Nothing shows which"),
+        # Rank 2 is in another process group, whose ranks have all done that collective.
+        ([REDUCING, SYNCING, {**SYNCING, "step_collectives": [7, 3]}], None, [], [1], "past the"),
+    ],
+)
+def test_the_usual_collectives_tell_who_strayed(states, stages, ahead, blamed, words):
+    bench, ranks = pause(*states, stages=stages)
+    bench.send(*(ranks[number].step() for number in ahead))
     [stall] = wait(bench, ranks, 80, 10)
-    assert (stall["ranks"], stall["reason"], stall["blame"]) == ([1], "mismatch", "code")
-    assert "Rank 0 waits in all_reduce, at train.py:102" in stall["message"]
+    assert (stall["ranks"], stall["reason"], stall["blame"]) == (blamed, "mismatch", "code")
+    assert words in stall["message"]
+
+
+def test_a_gap_that_is_the_loops_habit_is_no_pause():
+    bench, ranks = pause(ITEM)
+    ranks[0].activity.longest_quiet_seconds = 20
+    bench.train(ranks)
+    assert wait(bench, ranks, 25, 5) == []
+    assert [finding["kind"] for finding in wait(bench, ranks, 1)] == ["paused"]
+
+
+def test_the_step_after_a_long_phase_is_no_pause():
+    bench, ranks = pause(ITEM)
+    ranks[0].activity.step_age_seconds = 50
+    assert wait(bench, ranks, 5) == []
 
 
 @pytest.mark.parametrize("names_phases", [False, True])

@@ -6,7 +6,7 @@ from mfu_agent.agent.host import pause
 from mfu_agent.agent.host.progress import Look, find_work
 from mfu_agent.agent.host.py_spy import RawFrame
 from mfu_agent.agent.host.usage import FamilyUsage, Usage
-from mfu_agent.channel.messages import StepTotals, TrainerThread
+from mfu_agent.channel.messages import RankSetup, StepTotals, TrainerStatus
 from mfu_agent.trainer.recording.yama import allow_reader
 
 HERE, THERE = [RawFrame("train.py", "main", 1)], [RawFrame("model.py", "forward", 1)]
@@ -23,7 +23,8 @@ def usage(thread=IDLE, process=None, child=IDLE):
     [
         ({"usage": usage()}, ""),
         ({"usage": usage(BUSY)}, "cpu"),
-        ({"usage": usage(), "frames": THERE}, "cpu"),
+        ({"usage": usage(), "frames": THERE}, ""),  # A loop that polls.
+        ({"usage": usage(), "frames": THERE, "collective": "barrier"}, "cpu"),
         ({"usage": usage(child=BUSY)}, "cpu"),
         ({"usage": usage(Usage("S", io_bytes=50_000))}, "io"),
         ({"usage": usage(child=Usage("S", 0.2, io_bytes=50_000))}, ""),  # A logger.
@@ -38,7 +39,14 @@ def usage(thread=IDLE, process=None, child=IDLE):
 )
 def test_what_counts_as_work(after, work):
     before = Look(0, usage(), HERE, holds_gil=True)
-    assert find_work(before, Look(10, **{"frames": HERE, **after})) == work
+    assert find_work([before, Look(10, **{"frames": HERE, **after})]) == work
+
+
+@pytest.mark.parametrize(("places", "work"), [(2, ""), (5, ""), (6, "cpu")])
+def test_a_loop_that_keeps_the_gil_in_a_few_functions_does_no_work(places, work):
+    stacks = [[RawFrame("train.py", f"f{n % places}", 1), *HERE] for n in range(12)]
+    busy = (usage(Usage("R", cpu_seconds=10 * n)) for n in range(12))
+    assert find_work([Look(10 * n, next(busy), s, True) for n, s in enumerate(stacks)]) == work
 
 
 @pytest.mark.parametrize(("step_seconds", "first_look"), [(1, 6), (20, 61)])
@@ -49,7 +57,7 @@ def test_looks_begin_once_a_step_is_overdue_and_thin_out(monkeypatch, step_secon
     for now in range(step_seconds, last + 3600):
         steps = min(now, last) // step_seconds
         totals = StepTotals(steps, seconds=steps * step_seconds, ended_at=steps * step_seconds)
-        watch.follow(totals, TrainerThread(), False, now)
+        watch.follow(totals, RankSetup(), TrainerStatus(), now)
     assert looks[0] == last + first_look
     assert len(looks) < 135
 

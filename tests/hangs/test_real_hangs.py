@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 
@@ -10,8 +11,7 @@ import pytest
 
 from mfu_agent.agent.host import py_spy
 from mfu_agent.agent.host.frames import NativeWaits
-from tests.hangs import faults
-from tests.hangs.trials import start_trials, wait_for_stall
+from tests.hangs.trials import FIRST_STEP, Hang, Launcher, plan_jobs
 from tests.support.processes import is_running, wait_for
 from tests.support.servers import Aggregator, findings
 from tests.support.trainers import MEASURABLE, Trainer, start_job, tell_all
@@ -23,29 +23,28 @@ def impatient(processes):
 
 
 @pytest.mark.parametrize(
-    "cases",
+    ("ranks", "hangs"),
     [
-        [("loader", 2, 1)],
-        *(
-            pytest.param([(kind, 4, 2) for kind in kinds], marks=pytest.mark.slow)
-            for kinds in (faults.KINDS[:4], faults.KINDS[4:])
-        ),
+        (2, [Hang("loader", 1, 7)]),
+        pytest.param(2, [Hang("mismatch", 0, FIRST_STEP, 1)], marks=pytest.mark.slow),
+        pytest.param(2, [Hang("skipped", 1, FIRST_STEP, 0)], marks=pytest.mark.slow),
+        *(pytest.param(4, hangs, marks=pytest.mark.slow) for hangs in plan_jobs(0, 4, 2)),
     ],
-    ids=lambda cases: "-".join(kind for kind, *_ in cases),
+    ids=lambda value: value if isinstance(value, int) else "-".join(hang.kind for hang in value),
 )
-def test_a_gloo_job_that_hangs_names_the_rank_and_the_line(processes, impatient, cases):
-    trials, launcher = start_trials(processes, impatient, cases)
-    for trial in trials:
-        stall, run = wait_for_stall(impatient, trial)
-        assert stall["ranks"] == [trial.culprit]
-        assert faults.place_of(trial.kind) in stall["message"]
-        assert " in all_reduce, at jobs.py:" in stall["message"]
-        assert run["gpus"]["flagged"][trial.culprit] == "stalled"
+def test_a_gloo_job_that_hangs_names_the_rank_and_the_line(processes, impatient, ranks, hangs):
+    launcher = Launcher(processes, impatient)
+    for trial in launcher.run("job", ranks, hangs):
+        message, run = trial.stall["message"], trial.run
+        assert trial.names_rank and trial.names_line, message
+        assert trial.skipped_line in message
+        assert re.search(r" in all_(reduce|gather), at jobs.py:", message)
+        assert run["gpus"]["flagged"][trial.hang.culprit] == "stalled"
         assert "hunter2" not in json.dumps(run)
         assert os.path.dirname(__file__) not in json.dumps(run)
-    launcher.signal_group(signal.SIGTERM)
-    run = impatient.wait_for_run(name=trials[0].name, state="terminated")
-    assert faults.place_of(trials[0].kind) in findings(run, "stalled")[0]["message"]
+    launcher.process.signal_group(signal.SIGTERM)
+    run = impatient.wait_for_run(state="terminated")
+    assert re.search(trial.line, findings(run, "stalled")[0]["message"])
 
 
 def fake_py_spy(folder, script):

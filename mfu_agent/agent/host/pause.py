@@ -8,11 +8,10 @@ from collections import deque
 from collections.abc import Callable
 from statistics import median_low
 
-from mfu_agent.agent.host import frames, py_spy
+from mfu_agent.agent.host import frames, progress, py_spy
 from mfu_agent.agent.host.background import Background
-from mfu_agent.agent.host.progress import Look, find_work, has_moved, is_spinning
 from mfu_agent.agent.host.usage import FamilyUsage, read_family
-from mfu_agent.channel.messages import StepTotals, TrainerThread
+from mfu_agent.channel.messages import RankSetup, StepTotals, TrainerStatus
 from mfu_agent.channel.process import STACKS_VARIABLE
 from mfu_agent.wire import pb
 
@@ -38,7 +37,7 @@ class PauseWatch:
         self._background = Background("the trainer's stack")
 
     def follow(
-        self, last_step: StepTotals, thread: TrainerThread, in_phase: bool, now: float
+        self, last_step: StepTotals, setup: RankSetup, status: TrainerStatus, now: float
     ) -> pb.Pause | None:
         """Called at each tick. None unless a step is overdue, and the trainer has been seen."""
         before, self._last_step = self._last_step, last_step
@@ -46,7 +45,8 @@ class PauseWatch:
             seconds = last_step.ended_at - before.ended_at if before.steps else last_step.seconds
             self._step_intervals.append(seconds / steps)
             self._pause, self._next_look_at = None, -math.inf
-        least = _EXPECTED_PAUSE_SECONDS if in_phase or not last_step.steps else _OVERDUE_SECONDS
+        is_expected = status.phase or status.phase_since > last_step.ended_at or not last_step.steps
+        least = _EXPECTED_PAUSE_SECONDS if is_expected else _OVERDUE_SECONDS
         paused_seconds = now - last_step.ended_at
         is_overdue = paused_seconds > max(
             least, _OVERDUE_STEPS * median_low(self._step_intervals or [0.0])
@@ -57,7 +57,7 @@ class PauseWatch:
             return None
         if now >= self._next_look_at:
             self._next_look_at = now + seconds_between_looks(paused_seconds)
-            self._background.start(lambda: pause.look(thread, self._read_gpu_state))
+            self._background.start(lambda: pause.look(setup, self._read_gpu_state))
         return pause.describe(now)
 
 
@@ -70,7 +70,7 @@ class _Pause:
         self._began_at = self._moved_at = self._worked_at = began_at
         self._first_look_at = math.inf
         self._work = ""
-        self._look: Look | None = None
+        self._looks: list[progress.Look] = []
         self._found: tuple[py_spy.ThreadStack, pb.Stack] | None = None  # By the last look.
         self._seen: tuple[pb.Pause, float] | None = None  # With the time of the look.
         self._native_waits = frames.NativeWaits()
@@ -84,40 +84,43 @@ class _Pause:
         pause.unmoved_seconds += max(now - seen_at, 0.0)
         return pause
 
-    def look(self, thread: TrainerThread, read_gpu_state: Callable[[], str]) -> None:
-        found, stack = self._read_stack(thread.ident)
-        usage = read_family(self._pid, thread.native_id)
-        if not found and self._found and self._look and usage.thread == self._look.usage.thread:
+    def look(self, setup: RankSetup, read_gpu_state: Callable[[], str]) -> None:
+        found, stack = self._read_stack(setup.thread.ident)
+        usage = read_family(self._pid, setup.thread.native_id)
+        before = self._looks[-1] if self._looks else None
+        if not found and self._found and before and usage.thread == before.usage.thread:
             found, stack = self._found  # A thread that has not run is where it was.
         self._found = (found, stack) if found else None
-        raw = found.frames if found else []
-        holds_gil = bool(found and found.holds_gil)
-        look = Look(time.monotonic(), usage, raw, holds_gil, stack.collective, read_gpu_state())
-        before, self._look = self._look, look
+        raw, holds_gil = (found.frames, found.holds_gil) if found else ([], False)
+        now, gpu_state = time.monotonic(), read_gpu_state()
+        look = progress.Look(now, usage, raw, holds_gil, stack.collective, gpu_state)
+        looks = self._looks = [*self._looks, look][-progress.KEPT_LOOKS :]
+        state = "stopped" if usage.process.state == "T" else ""
         if before is None:
-            self._first_look_at = look.time
-            self._moved_at = max(self._began_at, look.time - _OVERDUE_SECONDS)
-        watched_seconds = look.time - self._first_look_at
-        is_watched = watched_seconds > min(_WATCH_SECONDS, (look.time - self._began_at) / 3)
-        if before and has_moved(before, look):
-            self._moved_at = look.time
-        if before and (work := find_work(before, look)):
-            self._work, self._worked_at = work, look.time
-        is_held = before is not None and is_spinning(before, look)
-        state = "stopped" if usage.process.state == "T" else "spinning" if is_held else ""
-        if before and before.usage.thread.state == usage.thread.state == "D":
-            state = "disk"
+            self._first_look_at = now
+            self._moved_at = max(self._began_at, now - _OVERDUE_SECONDS)
+        else:
+            if work := progress.find_work(looks):
+                self._work, self._worked_at = work, now
+            if not state and progress.is_spinning(looks):
+                state = "spinning"
+            elif progress.has_moved(looks):
+                self._moved_at = now
+            if before.usage.thread.state == usage.thread.state == "D":
+                state = "disk"
+        is_watched = now - self._first_look_at > min(_WATCH_SECONDS, (now - self._began_at) / 3)
         pause = pb.Pause(
             stack=stack,
             worker_stack=self._read_worker(usage) if frames.is_in_loader(raw) else None,
-            unmoved_seconds=look.time - self._moved_at,
-            idle_seconds=look.time - self._worked_at if is_watched else 0.0,
+            unmoved_seconds=now - self._moved_at,
+            idle_seconds=now - self._worked_at if is_watched else 0.0,
             work=self._work,
             state=state,
-            gpu_state=look.gpu_state,
+            gpu_state=gpu_state,
             blocked_workers=sum(each.state in ("T", "D") for each in usage.descendants.values()),
         )
-        self._seen = pause, look.time
+        pause.MergeFrom(frames.compare_with_routine(raw, setup.routine))
+        self._seen = pause, now
 
     def _read_stack(self, ident: int) -> tuple[py_spy.ThreadStack | None, pb.Stack]:
         problem = self._denial

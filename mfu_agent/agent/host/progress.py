@@ -1,4 +1,4 @@
-"""Judges, from two looks at a paused trainer, whether it did any work between them."""
+"""Judges, from the looks at a paused trainer, whether it works or only goes round in circles."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from mfu_agent.agent.host.usage import FamilyUsage, Usage
 _THREAD_CORES, _FAMILY_CORES = 0.02, 0.1
 _THREAD_BYTES_PER_SECOND, _FAMILY_BYTES_PER_SECOND = 1e3, 1e6
 _GROWTH_PAGES = 256
+# A thread that this many looks find in so few places is not getting anywhere.
+KEPT_LOOKS, _FEW_PLACES = 12, 5
 
 
 class Look(NamedTuple):
@@ -24,24 +26,31 @@ class Look(NamedTuple):
     gpu_state: str = ""
 
 
-def has_moved(before: Look, after: Look) -> bool:
-    """A loop that goes round inside one function, and calls no other, has not moved."""
-
-    def position(look: Look) -> list[RawFrame]:
-        return [look.frames[0]._replace(line=0), *look.frames[1:]]
-
-    return bool(before.frames and after.frames) and position(before) != position(after)
+def has_moved(looks: Sequence[Look]) -> bool:
+    """Between the last two. A loop inside one function, which calls no other, has not moved."""
+    places = [_place(look) for look in looks[-2:] if look.frames]
+    return len(set(places)) == 2
 
 
-def is_spinning(before: Look, after: Look) -> bool:
-    """Whether the thread keeps the GIL in one place, and builds nothing in memory."""
+def is_spinning(looks: Sequence[Look]) -> bool:
+    """Whether the thread keeps the GIL in a few places, and builds nothing in memory."""
+    before, after = looks[-2:]
     growth = abs(after.usage.process.resident_pages - before.usage.process.resident_pages)
     is_held = before.holds_gil and after.holds_gil
-    return is_held and not has_moved(before, after) and growth < _GROWTH_PAGES
+    return is_held and growth < _GROWTH_PAGES and not (has_moved(looks) and _is_roaming(looks))
 
 
-def find_work(before: Look, after: Look) -> str:
-    """The surest sign of work: "compile", "io", "gpu" or "cpu". Empty if there is none."""
+def _place(look: Look) -> tuple[RawFrame, ...]:
+    return look.frames[0]._replace(line=0), *look.frames[1:]
+
+
+def _is_roaming(looks: Sequence[Look]) -> bool:
+    return len({_place(look) for look in looks if look.frames}) > _FEW_PLACES
+
+
+def find_work(looks: Sequence[Look]) -> str:
+    """The surest sign of work between the last two: "compile", "io", "gpu", "cpu", or none."""
+    before, after = looks[-2:]
     seconds, old, new = after.time - before.time, before.usage, after.usage
     others = [(old.descendants.get(pid, Usage()), usage) for pid, usage in new.descendants.items()]
     others_cpu = sum(b.cpu_seconds - a.cpu_seconds for a, b in others)
@@ -50,10 +59,10 @@ def find_work(before: Look, after: Look) -> str:
     thread_cpu = new.thread.cpu_seconds - old.thread.cpu_seconds
     own_cpu = new.process.cpu_seconds - old.process.cpu_seconds
     # A host that waits for a collective or for its GPU may poll at full speed.
-    if after.collective or after.gpu_state == "waiting" or is_spinning(before, after):
+    if after.collective or after.gpu_state == "waiting" or is_spinning(looks):
         thread_cpu = own_cpu = 0.0
     computes = (
-        has_moved(before, after)
+        (has_moved(looks) and (bool(after.collective) or _is_roaming(looks)))
         or thread_cpu > _THREAD_CORES * seconds
         or own_cpu + others_cpu > _FAMILY_CORES * seconds
     )

@@ -16,6 +16,7 @@ from mfu_agent.limits import (
     MAX_FRAMES,
     MAX_HARDWARE_EVENTS,
     MAX_MESSAGE_LENGTH,
+    MAX_STEP_COLLECTIVES,
 )
 from mfu_agent.text import printable
 from mfu_agent.wire import pb
@@ -76,6 +77,9 @@ class Pause(NamedTuple):
     state: str
     gpu_state: str
     blocked_workers: int
+    is_in_new_collective: bool
+    step_collectives: tuple[int, ...]
+    awaited_collective: int
 
 
 class Failure(NamedTuple):
@@ -113,6 +117,9 @@ def read_pause(pause: pb.Pause, before: Pause | None) -> Pause:
         pause.state[:_WORD_LENGTH],
         pause.gpu_state[:_WORD_LENGTH],
         pause.blocked_workers,
+        pause.is_in_new_collective,
+        tuple(pause.step_collectives[:MAX_STEP_COLLECTIVES]),
+        pause.awaited_collective,
     )
 
 

@@ -24,6 +24,7 @@ from mfu_agent.trainer.inspection.placement import find_cuda_device, find_placem
 from mfu_agent.trainer.interruptions import pass_on_interruption
 from mfu_agent.trainer.recording.agent_process import AgentProcess
 from mfu_agent.trainer.recording.phases import PhaseClock
+from mfu_agent.trainer.recording.routine import RoutineReader
 from mfu_agent.trainer.waits.timers import WaitTimers
 
 _KEPT_TIMINGS = 3  # The agent reports their median.
@@ -40,6 +41,7 @@ class AgentLink:
         self.channel = Channel()
         self.phases = PhaseClock()
         self.waits, self._wait_notes = WaitTimers(self.phases), WaitNotes()
+        self._routine = RoutineReader()
         self.names_phases = False
         self.dropped_steps = 0
         self.finished_at: float | None = None
@@ -67,6 +69,8 @@ class AgentLink:
                 self.cuda = CudaDevice()
         if self.ending is None:
             self._wait_notes = self.waits.follow(self.cuda.ordinal)
+            with guard.contained("reading PyTorch's flight recorder"):
+                self._routine.follow(self.channel)
         options = inspector.options
         setup = RankSetup(
             incarnation=self._incarnation,
@@ -83,6 +87,7 @@ class AgentLink:
             logged_problems=list(inspector.problems.values()),
             cuda=self.cuda,
             thread=TrainerThread(get_ident(), get_native_id()),
+            routine=self._routine.routine,
             workload=workload,
             waits=self._wait_notes,
         )

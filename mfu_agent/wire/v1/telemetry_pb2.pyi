@@ -425,7 +425,7 @@ class Ending(_message.Message):
     def __init__(self, kind: _Optional[_Union[EndingKind, str]] = ..., detail: _Optional[str] = ..., age_seconds: _Optional[float] = ..., withdrawn: bool = ..., cause: _Optional[str] = ..., message: _Optional[str] = ..., stack: _Optional[_Union[Stack, _Mapping]] = ..., host_memory_bytes: _Optional[float] = ..., host_memory_limit_bytes: _Optional[float] = ..., gpu_memory_bytes: _Optional[float] = ..., gpu_memory_limit_bytes: _Optional[float] = ...) -> None: ...
 
 class Pause(_message.Message):
-    __slots__ = ("stack", "worker_stack", "unmoved_seconds", "idle_seconds", "work", "state", "gpu_state", "blocked_workers")
+    __slots__ = ("stack", "worker_stack", "unmoved_seconds", "idle_seconds", "work", "state", "gpu_state", "blocked_workers", "is_in_new_collective", "step_collectives", "awaited_collective")
     STACK_FIELD_NUMBER: _ClassVar[int]
     WORKER_STACK_FIELD_NUMBER: _ClassVar[int]
     UNMOVED_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -434,6 +434,9 @@ class Pause(_message.Message):
     STATE_FIELD_NUMBER: _ClassVar[int]
     GPU_STATE_FIELD_NUMBER: _ClassVar[int]
     BLOCKED_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    IS_IN_NEW_COLLECTIVE_FIELD_NUMBER: _ClassVar[int]
+    STEP_COLLECTIVES_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_COLLECTIVE_FIELD_NUMBER: _ClassVar[int]
     stack: Stack
     worker_stack: Stack
     unmoved_seconds: float
@@ -442,7 +445,10 @@ class Pause(_message.Message):
     state: str
     gpu_state: str
     blocked_workers: int
-    def __init__(self, stack: _Optional[_Union[Stack, _Mapping]] = ..., worker_stack: _Optional[_Union[Stack, _Mapping]] = ..., unmoved_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., work: _Optional[str] = ..., state: _Optional[str] = ..., gpu_state: _Optional[str] = ..., blocked_workers: _Optional[int] = ...) -> None: ...
+    is_in_new_collective: bool
+    step_collectives: _containers.RepeatedScalarFieldContainer[int]
+    awaited_collective: int
+    def __init__(self, stack: _Optional[_Union[Stack, _Mapping]] = ..., worker_stack: _Optional[_Union[Stack, _Mapping]] = ..., unmoved_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., work: _Optional[str] = ..., state: _Optional[str] = ..., gpu_state: _Optional[str] = ..., blocked_workers: _Optional[int] = ..., is_in_new_collective: bool = ..., step_collectives: _Optional[_Iterable[int]] = ..., awaited_collective: _Optional[int] = ...) -> None: ...
 
 class Stack(_message.Message):
     __slots__ = ("frames", "collective", "problem")

@@ -25,7 +25,7 @@ from mfu_agent.aggregator.state.rank import Rank
 _COMPILING_STEPS = 2
 _CAPTURING_STEPS = 5  # Megatron captures its CUDA graphs after step 3.
 _CAPTURING_RATIO = 5  # How many times longer a stall takes until then.
-_PAUSE_SECONDS = 10.0
+_PAUSE_SECONDS, _PAUSE_STEPS = 10.0, 3
 _IDLE_RATIO = 0.8  # The part of the shortest stall for which a culprit must have shown no work.
 _SURE_WORK = ("compile", "io", "gpu")  # An endless loop uses the CPU too, but does none of these.
 
@@ -104,7 +104,7 @@ class StallDetector(Detector):
             self._stalled_at_step = self._steps
             evidence.stalled, evidence.hang, self._hang = True, hang, hang
             yield self._stall
-        elif hang and self._is_paused(heard, hang):
+        elif hang and self._is_paused(heard, usual_seconds, hang):
             message = f"{_describe_wait(heard, usual_seconds)}: {describe_hang(hang)}"
             paused = finding_for_ranks("paused", "info", message, _in_order(hang.culprits))
             opened_at = self._paused.opened_at if self._paused else attempt.now
@@ -122,13 +122,14 @@ class StallDetector(Detector):
             message = f"The run ended while it was {last.kind}. {last.message}"
             yield dataclasses.replace(last, message=message)
 
-    def _is_paused(self, heard: list[Rank], hang: Hang) -> bool:
+    def _is_paused(self, heard: list[Rank], usual_seconds: float, hang: Hang) -> bool:
         """Start-up and named phases are expected to take time, unless nothing is at work."""
         shortest = self.settings.stall_seconds
+        quiet_seconds = min(rank.activity.quiet_seconds for rank in heard)
         if any(rank.activity.phase or not rank.sums.steps for rank in heard):
-            quiet_seconds = min(rank.activity.quiet_seconds for rank in heard)
             return quiet_seconds > shortest and hang.find_work(_IDLE_RATIO * shortest) == ""
-        return min(r.activity.step_age_seconds for r in heard) > min(_PAUSE_SECONDS, shortest)
+        habit_seconds = max(_PAUSE_STEPS * usual_seconds, 1.25 * self._pauses.gap_seconds)
+        return quiet_seconds > max(min(_PAUSE_SECONDS, shortest), habit_seconds)
 
     def _find(
         self, attempt: AttemptSnapshot, heard: list[Rank], usual_seconds: float, hang: Hang | None
@@ -165,14 +166,16 @@ class StallDetector(Detector):
             for how in by_reason.keys() & {"behind", "in a phase"}:
                 by_reason[how] = _in_order(set(by_reason[how]).intersection(culprits))
             by_reason["gone"] = groups.ended if self._ended_ranks else []
+        if hang and hang.verdict != "stuck":
+            del by_reason["behind"]  # A rank in a wrong collective is not waited for.
         named = [f"{name_with_hosts(ranks)} {how}" for how, ranks in by_reason.items() if ranks]
         waiting = "all ranks wait at the same step" if quiet else "the loop keeps entering phases"
         opening = "; ".join(named) or ("" if culprits else waiting)
         evidence = ". ".join(filter(None, (opening, describe_hang(hang) if hang else "")))
         message = f"{_describe_wait(heard, usual_seconds)}: {evidence}"
         reason = next((how.replace(" ", "_") for how, ranks in by_reason.items() if ranks), "")
-        if hang and culprits and (not reason or (hang.is_mismatch and reason == "behind")):
-            reason = "mismatch" if hang.is_mismatch else "stuck"
+        if hang and culprits and not reason:
+            reason = "stuck" if hang.verdict == "stuck" else "mismatch"
         reason = reason or ("" if quiet else "only_phases")
         suspects = _in_order(set(culprits).union(*by_reason.values()))
         finding = finding_for_ranks("stalled", "critical", message, suspects, reason)

@@ -24,6 +24,8 @@ def describe_hang(hang: Hang) -> str:
     sentences = [_describe_blamed(group, hang) for group in hang.blamed[:_MAX_GROUPS]]
     if rest := [rank for group in hang.blamed[_MAX_GROUPS:] for rank in group.ranks]:
         sentences.append(f"{len(rest):,} more ranks are stuck in other places.")
+    if hang.verdict == "tie":
+        sentences.append("Nothing shows which of these is in the wrong collective.")
     seen = [group for group in hang.others if group.stack.frames]
     for group in seen[:_MAX_GROUPS]:
         count = len(group.ranks)
@@ -44,7 +46,7 @@ def describe_hang(hang: Hang) -> str:
 
 def advise(hang: Hang) -> tuple[Blame, str]:
     first = hang.blamed[0] if hang.blamed else None
-    if hang.is_mismatch:
+    if hang.verdict != "stuck":
         return "code", "Find the branch that makes some ranks skip a collective, or call another."
     if first is None:
         if any(not group.stack.frames for group in hang.others):
@@ -81,13 +83,15 @@ def _describe_blamed(group: StackGroup, hang: Hang) -> str:
     seconds = min(each.unmoved_seconds for each in group.pauses)
     if not group.stack.frames:
         text = f"{who} {'keeps' if is_one else 'keep'} the run waiting"
-    elif hang.is_mismatch:
+    elif hang.verdict != "stuck":
         text = f"{who} {_locate(group)}, after step {first.sums.steps}"
     else:
         verb = "has" if is_one else "have"
-        text = f"{who} {verb} been at {group.stack.describe()} for {duration(round(seconds))}"
+        where = "at or near" if group.state == "spinning" else "at"
+        text = f"{who} {verb} been {where} {group.stack.describe()} for {duration(round(seconds))}"
     others_are_busy = any(other.gpu_state in ("waiting", "working") for other in hang.others)
     remarks = [
+        _describe_oddity(group) if hang.verdict == "mismatch" else "",
         _STATES.get(group.state, ""),
         _WORK.get(pause.work, "") if pause.idle_seconds < _RECENT_SECONDS else "",
         "its GPU is idle while others are busy" * (group.gpu_state == "idle" and others_are_busy),
@@ -96,3 +100,11 @@ def _describe_blamed(group: StackGroup, hang: Hang) -> str:
     ]
     seen = ", and ".join(filter(None, remarks))
     return f"{text}: {seen}." if seen else f"{text}."
+
+
+def _describe_oddity(group: StackGroup) -> str:
+    if group.is_in_new_collective:
+        return "that line called no collective while all was well"
+    if passed := group.passed:
+        return f"that is past the {passed.collective} at {passed.describe()}, where a peer waits"
+    return ""
