@@ -17,6 +17,7 @@ NAMES = (
     "causes",
     "causes_megatron",
     "agent",
+    "report_cost",
     "fleet",
     "findings",
     "hangs",

@@ -12,7 +12,14 @@ from tests.support.servers import Aggregator, fetch
 
 RANKS = 16_384
 MANY_RUNS = (256, 2048)
+INTERVAL_SECONDS = 10  # How often that many ranks report by default.
 _MEASURED_SECONDS = 40
+
+
+def default_install(processes):
+    """The environment in which the uvloop extra can't be imported."""
+    (processes.folder / "uvloop.py").write_text("raise ImportError")
+    return {"PYTHONPATH": processes.folder}
 
 
 def _timed(url):
@@ -59,8 +66,8 @@ def _scrapes(aggregator, what, limit):
     yield "  slowest probe meanwhile", f"{max(probes):.2f} s", None
 
 
-def _simulate(processes, aggregator, ranks, seconds, runs=1):
-    flags = ("--address", aggregator.address, "--ranks", ranks, "--seconds", seconds, "--json")
+def simulate(processes, address, ranks, seconds, runs=1):
+    flags = ("--address", address, "--ranks", ranks, "--seconds", seconds, "--json")
     return processes.start(*MFU_AGENT, "simulate", *flags, "--runs", runs)
 
 
@@ -79,7 +86,7 @@ def run(processes):
 def _many_runs(processes, runs):
     """Runs this small get every per-GPU series by default."""
     aggregator = Aggregator(processes).start()
-    load = _simulate(processes, aggregator, RANKS, 110, runs)
+    load = simulate(processes, aggregator.address, RANKS, 110, runs)
     yield from _judge_cost(f"{RANKS:,} ranks in {runs:,} runs", *_steady_cost(aggregator, RANKS))
     yield from _scrapes(aggregator, "with every per-GPU series", 1)
     load.finish()
@@ -89,14 +96,14 @@ def _many_runs(processes, runs):
 def _one_run(processes):
     # A tenth of the ranks at a tenth of the budget: each rank reports as often as in the large run.
     small = Aggregator(processes).start("--reports-per-second", 170)
-    load = _simulate(processes, small, RANKS // 10, 70)
+    load = simulate(processes, small.address, RANKS // 10, 70)
     small_cores, small_gb, _ = _steady_cost(small, RANKS // 10)
     yield f"{RANKS // 10:,} ranks", f"{small_cores:.3f} cores, {small_gb:.2f} GB", None
     load.finish()
     small.process.end()
 
     aggregator = Aggregator(processes).start()
-    load = _simulate(processes, aggregator, RANKS, 220)
+    load = simulate(processes, aggregator.address, RANKS, 220)
     cores, gb, oldest = _steady_cost(aggregator, RANKS)
     yield from _judge_cost(f"{RANKS:,} ranks in one run", cores, gb, oldest)
     figure = f"{cores / small_cores:.1f} times the CPU, {gb / small_gb:.1f} times the memory"

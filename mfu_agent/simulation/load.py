@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mfu_agent.channel.messages import StepTotals
 import asyncio
 import os
 import random
@@ -27,6 +28,8 @@ _GRACE_SECONDS = 10.0
 _TOKENS = 8192  # For each rank and step.
 _CLOCK_HZ = 1690e6
 _STEP_SECONDS = workload.step_seconds(_TOKENS, _CLOCK_HZ)
+_JITTER_SECONDS = 1e-5
+_COLLECT_EVERY, _COLLECT_SECONDS = 100, 0.025
 
 
 @dataclass
@@ -125,16 +128,24 @@ class Load:
     def _steps_by(self, when: float) -> int:
         return int((min(when, self._ends) - self._began) / _STEP_SECONDS)
 
+    def _totals(self, rank: SimulatedRank, steps: int) -> StepTotals:
+        """Each rank ends its steps a little apart from its peers, and collects at its own steps."""
+        seconds, tokens = steps * _STEP_SECONDS, steps * _TOKENS * rank.identity.world_size
+        jitter = (rank.number * 7 + steps * 3) % 11 * _JITTER_SECONDS
+        collected = (steps + rank.number % _COLLECT_EVERY) // _COLLECT_EVERY * _COLLECT_SECONDS
+        totals = workload.totals(steps, tokens, seconds, self._began + seconds - jitter)
+        return totals._replace(wait_totals=workload.wait_totals("gc", "step", collected))
+
     def _report(self, rank: SimulatedRank, acknowledged: pb.Totals | None) -> pb.ReportRequest:
         now = time.monotonic()
-        steps, since = self._steps_by(now), rank.ledger.last_step.ended_at
-        if steps > rank.ledger.last_step.steps:
-            seconds = steps * _STEP_SECONDS
-            end, tokens = self._began + seconds, steps * _TOKENS * rank.identity.world_size
+        last, steps = rank.ledger.last_step, self._steps_by(now)
+        if steps > last.steps:
+            listed = range(max(last.steps, steps - rank.ledger.recent_steps.capacity - 1), steps)
+            records = [self._totals(rank, number + 1) for number in listed]
             clock_hz = _CLOCK_HZ * (1 + (rank.number * 7 % 11 - 5) / 250)
-            times = (since + 0.5 + 4 * n for n in range(int((end - since) / 4) + 1))
-            samples = (Sample(when, clock_hz, POWER_CAP) for when in times)
-            rank.advance(samples, [workload.totals(steps, tokens, seconds, end)], now)
+            count = int((records[-1].ended_at - last.ended_at) / 4) + 1
+            times = (last.ended_at + 0.5 + 4 * n for n in range(count))
+            rank.advance((Sample(when, clock_hz, POWER_CAP) for when in times), records, now)
         if now >= self._ends:
             rank.died = Death(self._ends, 0)
         return rank.report(now, acknowledged)
