@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from mfu_agent.channel.messages import StepTotals
 import asyncio
 import os
 import random
@@ -15,6 +14,7 @@ import grpc
 from mfu_agent.agent.accounting.clocks import Sample
 from mfu_agent.agent.host.trainer_process import Death
 from mfu_agent.agent.uplink import backoff_seconds, describe_error
+from mfu_agent.channel.messages import StepTotals
 from mfu_agent.devices import load_catalogue
 from mfu_agent.simulation import workload
 from mfu_agent.simulation.rank import SimulatedRank

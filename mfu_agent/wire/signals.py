@@ -62,6 +62,13 @@ def pack(values: Mapping[str, float]) -> pb.GpuReading:
     return reading
 
 
+def read(reading: pb.GpuReading, name: str) -> float:
+    """One signal, or 0 if it is absent or outside its range."""
+    signal = SIGNALS[name]
+    value: float = getattr(reading, name) if name in _OWN_FIELDS else reading.signals.get(name, 0.0)
+    return value if signal.least <= value <= signal.most else 0.0
+
+
 def unpack(reading: pb.GpuReading) -> dict[str, float]:
     # An absent field reads as 0, which is outside the range of each signal that has a field.
     values = dict(zip(_OWN_FIELDS, _read_own_fields(reading), strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from operator import add, sub
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ _FADING = 0.9  # Of what is held against each rank, at each booking that a cause
 _OTHERS_WAIT_RATIO = 0.05  # Of a step. Another rank's wait that is shorter hides no FLOPs' time.
 
 
-class Tally(NamedTuple):
+class CauseTotals(NamedTuple):
     """One cause's totals, beside the run's."""
 
     wall_seconds: float = 0.0
@@ -29,8 +30,8 @@ class Tally(NamedTuple):
     gain_seconds: float = 0.0  # What removing this cause alone would save.
     outside_seconds: float = 0.0  # The part of `lost_seconds` that was outside steps.
 
-    def since(self, earlier: Tally) -> Tally:
-        return Tally._make(map(sub, self, earlier))
+    def since(self, earlier: CauseTotals) -> CauseTotals:
+        return CauseTotals._make(map(sub, self, earlier))
 
     @property
     def share(self) -> float:
@@ -45,11 +46,13 @@ class _RankMeans(NamedTuple):
 
 class CauseAccounts:
     def __init__(self) -> None:
-        self.tallies = dict.fromkeys(MEASURED_PARTS, Tally())  # Without the start-up.
+        self.totals = dict.fromkeys(MEASURED_PARTS, CauseTotals())  # Without the start-up.
         # By cause and rank, the rank's own recent seconds. They only compare ranks.
         self.rank_seconds = {part: defaultdict[int, float](float) for part in MEASURED_PARTS}
         self.slack_by_stage: dict[int, float] = {}  # The share of a step that a light stage idles.
         self._steps: dict[int, StepDelays] = {}
+        # Most reports have no waits and even steps. They are added up by their range of steps.
+        self._unhindered: dict[range, StepDelays] = {}
         self._means: dict[int, _RankMeans] = {}  # Of each rank's last report.
         self._unlisted_step = self._booked_step = 0
         self._flops_slope, self._cpu_slope = Slope(), Slope()
@@ -62,41 +65,49 @@ class CauseAccounts:
         if recent is None:
             self._means.pop(rank.number, None)
             return
-        means = {(wait.name, int(wait.place)): wait.mean_seconds for wait in recent.waits}
-        step_seconds = steps.sums.step_seconds / count
-        if recent.HasField("cpu"):
-            means.update(_cpu_waits(steps, recent.cpu, means))
+        means, step_seconds = recent.mean_waits, steps.sums.step_seconds / count
+        if recent.cpu:
+            means = {**means, **_cpu_waits(steps, recent.cpu, means)}
         slack = self.slack_by_stage.get(rank.peer_key.pipeline_stage, 0.0) * step_seconds
         flops = 0.0 if rank.reports_whole_batch else steps.sums.model_flops / count
         self._means[rank.number] = _RankMeans(means, slack, flops)
         for (name, place), seconds in means.items() if steps.last > _START_UP_STEPS else ():
             if name in WAIT_PARTS and place != pb.WAIT_PLACE_PHASE_IN_STEP:
                 self.rank_seconds[name][rank.number] += max(seconds - slack, 0.0) * count
-        if steps.has_unlisted:
+        if steps.unlisted:
             self._unlisted_step = max(self._unlisted_step, steps.last)
-        listed = min(len(recent.step_seconds), int(count), steps.last - self._booked_step)
-        if not (means or flops) or len(self._steps) > _MAX_KEPT_STEPS:
+        numbers = steps.numbers
+        if not (means or flops) or len(self._steps) + len(self._unhindered) > _MAX_KEPT_STEPS:
             return
-        lists = {
-            (wait.name, int(wait.place)): wait.seconds[:] for wait in recent.waits if wait.seconds
-        }
-        each_flops = recent.flops[:] if flops else []
-        for index in range(-listed, 0):
-            number = steps.last + index + 1
-            if (delays := self._steps.get(number)) is None:
-                delays = self._steps[number] = StepDelays(self._seconds_per_flop)
+        lists, each_flops = recent.waits, recent.flops if flops else []
+        if not (means or each_flops):
+            if (delays := self._unhindered.get(numbers)) is None:
+                delays = self._unhindered[numbers] = StepDelays()
+            return delays.include(rank.number, flops, {}, 0.0)
+        for index, delays in self._open_steps(numbers):
             own = {**means, **{key: each[index] for key, each in lists.items()}} if lists else means
             delays.include(rank.number, each_flops[index] if each_flops else flops, own, slack)
+
+    def _open_steps(self, numbers: range) -> Iterator[tuple[int, StepDelays]]:
+        """Those that are not booked yet, each with its index from the end."""
+        for number in range(max(numbers.start, self._booked_step + 1), numbers.stop):
+            if (delays := self._steps.get(number)) is None:
+                delays = self._steps[number] = StepDelays(self._seconds_per_flop)
+            yield number - numbers.stop, delays
 
     def book(self, steps: ReportedSteps, wall_seconds: float, pause_step: int) -> LostTime:
         """Takes the timekeeper's steps, once all ranks have reported them.
 
         The phases of step `pause_step` are booked already.
         """
+        while self._unhindered:
+            numbers, unhindered = self._unhindered.popitem()
+            for _, step in self._open_steps(numbers):
+                step.merge(unhindered)
         lost: defaultdict[tuple[str, int], float] = defaultdict(float)
         gains = dict.fromkeys(MEASURED_PARTS, 0.0)
         of_means = self._delays_of_means() if steps.first <= self._unlisted_step else None
-        for time in steps.times:
+        for time in steps.times():
             delays = of_means or self._steps.get(time.number or 0)
             if delays is None:
                 continue
@@ -118,7 +129,7 @@ class CauseAccounts:
         if steps.rank.profile.waits.uses_gpu:
             self._discount_hidden_cpu(steps, wall_seconds, lost, gains)
         if steps.first > _START_UP_STEPS and wall_seconds > 0:
-            self._tally(steps, wall_seconds, lost, gains)
+            self._add_to_totals(steps, wall_seconds, lost, gains)
         return dict(lost)
 
     def _delays_of_means(self) -> StepDelays:
@@ -152,7 +163,7 @@ class CauseAccounts:
         """A host that is ahead of its GPU can be delayed for free, and nothing marks when."""
         keys = [key for key in lost if key[0] == "cpu" and key[1] != pb.WAIT_PLACE_PHASE_IN_STEP]
         delay = sum(lost[key] for key in keys)
-        if steps.first > _START_UP_STEPS and not any(time.phase_seconds for time in steps.times):
+        if steps.first > _START_UP_STEPS and not (steps.is_timed and steps.mean().phase_seconds):
             others = sum(lost.values()) - delay
             count = steps.sums.steps
             self._cpu_slope.add(delay / count, (wall_seconds - others) / count)
@@ -162,17 +173,17 @@ class CauseAccounts:
         for key in keys:
             lost[key] *= self._cpu_exposure
 
-    def _tally(
+    def _add_to_totals(
         self, steps: ReportedSteps, wall_seconds: float, lost: LostTime, gains: dict[str, float]
     ) -> None:
         count = steps.sums.steps
-        for part, tally in self.tallies.items():
+        for part, total in self.totals.items():
             in_step = lost.get((part, pb.WAIT_PLACE_STEP), 0.0)
             outside = lost.get((part, pb.WAIT_PLACE_GAP), 0.0)
             outside += lost.get((part, pb.WAIT_PLACE_PHASE), 0.0)
             work = steps.sums.timed_tokens or count
-            added = Tally(wall_seconds, count, work, in_step + outside, gains[part], outside)
-            self.tallies[part] = Tally._make(map(add, tally, added))
+            added = CauseTotals(wall_seconds, count, work, in_step + outside, gains[part], outside)
+            self.totals[part] = CauseTotals._make(map(add, total, added))
             if added.lost_seconds:
                 own = self.rank_seconds[part]
                 for number in own:
@@ -181,7 +192,7 @@ class CauseAccounts:
 
 def _cpu_waits(steps: ReportedSteps, cpu: pb.CpuDelay, means: RankWaits) -> RankWaits:
     """The delay is known only over the whole report, so it is spread evenly over its steps."""
-    time = steps.mean() if steps.times else None
+    time = steps.mean() if steps.is_timed else None
     if time is None:
         return {}
     gap_seconds = max(time.gap_seconds - sum(time.phase_seconds.values()), 0.0)

@@ -51,6 +51,12 @@ class StepDelays:
             if flops > self.most_flops:
                 self.most_flops, self.heaviest_rank, self.heaviest_waits = flops, rank, waits
 
+    def merge(self, unhindered: StepDelays) -> None:
+        """Includes ranks that did not wait, of which only the heaviest can hold up a step."""
+        self.include(unhindered.heaviest_rank, unhindered.most_flops, {}, 0.0)
+        self._all_flops += unhindered._all_flops - unhindered.most_flops
+        self.ranks_with_flops += unhindered.ranks_with_flops - 1
+
     def _include_waits(
         self, waits: RankWaits, work_seconds: float, slack_seconds: float
     ) -> tuple[RankWaits, float]:

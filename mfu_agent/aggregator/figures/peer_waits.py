@@ -8,84 +8,97 @@ exceeds the shortest one. Both must hold, so jitter in where steps end is not ta
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 
 from mfu_agent.aggregator.figures.reported_steps import ReportedSteps, StepTime
+from mfu_agent.aggregator.figures.timeline import longest_of
 from mfu_agent.aggregator.state.rank import Rank
 
 _MAX_KEPT_STEPS = 8192
 
 
-@dataclass(slots=True)
-class Extremes:
-    """Of one step, over the ranks that have reported it."""
-
-    shortest_seconds: float = math.inf
-    longest_gap_seconds: float = -math.inf
-    longest_phase_seconds: dict[str, float] = field(default_factory=dict)
-
-    def include(self, time: StepTime) -> None:
-        if time.seconds < self.shortest_seconds:
-            self.shortest_seconds = time.seconds
-        if time.gap_seconds > self.longest_gap_seconds:
-            self.longest_gap_seconds = time.gap_seconds
-        for name, seconds in time.phase_seconds.items():
-            if seconds > self.longest_phase_seconds.get(name, 0.0):
-                self.longest_phase_seconds[name] = seconds
-
-
 class PeerWaits:
     def __init__(self) -> None:
-        self._steps: dict[int, Extremes] = {}
+        # By step number, over the ranks that have reported that step.
+        self._shortest: dict[int, float] = {}
+        self._longest_gaps: dict[int, float] = {}
+        self._longest_phases: dict[str, dict[int, float]] = {}
         self._means: dict[Rank, StepTime] = {}  # Of each rank's last report, while means are used.
-        self._mean_extremes: Extremes | None = None
+        self._extremes_of_means: StepTime | None = None
         self._unlisted_step = 0  # The newest of a report that did not list all its steps.
         self._last_outside: dict[Rank, float] = {}  # Each rank's gap and wait in its last step.
 
     def add(self, steps: ReportedSteps) -> None:
-        if steps.has_unlisted and steps.rank.identity.world_size > 1:
+        if steps.unlisted and steps.rank.identity.world_size > 1:
             self._unlisted_step = max(self._unlisted_step, steps.last)
         if self.needs_means(steps):
-            self._means[steps.rank], self._mean_extremes = steps.mean(), None
-        for time in steps.times:
-            if time.number is not None:
-                if time.number not in self._steps:
-                    self._steps[time.number] = Extremes()
-                self._steps[time.number].include(time)
+            self._means[steps.rank], self._extremes_of_means = steps.mean(), None
+        shortest, longest, numbers = self._shortest, self._longest_gaps, steps.numbers
+        for number, seconds, gap in zip(numbers, steps.seconds, steps.gap_seconds, strict=True):
+            if number not in shortest:
+                shortest[number], longest[number] = seconds, gap
+            if seconds < shortest[number]:
+                shortest[number] = seconds
+            if gap > longest[number]:
+                longest[number] = gap
+        for name, gaps in steps.phase_gaps.items():
+            longest = self._longest_phases.setdefault(name, {})
+            for number, gap in zip(numbers, gaps, strict=True):
+                if gap > longest.get(number, 0.0):
+                    longest[number] = gap
 
     def needs_means(self, steps: ReportedSteps) -> bool:
         """Whether some rank may not have listed these steps, so that only means can be compared."""
-        return bool(steps.times) and steps.first <= self._unlisted_step
+        return steps.first <= self._unlisted_step and steps.is_timed
 
-    def extremes(self, number: int | None) -> Extremes:
-        """Of the step with that number, or of the ranks' means."""
-        if number is not None:
-            return self._steps.get(number) or Extremes()
-        if self._mean_extremes is None:
-            self._mean_extremes = Extremes()
-            for mean in self._means.values():
-                self._mean_extremes.include(mean)
-        return self._mean_extremes
+    def longest_phases(self, number: int | None) -> Mapping[str, float]:
+        """Before the step with that number, or of the ranks' means."""
+        if number is None:
+            return self._of_means().phase_seconds
+        return {name: gaps[number] for name, gaps in self._longest_phases.items() if number in gaps}
 
     def waits(self, steps: ReportedSteps) -> list[float]:
-        """The wait inside each of `steps.times`. A rank's reports must be given in order."""
+        """The wait inside each of `steps.times()`. A rank's reports must be given in order."""
         waits, outside = [], self._last_outside.get(steps.rank, 0.0)
-        for time in steps.times:
-            extremes = self.extremes(time.number)
-            owed = extremes.longest_gap_seconds - time.gap_seconds
-            if time.number == 1:
-                owed = math.inf  # The first step waits for the start-up of the slowest rank.
-            elif time.number is not None:
+        if own := steps.unlisted:
+            extremes = self._of_means()
+            owed = extremes.gap_seconds - own.gap_seconds
+            waits.append(max(min(owed, own.seconds - extremes.seconds), 0.0))
+            outside = own.gap_seconds + waits[0]
+        shortest, longest, numbers = self._shortest, self._longest_gaps, steps.numbers
+        earlier_gap = longest.get(numbers.start - 1, -math.inf)
+        # This runs for every step of every rank, so it calls neither `min` nor `max`.
+        for number, seconds, gap in zip(numbers, steps.seconds, steps.gap_seconds, strict=True):
+            longest_gap, wait = longest.get(number, gap), seconds - shortest.get(number, seconds)
+            owed = longest_gap - gap
+            if earlier_gap > outside:
                 # A rank that pauses just before it reports a step holds up its peers' next step.
-                earlier_gap = self.extremes(time.number - 1).longest_gap_seconds
-                owed += max(earlier_gap - outside, 0.0)
-            waits.append(max(min(owed, time.seconds - extremes.shortest_seconds), 0.0))
-            outside = time.gap_seconds + waits[-1]
+                owed += earlier_gap - outside
+            if owed < wait and number > 1:  # The first step waits for the slowest start-up.
+                wait = owed
+            waits.append(wait if wait > 0 else 0.0)
+            outside, earlier_gap = gap + waits[-1], longest_gap
         self._last_outside[steps.rank] = outside
         return waits
 
     def forget_before(self, number: int) -> None:
+        def kept(by_step: dict[int, float]) -> dict[int, float]:
+            return dict([i for i in by_step.items() if i[0] >= number - 1][-_MAX_KEPT_STEPS:])
+
         if number > self._unlisted_step + 1:
-            self._means, self._mean_extremes = {}, None
-        kept = [item for item in self._steps.items() if item[0] >= number - 1]
-        self._steps = dict(kept[-_MAX_KEPT_STEPS:])
+            self._means, self._extremes_of_means = {}, None
+        self._shortest, self._longest_gaps = kept(self._shortest), kept(self._longest_gaps)
+        phases = self._longest_phases.items()
+        self._longest_phases = {name: left for name, gaps in phases if (left := kept(gaps))}
+
+    def _of_means(self) -> StepTime:
+        """The shortest step, and the longest gap and phases, among the ranks' means."""
+        if self._extremes_of_means is None:
+            means = self._means.values()
+            self._extremes_of_means = StepTime(
+                None,
+                min((mean.seconds for mean in means), default=math.inf),
+                max((mean.gap_seconds for mean in means), default=-math.inf),
+                longest_of(*(mean.phase_seconds for mean in means)),
+            )
+        return self._extremes_of_means

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mfu_agent.aggregator.figures.sums import Sums, read_sums
@@ -36,40 +36,56 @@ class StepTime(NamedTuple):
     repeats: int = 1
 
 
-@dataclass
+@dataclass(slots=True)
 class ReportedSteps:
+    """Every rank's reports pass through here, so their steps stay in plain lists.
+
+    Steps whose `dt` was not believed are neither listed nor part of `unlisted`.
+    """
+
     rank: Rank
     before: RankAtStep
     after: RankAtStep
     sums: Sums
-    times: list[StepTime]  # In order. Steps whose `dt` was not believed are left out.
+    first: int
+    last: int
     ended_at: float
     heard_at: float
+    # Of the listed steps, which are the newest.
+    seconds: Sequence[float] = ()
+    gap_seconds: Sequence[float] = ()
+    phase_gaps: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    unlisted: StepTime | None = None
 
     @property
-    def first(self) -> int:
-        return int(self.before.sums.steps) + 1
+    def numbers(self) -> range:
+        """Those of the listed steps."""
+        return range(self.last + 1 - len(self.seconds), self.last + 1)
 
     @property
-    def last(self) -> int:
-        return int(self.after.sums.steps)
+    def is_timed(self) -> bool:
+        return bool(self.seconds or self.unlisted)
 
-    @property
-    def has_unlisted(self) -> bool:
-        return bool(self.times) and self.times[0].number is None
+    def times(self) -> list[StepTime]:
+        """In order: the unlisted steps as one, and then each listed step."""
+        times = [self.unlisted] if self.unlisted else []
+        for index, number in enumerate(self.numbers):
+            phases = {name: gaps[index] for name, gaps in self.phase_gaps.items() if gaps[index]}
+            times.append(StepTime(number, self.seconds[index], self.gap_seconds[index], phases))
+        return times
+
+    def keep_only_mean(self) -> None:
+        self.unlisted = self.mean()
+        self.seconds, self.gap_seconds, self.phase_gaps = (), (), {}
 
     def mean(self) -> StepTime:
-        count = sum(time.repeats for time in self.times)
-        seconds = gap_seconds = 0.0
-        phases: dict[str, float] = {}
-        for time in self.times:
-            weight = time.repeats / count
-            seconds, gap_seconds = (
-                seconds + time.seconds * weight,
-                gap_seconds + time.gap_seconds * weight,
-            )
-            for name, part in time.phase_seconds.items():
-                phases[name] = phases.get(name, 0.0) + part * weight
+        _, seconds, gap_seconds, means, repeats = self.unlisted or StepTime(None, 0.0, 0.0, {}, 0)
+        count = repeats + len(self.seconds)
+        phases = {name: part * repeats / count for name, part in means.items()}
+        for name, gaps in self.phase_gaps.items():
+            phases[name] = phases.get(name, 0.0) + sum(gaps) / count
+        seconds = (seconds * repeats + sum(self.seconds)) / count
+        gap_seconds = (gap_seconds * repeats + sum(self.gap_seconds)) / count
         return StepTime(None, seconds, gap_seconds, phases, count)
 
     def phase_seconds(self) -> dict[str, float]:
@@ -80,40 +96,33 @@ class ReportedSteps:
 
 def read_steps(rank: Rank, before: RankAtStep, now: float) -> ReportedSteps:
     """From the rank's newest report, which must have brought a step."""
-    recent, times = rank.recent_steps, []
-    sums = rank.sums.since(before.sums)
-    if recent is None:
+    listed, last, added = rank.recent_steps, int(rank.sums.steps), rank.sums.since(before.sums)
+    if listed is None:
         after = RankAtStep.from_totals(rank.totals)
     else:
-        totals, parts = {}, {}
-        for phase in recent.phases:
-            totals[phase.name] = phase.total_seconds
-            if phase.gap_seconds:
-                parts[phase.name] = phase.gap_seconds[:]
-        after = RankAtStep(rank.totals, rank.sums, recent.wall_seconds, totals)
-        seconds, gaps = recent.step_seconds[:], recent.gap_seconds[:]
-        for index in range(-min(len(seconds), int(sums.steps)), 0):
-            phases = {name: part[index] for name, part in parts.items() if part[index]}
-            number = int(rank.sums.steps) + index + 1
-            times.append(StepTime(number, seconds[index], gaps[index], phases))
-    steps = ReportedSteps(
-        rank, before, after, sums, times, now - rank.activity.step_age_seconds, now
-    )
-    if len(times) < sums.steps and (mean := _mean_of_unlisted(steps)):
-        times.insert(0, mean)
+        after = RankAtStep(rank.totals, rank.sums, listed.wall_seconds, listed.phase_totals)
+    first, ended_at = int(before.sums.steps) + 1, now - rank.activity.step_age_seconds
+    steps = ReportedSteps(rank, before, after, added, first, last, ended_at, now)
+    if listed is not None:
+        new = slice(first - last - 1, None)
+        steps.seconds, steps.gap_seconds = listed.seconds[new], listed.gap_seconds[new]
+        if listed.phase_gaps:
+            steps.phase_gaps = {name: gaps[new] for name, gaps in listed.phase_gaps.items()}
+    if len(steps.seconds) < added.steps:
+        steps.unlisted = _mean_of_unlisted(steps)
     return steps
 
 
 def _mean_of_unlisted(steps: ReportedSteps) -> StepTime | None:
-    before, after, listed = steps.before, steps.after, steps.times
-    count = sum(after.totals.step_counts) - sum(before.totals.step_counts) - len(listed)
-    seconds = steps.sums.step_seconds - sum(time.seconds for time in listed)
+    before, after = steps.before, steps.after
+    count = sum(after.totals.step_counts) - sum(before.totals.step_counts) - len(steps.seconds)
+    seconds = steps.sums.step_seconds - sum(steps.seconds)
     if count <= 0 or seconds <= 0:
         return None
     gaps = after.wall_seconds - before.wall_seconds - steps.sums.step_seconds
-    gaps -= sum(time.gap_seconds for time in listed)
+    gaps -= sum(steps.gap_seconds)
     phases = {
-        name: total - sum(time.phase_seconds.get(name, 0.0) for time in listed)
+        name: total - sum(steps.phase_gaps.get(name, ()))
         for name, total in steps.phase_seconds().items()
     }
     means = {name: part / count for name, part in fit_into(gaps, phases).items()}

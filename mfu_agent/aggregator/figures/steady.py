@@ -32,7 +32,7 @@ class SteadySteps:
     def add(self, steps: ReportedSteps, waits: list[float]) -> None:
         """Follows one rank's warm-up, as its steps are booked."""
         rank, number = steps.rank, steps.first
-        for time, wait in zip(steps.times, waits, strict=True) if number <= WARM_UP_STEPS else ():
+        for time, wait in zip(steps.times(), waits, strict=True) if number <= WARM_UP_STEPS else ():
             for early in (
                 range(number, min(number + time.repeats, WARM_UP_STEPS + 1)) if wait else ()
             ):

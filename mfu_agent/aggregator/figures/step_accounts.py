@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from operator import add
 from typing import NamedTuple
 
 from mfu_agent.aggregator.causes.accounts import CauseAccounts
@@ -23,7 +22,7 @@ from mfu_agent.aggregator.figures.reported_steps import (
     read_steps,
 )
 from mfu_agent.aggregator.figures.steady import SteadySteps
-from mfu_agent.aggregator.figures.sums import Sums
+from mfu_agent.aggregator.figures.sums import Sums, add_sums
 from mfu_agent.aggregator.figures.timeline import Timeline, longest_of
 from mfu_agent.aggregator.state.rank import Rank
 from mfu_agent.aggregator.state.rank_groups import RankGroups
@@ -85,43 +84,46 @@ class StepAccounts:
             return
         live = [*groups.running, *(() if settled else groups.starting)]
         reached = min(
-            (rank.sums.steps for rank in live if not rank.has_restarted), default=math.inf
+            [rank.sums.steps for rank in live if not rank.has_restarted], default=math.inf
         )
         if not settled and groups.counts()["missing"]:
             reached = 0
         keeper = self.timekeeper or lead
         has_left = keeper not in live
-        held, self._held = self._held, []
+        held, self._held, booked = self._held, [], [self.sums]
         for steps in held:
             if steps.last <= reached or now - steps.heard_at >= hold_seconds:
                 # Another rank takes over once all that a departed timekeeper reported is booked.
                 is_free = has_left and keeper.sums.steps <= max(self.last_step, keeper.offset.steps)
                 if steps.rank is not keeper and is_free and steps.last > self.last_step:
                     keeper, has_left = steps.rank, steps.rank not in live
-                self._book(steps, is_timekeeper=steps.rank is keeper)
+                waited = self._book(steps, is_timekeeper=steps.rank is keeper)
+                booked.append(steps.sums.shortened_by(waited))
                 self.booked_at = now
             else:
                 self._held.append(steps)
-        oldest = min((steps.first for steps in self._held), default=math.inf)
+        self.sums = add_sums(booked)
+        oldest = min([steps.first for steps in self._held], default=math.inf)
         self._waits.forget_before(int(min(oldest, reached + 1, self.last_step + 1)))
 
-    def _book(self, steps: ReportedSteps, is_timekeeper: bool) -> None:
+    def _book(self, steps: ReportedSteps, is_timekeeper: bool) -> float:
+        """Returns the time that the steps spent waiting."""
         if self._waits.needs_means(steps):
-            steps.times = [steps.mean()]
+            steps.keep_only_mean()
         waits = self._waits.waits(steps)
         self._take_out_pause(steps, waits)
         self.steady.add(steps, waits)
-        waited = sum(wait * time.repeats for wait, time in zip(waits, steps.times, strict=True))
-        self.sums = Sums._make(map(add, self.sums, steps.sums.shortened_by(waited)))
         if is_timekeeper:
             self.timekeeper = steps.rank
             self._extend_timeline(steps, waits)
+        return sum(waits) + (waits[0] * (steps.unlisted.repeats - 1) if steps.unlisted else 0.0)
 
     def _take_out_pause(self, steps: ReportedSteps, waits: list[float]) -> None:
         """Where the step's `dt` covers a pause that is booked already, that counts as a wait."""
-        pause, times = self.pause, steps.times
-        if pause is None or not steps.first <= pause.step <= steps.last or not times:
+        pause = self.pause
+        if pause is None or not steps.first <= pause.step <= steps.last or not steps.is_timed:
             return
+        times = steps.times()
         outside = sum((t.gap_seconds + w) * t.repeats for t, w in zip(times, waits, strict=True))
         index = max(
             range(len(times)), key=lambda i: (times[i].seconds - waits[i]) * times[i].repeats
@@ -134,7 +136,7 @@ class StepAccounts:
         wall = in_steps = 0.0
         count, phases = 0, defaultdict[str, float](float)
         repeated = max(self.last_step + 1 - steps.first, 0)  # By an earlier timekeeper.
-        for time, wait in zip(steps.times, waits, strict=True):
+        for time, wait in zip(steps.times(), waits, strict=True):
             new, repeated = max(time.repeats - repeated, 0), max(repeated - time.repeats, 0)
             seconds = time.seconds - wait
             outside = 0.0 if time.number == 1 else time.gap_seconds + wait
@@ -162,8 +164,8 @@ class StepAccounts:
 
     def _name_time(self, time: StepTime, outside: float) -> list[tuple[str, float]]:
         """Time outside a step goes to any rank's phases, or to those that the step before left."""
-        longest = self._waits.extremes(time.number).longest_phase_seconds
-        earlier = self._waits.extremes(time.number - 1).longest_phase_seconds if time.number else {}
+        longest = self._waits.longest_phases(time.number)
+        earlier = self._waits.longest_phases(time.number - 1) if time.number else {}
         left = {name: part - self._named_before.get(name, 0.0) for name, part in earlier.items()}
         named = self._named_before = fit_into(outside, longest_of(longest, time.phase_seconds))
         return [*named.items(), *fit_into(outside - sum(named.values()), left).items()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter, sub
 from typing import NamedTuple
 
@@ -58,18 +58,26 @@ class Sums(NamedTuple):
         if not seconds > 0 or not self.step_seconds > 0:
             return self
         kept = max(1 - seconds / self.step_seconds, 0.0)
-        return self._replace(**{name: getattr(self, name) * kept for name in _GROW_WITH_TIME})
+        values = list(self)
+        for index in _TIME_INDICES:
+            values[index] *= kept
+        return Sums._make(values)
 
     def pair(self, basis: str) -> tuple[float, float]:
         """Used and available FLOPs."""
         return getattr(self, f"used_{basis}_flops"), getattr(self, f"available_{basis}_flops")
 
 
+_TIME_INDICES = [Sums._fields.index(name) for name in _GROW_WITH_TIME]
 _fields: Callable[[pb.Totals], tuple[float, ...]] = attrgetter(*Sums._fields)
 
 
 def read_sums(totals: pb.Totals) -> Sums:
     return Sums._make(_fields(totals))
+
+
+def add_sums(parts: Iterable[Sums]) -> Sums:
+    return Sums._make(map(sum, zip(*parts, strict=True)))
 
 
 def quotient(numerator: float, denominator: float) -> float | None:

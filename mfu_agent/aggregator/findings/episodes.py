@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import median_low
 from typing import NamedTuple
 
-from mfu_agent.aggregator.causes.accounts import Tally
+from mfu_agent.aggregator.causes.accounts import CauseTotals
 from mfu_agent.aggregator.findings.finding import LEAST_COST
 
 _PERIOD_SECONDS = 0.9  # Time is cut into periods, of a step at least.
@@ -22,8 +22,8 @@ _WARNING_GROWTH = 0.05
 class _ActivePeriod(NamedTuple):
     """A period in which the cause lost time, as the totals before and after it."""
 
-    before: Tally
-    after: Tally
+    before: CauseTotals
+    after: CauseTotals
 
     @property
     def share(self) -> float:
@@ -34,17 +34,17 @@ class Episode:
     """It is measured from one active period's end to another's, so rare pauses are priced right."""
 
     def __init__(self, least_seconds: float, least_cost: float, clear_seconds: float) -> None:
-        self.window: Tally | None = None  # The recent time that it covers, while it is open.
+        self.window: CauseTotals | None = None  # The recent time that it covers, while it is open.
         self.grew_at: float | None = None  # When it was seen to have slowed the run down.
         self._least_seconds, self._least_cost = least_seconds, max(least_cost, LEAST_COST)
         self._clear_seconds = clear_seconds
         self._active: deque[_ActivePeriod] = deque(maxlen=_KEPT_PERIODS)
-        self._total = self._quiet_from = self._baseline = Tally()
+        self._total = self._quiet_from = self._baseline = CauseTotals()
 
-    def follow(self, total: Tally, now: float) -> None:
+    def follow(self, total: CauseTotals, now: float) -> None:
         if total.wall_seconds < self._total.wall_seconds:  # The attempt's accounts began again.
-            self._close(Tally())
-            self._total = Tally()
+            self._close(CauseTotals())
+            self._total = CauseTotals()
         period = _ActivePeriod(self._total, total)
         if total.wall_seconds - self._total.wall_seconds < _PERIOD_SECONDS:
             return
@@ -63,7 +63,7 @@ class Episode:
             return _ACTIVE_SHARE
         return max(_ACTIVE_SHARE, self.window.share / 4)
 
-    def _spacing_seconds(self, window: Tally) -> float:
+    def _spacing_seconds(self, window: CauseTotals) -> float:
         return window.wall_seconds / (len(self._active) - 1)
 
     def _measure(self, now: float) -> None:
@@ -99,7 +99,7 @@ class Episode:
             self._active.popleft()
             del spacings[0]
 
-    def _has_slowed_the_run(self, window: Tally) -> bool:
+    def _has_slowed_the_run(self, window: CauseTotals) -> bool:
         """Whether the cause has grown, and the run has lost at least half as much speed."""
         before = self._baseline
         growth = window.share - before.share
@@ -108,7 +108,7 @@ class Episode:
         speed_ratio = window.work / window.wall_seconds / (before.work / before.wall_seconds)
         return 1 - speed_ratio >= growth / 2
 
-    def _close(self, quiet_from: Tally) -> None:
+    def _close(self, quiet_from: CauseTotals) -> None:
         self.window = self.grew_at = None
         self._active.clear()
         self._quiet_from = quiet_from

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from operator import attrgetter, lt
 
-from mfu_agent.limits import MAX_LABELS, MAX_NOTES, MAX_PHASES, MAX_RECENT_STEPS
+from mfu_agent.limits import MAX_LABELS, MAX_NOTES, MAX_PHASES
 from mfu_agent.wire import pb
 from mfu_agent.wire import vocabulary as limits
 
@@ -55,7 +55,7 @@ def check_numbers(numbers: Sequence[float], problem: str) -> None:
 def check_identity(identity: pb.Identity) -> None:
     if not (identity.run and identity.incarnation):
         raise RefusedError("invalid", "a stream's first report must name its run and incarnation")
-    _check_names((*_identity_names(identity), identity.master))
+    check_names((*_identity_names(identity), identity.master))
     if not identity.rank < identity.world_size <= limits.MAX_WORLD_SIZE:
         raise RefusedError(
             "invalid",
@@ -66,11 +66,11 @@ def check_identity(identity: pb.Identity) -> None:
 
 
 def check_profile(profile: pb.Profile) -> None:
-    _check_names((profile.waits.input_phase, profile.waits.recompile_reason))
+    check_names((profile.waits.input_phase, profile.waits.recompile_reason))
     stage_flops = (profile.pipeline.layer_flops, profile.pipeline.other_flops)
     check_numbers(stage_flops, "a pipeline stage's FLOPs are negative or not finite")
     del profile.notes[MAX_NOTES:]
-    _check_names([*_profile_names(profile), *profile.labels.values(), *profile.notes])
+    check_names([*_profile_names(profile), *profile.labels.values(), *profile.notes])
     if len(profile.unavailable_reason) > limits.MAX_REASON_LENGTH:
         raise RefusedError("invalid", f"a reason is over {limits.MAX_REASON_LENGTH} characters")
     if len(profile.labels) > MAX_LABELS:
@@ -89,7 +89,8 @@ def check_state(report: pb.ReportRequest) -> None:
     activity, ending = report.activity, report.ending
     numbers = (*_activity_numbers(activity), ending.age_seconds)
     check_numbers(numbers, "a timing or an age is negative or not finite")
-    _check_names((activity.phase, ending.detail))
+    if activity.phase or ending.detail:
+        check_names((activity.phase, ending.detail))
 
 
 def check_throttles(now: list[float], before: list[float]) -> None:
@@ -107,33 +108,11 @@ def check_lists(totals: pb.Totals, before: pb.Totals) -> None:
         if len(phases) > MAX_PHASES:
             raise RefusedError("limit", f"a rank may name {MAX_PHASES} phases")
         seconds = dict(phases)
-        _check_names(list(seconds))
+        check_names(list(seconds))
         grown = [seconds.get(name, 0.0) - old for name, old in before.phase_seconds.items()]
         check_numbers([*seconds.values(), *grown], IMPOSSIBLE_TOTAL)
 
 
-def _check_names(names: Sequence[str]) -> None:
+def check_names(names: Sequence[str]) -> None:
     if max(map(len, names), default=0) > limits.MAX_NAME_LENGTH:
         raise RefusedError("invalid", f"a name is over {limits.MAX_NAME_LENGTH} characters")
-
-
-def check_steps(report: pb.ReportRequest) -> None:
-    """The steps that are listed one by one."""
-    recent = report.recent_steps
-    count, phases = len(recent.step_seconds), recent.phases
-    lengths = {len(recent.gap_seconds), *(len(phase.gap_seconds) or count for phase in phases)}
-    waits = recent.waits
-    lengths |= {len(recent.flops) or count, *(len(wait.seconds) or count for wait in waits)}
-    if lengths != {count} or count > MAX_RECENT_STEPS or max(len(phases), len(waits)) > MAX_PHASES:
-        raise RefusedError("invalid", "the lists of recent steps are too long, or uneven")
-    numbers = [recent.wall_seconds, *recent.step_seconds, *map(abs, recent.gap_seconds)]
-    for phase in phases:
-        _check_names([phase.name])
-        numbers += [phase.total_seconds, *phase.gap_seconds]
-    for wait in waits:
-        _check_names([wait.name])
-        numbers += [wait.mean_seconds, *wait.seconds]
-    numbers += recent.flops
-    if recent.HasField("cpu"):
-        numbers += [recent.cpu.delay_ratio, recent.cpu.running_ratio, recent.cpu.quota_cpus]
-    check_numbers(numbers, "a recent step's time is negative or not finite")

@@ -13,9 +13,9 @@ from mfu_agent.aggregator.ingest.checks import (
     check_numbers,
     check_profile,
     check_state,
-    check_steps,
     check_throttles,
 )
+from mfu_agent.aggregator.ingest.listed_steps import ListedSteps, read_listed_steps
 from mfu_agent.aggregator.state import symptoms
 from mfu_agent.wire import pb, signals
 from mfu_agent.wire.vocabulary import HW_THERMAL, SW_THERMAL
@@ -60,9 +60,10 @@ class Rank:
         self._throttles_when_cool = self.throttle_offsets
         check_throttles(self.throttle_offsets, [])
         self.activity = pb.Activity()
+        self._signals: dict[str, float] | None = None
         self._take_gpu(pb.GpuReading())
         self.last_added = Sums()  # What the newest report with steps added.
-        self.recent_steps: pb.RecentSteps | None = None  # None if they can't be compared.
+        self.recent_steps: ListedSteps | None = None  # None if they can't be compared.
         self.warm_up, self.reports_warm_up = pb.Totals(), first.HasField("recent_steps")
         self.cpu_delay = pb.CpuDelay()  # The newest that was worth reporting.
         self.sequence = -1
@@ -91,8 +92,8 @@ class Rank:
         throttles = totals.throttle_seconds[:]
         check_throttles(throttles, self.throttle_seconds)
         check_state(report)
-        if added.steps:
-            check_steps(report)
+        has_list = added.steps and report.HasField("recent_steps")
+        listed = read_listed_steps(report.recent_steps) if has_list else None
         is_warm_up_news = report.warm_up.steps > self.warm_up.steps
         if is_warm_up_news:
             check_numbers(read_sums(report.warm_up), IMPOSSIBLE_TOTAL)
@@ -106,10 +107,9 @@ class Rank:
             self._throttles_when_cool = throttles
         if added.steps:
             self.last_added = added
-            is_aligned = report.HasField("recent_steps") and not self.has_restarted
-            self.recent_steps = report.recent_steps if is_aligned else None
-            if report.recent_steps.HasField("cpu"):
-                self.cpu_delay = report.recent_steps.cpu
+            self.recent_steps = None if self.has_restarted else listed
+            if listed and listed.cpu:
+                self.cpu_delay = listed.cpu
         if is_warm_up_news:
             self.warm_up = report.warm_up
         self.internal_errors = self._inherited_errors + self.activity.internal_errors
@@ -164,9 +164,16 @@ class Rank:
         now, then = self.throttle_seconds, self._throttles_when_cool
         return sum(now[_THERMAL_BITS]) - sum(then[_THERMAL_BITS])
 
+    @property
+    def signals(self) -> dict[str, float]:
+        """The newest value of each GPU signal. Most reports are never asked for these."""
+        if self._signals is None:
+            self._signals = signals.unpack(self._gpu)
+        return self._signals
+
     def signal(self, name: str) -> float:
         """The newest value of a GPU signal, or 0 if there is none."""
-        return self.signals.get(name, 0.0)
+        return signals.read(self._gpu, name)
 
     def describe(self) -> str:
         parts = (f"rank {self.number}", self.hostname, self.profile.gpu_uuid)
@@ -181,7 +188,9 @@ class Rank:
         self.label_text = ""  # The rank's labels in /metrics, kept between scrapes.
 
     def _take_gpu(self, gpu: pb.GpuReading) -> None:
-        self.signals, self.reasons, self.gpu_lost = signals.unpack(gpu), gpu.step_reasons, gpu.lost
+        self._gpu, self.reasons, self.gpu_lost = gpu, gpu.step_reasons, gpu.lost
+        self._signals = None
+        self.power_watts = self.signal("power_watts")
         self.step_clock_hz = clock = self.signal("step_clock_hertz")
         # The clock of its recent steps, as far as tensor cores gain from it. 0 if unknown.
         self.tensor_clock_hz = self._cap_hz if 0 < self._cap_hz < clock else clock

@@ -99,7 +99,7 @@ class ThrottleDetector(SlowRankDetector):
     def _summarise(self, awake: Sequence[Rank], now: float) -> _PeerGroup:
         size = len(awake)
         clock = median_high([rank.tensor_clock_hz for rank in awake])
-        sample = awake[:: size // 255 + 1]
+        sample = awake[:: size // 128 * 2 + 1]  # An odd stride meets each of a host's GPUs.
         limited = [
             rank
             for rank in sample
@@ -108,9 +108,9 @@ class ThrottleDetector(SlowRankDetector):
 
         # GPUs that wait for a slow rank draw less power and clock higher. A busy GPU can't be
         # compared with that clock, so the reference is updated only while the load is even.
-        capped = [(r.signal("power_watts"), r) for r in awake if r.reasons & POWER_CAP]
-        full_power = _BUSY_POWER * max((watts for watts, _ in capped), default=0.0)
-        busy = [rank.tensor_clock_hz for watts, rank in capped if watts >= full_power]
+        capped = [rank for rank in awake if rank.reasons & POWER_CAP]
+        full_power = _BUSY_POWER * max([rank.power_watts for rank in capped], default=0.0)
+        busy = [rank.tensor_clock_hz for rank in capped if rank.power_watts >= full_power]
         key = awake[0].peer_key
         remembered, then = self._busy_clocks.get(key, (None, now))
         if not capped or len(busy) > size / 2:
@@ -130,7 +130,7 @@ class ThrottleDetector(SlowRankDetector):
             swings=self._swings(key, shown_hz, now),
             busy_clock_hz=remembered and min(remembered, clock),
             power_limit_watts=median_high([rank.signal("power_limit_watts") for rank in sample]),
-            mostly_set=sum(1 for rank in awake if rank.reasons & CLOCKS_SETTING) > size / 2,
+            mostly_set=sum(1 for rank in sample if rank.reasons & CLOCKS_SETTING) > len(sample) / 2,
             mostly_limited=len(limited) > len(sample) / 2,
         )
 
@@ -172,7 +172,7 @@ class ThrottleDetector(SlowRankDetector):
         elif reference and clock < reference * (1 - peer_gap * (_HELD_GAP_RATIO if held else 1)):
             reason, why = setting or "below_peers", setting or "with no reason from NVML"
             if clock > reference * (1 - 2 * peer_gap):  # A weak chip's clock dips this far.
-                full_power = 0 < limit_watts * _FULL_POWER <= rank.signal("power_watts")
+                full_power = 0 < limit_watts * _FULL_POWER <= rank.power_watts
                 mild = bool(reasons & POWER_CAP) and full_power
                 if group.swings and step_seconds < _DIP_SECONDS:
                     delay_seconds = min(_DIP_SECONDS, 6 * settings.throttle_seconds)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from mfu_agent.aggregator.causes.accounts import Tally
+from mfu_agent.aggregator.causes.accounts import CauseTotals
 from mfu_agent.aggregator.findings.detector import AttemptSnapshot, Detector, Evidence
 from mfu_agent.aggregator.findings.episodes import Episode
 from mfu_agent.aggregator.findings.finding import (
@@ -35,7 +35,7 @@ class Delay(NamedTuple):
     attempt: AttemptSnapshot
     ranks: list[Rank]
     worst: Rank
-    window: Tally
+    window: CauseTotals
 
     @property
     def is_one_hosts(self) -> bool:
@@ -145,7 +145,7 @@ class WaitDetector(Detector):
 
     def detect(self, attempt: AttemptSnapshot, evidence: Evidence) -> Iterator[Finding]:
         for cause, episode in self._episodes.items():
-            episode.follow(attempt.causes.tallies[cause.part], attempt.now)
+            episode.follow(attempt.causes.totals[cause.part], attempt.now)
             if episode.window is None or attempt.is_mixed_up:
                 continue
             seconds = attempt.causes.rank_seconds[cause.part]
