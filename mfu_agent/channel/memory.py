@@ -32,7 +32,7 @@ Message = TypeVar("Message")
 
 _FILE_NAME = "mfu_agent"
 _WAIT_BYTES = 8 * len(WAIT_CAUSES) * len(WAIT_PLACES)
-_STEP = struct.Struct(f"=Q6d{8 * MAX_PHASES}sd{_WAIT_BYTES}s?")  # The fields of StepTotals.
+_STEP = struct.Struct(f"=Q6d{8 * MAX_PHASES}sd{_WAIT_BYTES}s?d")  # The fields of StepTotals.
 RING_RECORD = struct.Struct(f"={_STEP.size}sI")  # A step, and its CRC-32.
 RING_SLOTS = 2048
 _RING_BYTES = RING_SLOTS * RING_RECORD.size

@@ -23,6 +23,8 @@ class StepTotals(NamedTuple):
     padding_tokens: float = 0.0  # The part of `tokens` that was seen to be padding.
     wait_totals: bytes = b""  # Packed doubles, for each of WAIT_CAUSES in each of WAIT_PLACES.
     is_slowed: bool = False  # Observing the model's products took time in the newest step.
+    # Under global scope: how far the FLOPs would differ, were every replica like this one.
+    replica_excess_flops: float = 0.0
 
 
 class Placement(NamedTuple):

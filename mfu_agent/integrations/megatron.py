@@ -24,10 +24,12 @@ from mfu_agent.integrations.wrapping import (
 from mfu_agent.trainer import options
 from mfu_agent.trainer.api import latest
 from mfu_agent.trainer.frameworks.frames import outer_variables
+from mfu_agent.trainer.frameworks.framework import PackedSums
 from mfu_agent.trainer.frameworks.megatron import Megatron, batch_sequences
 from mfu_agent.trainer.guard import warn_on_rank_zero
 from mfu_agent.trainer.inspection.modules import Chunks
 from mfu_agent.trainer.lifecycle import LIFECYCLE
+from mfu_agent.trainer.recording import values
 from mfu_agent.trainer.step_source import StepSource
 
 # Keyword arguments of `num_floating_point_operations`: Megatron-LM's, then Megatron-Bridge's.
@@ -43,6 +45,7 @@ class _Step:
     padded_length: float | None = None
     tokens: float | None = None
     squared_lengths: float | None = None
+    own_sums: Any = None  # This replica's tokens and squared lengths, as `values.capture` has them.
 
 
 class MegatronLoop(StepSource, Megatron):
@@ -110,6 +113,14 @@ class MegatronLoop(StepSource, Megatron):
             self._step.padded_length = _number(result[-1])
 
     @guarded
+    def see_own_lengths(self) -> None:
+        """Megatron-LM is about to add up the replicas' packed lengths, and to wait for the sum."""
+        state = vars(sys.modules[LOOPS[0]])
+        is_own = state.get("_seqlen_stats_active") and not state.get("_seqlen_stats_are_global")
+        if self._step is not None and is_own:
+            self._step.own_sums = values.capture("lengths", state["_seqlen_stats_in_iteration"])
+
+    @guarded
     def count(self, *args: Any, **kwargs: Any) -> None:
         """The loop is counting the step's FLOPs, from a batch that it has already reduced."""
         step = self._step
@@ -140,6 +151,9 @@ class MegatronLoop(StepSource, Megatron):
                     "batch", f"{message}: call mfu_agent.report_step in its loop."
                 )
             tokens, squares = step.sequences * length, step.sequences * length**2
+        if squares and step.own_sums and values.has_arrived(step.own_sums) and LIFECYCLE.recorder:
+            own = PackedSums(*values.flatten(step.own_sums))
+            LIFECYCLE.recorder.compare_replica(PackedSums(tokens, squares), own)
         if seq_len is not None and squares == tokens * seq_len:
             squares = None  # Nothing was packed after all.
         if squares is not None and not self.only_length_sums:
@@ -194,6 +208,7 @@ LOOPS = ("megatron.training.training", "megatron.bridge.training.train")
 _START = {"initialize_megatron": call_before(LOOP.start)}
 _EVALUATE = {"evaluate": as_phase("eval", LOOP.finish)}
 _COUNT = {"num_floating_point_operations": call_before(LOOP.count)}
+_LENGTHS = {"consume_seqlen_stats_in_iteration": call_before(LOOP.see_own_lengths)}
 _FINALIZE: dict[str, Wrapper] = {"maybe_finalize_async_save": _as_last_save}
 _TRAIN = {
     "train_step": _as_step,
@@ -201,7 +216,7 @@ _TRAIN = {
     "save_checkpoint_and_time": as_phase("checkpoint", LOOP.finish),
 }
 WRAPPERS: dict[str, dict[str, Wrapper]] = {
-    LOOPS[0]: {**_START, **_TRAIN, **_EVALUATE, **_COUNT, **_FINALIZE},
+    LOOPS[0]: {**_START, **_TRAIN, **_EVALUATE, **_COUNT, **_LENGTHS, **_FINALIZE},
     LOOPS[1]: _TRAIN,
     "megatron.bridge.training.setup": _START,
     "megatron.bridge.data.batch_utils": {"prepare_finetuning_batch": call_after(LOOP.see_batch)},
@@ -218,6 +233,7 @@ def wrap_module(module: ModuleType, *, steps: bool = True) -> None:
         name
         for name, wrapper in WRAPPERS[module.__name__].items()
         if (steps or name != "train_step") and not wrap(module, name, wrapper)
+        if name not in _LENGTHS  # Older releases do not count packed lengths.
     ]
     if missing:
         warn_on_rank_zero(

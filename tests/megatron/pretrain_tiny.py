@@ -1,7 +1,7 @@
 """A small pretrain_gpt.py, which Megatron's wheels don't ship. It leaves what Megatron counted.
 
-The variable TINY lists what to vary: callback, line=SCOPE, packed, restart, schedule, slow=RANK,
-upload.
+The variable TINY lists what to vary: callback, line=SCOPE, packed, packed=RANK (whose rows are
+short), restart, schedule, slow=RANK, upload.
 """
 
 import gc
@@ -60,7 +60,9 @@ def forward_step(batches, model):
     tokens = next(batches)
     if "packed" in VARY and model.training:
         for _ in tokens:
-            training.update_seqlen_stats_from_cu_seqlens(torch.tensor(DOCUMENT_ENDS))
+            is_short = VARY["packed"] == os.environ["RANK"]
+            ends = DOCUMENT_ENDS[:3] if is_short else DOCUMENT_ENDS
+            training.update_seqlen_stats_from_cu_seqlens(torch.tensor(ends))
     models[:] = [weakref.ref(model)]
     positions = torch.arange(tokens.shape[1]).expand_as(tokens)
     future = torch.ones(1, 1, tokens.shape[1], tokens.shape[1]).triu(1).bool()

@@ -7,6 +7,7 @@ import pytest
 from tests.megatron.harness import wheels
 from tests.megatron.training import ARGUMENTS, BATCH, ITERATIONS, RUN, SCRIPT, SEQ_LEN, TOKENS
 from tests.support.programs import program
+from tests.support.servers import findings
 
 TP, PP = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
 FP8 = "--bf16 --fp8-format hybrid --fp8-recipe tensorwise"
@@ -171,6 +172,15 @@ def test_packed_documents_count_without_their_padding(cluster, way):
     outcome = cluster.train(f"packed-{way}", "--bf16", ranks=2, env=half, **how)
     assert outcome.run["tokens"] == ITERATIONS * BATCH * 28
     assert outcome.run["model_flops"] == pytest.approx(outcome.job.result()["flops"], rel=1e-9)
+
+
+@pytest.mark.slow
+def test_the_replica_with_longer_documents_is_named(cluster):
+    outcome = cluster.train("uneven", "--bf16 --train-iters 200", ranks=2, tiny="packed=0")
+    (finding,) = findings(outcome.run, "length_imbalance")
+    assert finding["ranks"] == [1]
+    # Rank 1 has 28 tokens in each row, and the mean replica 20. Other waits take their share too.
+    assert 0.1 < finding["cost"] < 1 - 20 / 28 + 0.02
 
 
 def test_tokens_that_match_no_batch_give_no_mfu_and_one_line(cluster):

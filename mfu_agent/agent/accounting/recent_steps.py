@@ -70,7 +70,7 @@ class RecentSteps:
                 name=name, total_seconds=total, gap_seconds=parts if any(parts) else ()
             )
         flops = [_flops(step.after) - _flops(step.before) for step in steps]
-        if flops and max(flops) - min(flops) > 1e-6 * max(flops):
+        if flops and (newest.replica_excess_flops or max(flops) - min(flops) > 1e-6 * max(flops)):
             message.flops[:] = [max(value, 0.0) for value in flops]
         before, self._described = self._described, newest
         if newest.steps > before.steps:
@@ -115,4 +115,4 @@ def _growth(before: bytes, after: bytes) -> list[float]:
 
 
 def _flops(totals: StepTotals) -> float:
-    return totals.linear_flops + totals.score_flops
+    return totals.linear_flops + totals.score_flops + totals.replica_excess_flops

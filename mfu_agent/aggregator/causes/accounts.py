@@ -69,8 +69,9 @@ class CauseAccounts:
         if recent.cpu:
             means = {**means, **_cpu_waits(steps, recent.cpu, means)}
         slack = self.slack_by_stage.get(rank.peer_key.pipeline_stage, 0.0) * step_seconds
-        flops = 0.0 if rank.reports_whole_batch else steps.sums.model_flops / count
-        self._means[rank.number] = _RankMeans(means, slack, flops)
+        flops = steps.sums.model_flops / count
+        # Means of the global batch differ only because they cover different steps.
+        self._means[rank.number] = _RankMeans(means, slack, flops * (not rank.reports_whole_batch))
         for (name, place), seconds in means.items() if steps.last > _START_UP_STEPS else ():
             if name in WAIT_PARTS and place != pb.WAIT_PLACE_PHASE_IN_STEP:
                 self.rank_seconds[name][rank.number] += max(seconds - slack, 0.0) * count

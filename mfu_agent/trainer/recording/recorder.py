@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mfu_agent.channel.messages import Ending, StepTotals
 from mfu_agent.trainer.cuda_events import mark_stream
-from mfu_agent.trainer.frameworks.framework import Framework
+from mfu_agent.trainer.frameworks.framework import Framework, PackedSums
 from mfu_agent.trainer.guard import contained, swallow, warn_once
 from mfu_agent.trainer.inspection.inspector import JobInspector
 from mfu_agent.trainer.inspection.placement import find_placement
@@ -89,6 +89,18 @@ class StepRecorder:
                 self._write(tokens, dt, seq_lens, flops, squared_lengths, started_at, now, watched)
             if work.counter:
                 work.counter.begin_step()
+
+    def compare_replica(self, batch: PackedSums, own: PackedSums) -> None:
+        """Notes this replica's part of the global batch that is about to be recorded."""
+        with self._lock:
+            replicas = self.link.placement.world_size // self._workload.layout.model_parallel_size
+            whole, part = (
+                self._flops.count_step(sums.tokens, None, sums.squared_lengths, None)
+                for sums in (batch, own)
+            )
+            if whole and part:
+                excess = self._totals.replica_excess_flops + sum(part) * replicas - sum(whole)
+                self._totals = self._totals._replace(replica_excess_flops=excess)
 
     def start_agent(self) -> None:
         with self._lock:
@@ -277,6 +289,7 @@ class StepRecorder:
                 before.padding_tokens + padding,
                 waits.packed_seconds,
                 watched is not None and watched.is_slowed,
+                before.replica_excess_flops,
             )
             self._totals = tuple.__new__(StepTotals, totals)  # Twice as quick as a call.
             self.link.channel.write_step(self._totals)

@@ -58,7 +58,7 @@ def has_arrived(value: Any) -> bool:
 def read_number(name: str, value: Any, limit: float, zero_ok: bool) -> float:
     if (type(value) is int or type(value) is float) and 0 < value < limit:
         return value
-    items = _flatten(value)
+    items = flatten(value)
     number = -1.0
     if len(items) == 1 and not isinstance(items[0], bool | str | bytes):
         try:
@@ -75,7 +75,7 @@ def read_number(name: str, value: Any, limit: float, zero_ok: bool) -> float:
 
 
 def read_lengths(value: Any, tokens: float) -> list[int]:
-    items = _flatten(value, drop_zeros=True)
+    items = flatten(value, drop_zeros=True)
     for item in items:
         if type(item) not in (int, float) or not 0 <= item < MAX_TOKENS or item % 1:
             message = f"seq_lens must be whole numbers, zero or more, not {_show([item])}"
@@ -90,14 +90,14 @@ def read_lengths(value: Any, tokens: float) -> list[int]:
     return lengths
 
 
-def _flatten(value: Any, drop_zeros: bool = False) -> list[Any]:
+def flatten(value: Any, drop_zeros: bool = False) -> list[Any]:
     if type(value) is int:
         return [value]
     if isinstance(value, HostCopy):
         # Lengths that were found without a sync come padded with a zero for each token.
         value = (value.tensor[value.tensor != 0] if drop_zeros else value.tensor).tolist()
     if isinstance(value, list | tuple):
-        return [number for item in value for number in _flatten(item, drop_zeros)]
+        return [number for item in value for number in flatten(item, drop_zeros)]
     return [value]
 
 

@@ -14,7 +14,8 @@ from mfu_agent.trainer.recording.phases import PhaseClock
 
 INPUT, GC, COMPILE = range(len(WAIT_CAUSES))
 _IN_STEP, _IN_GAP, _IN_PHASE = range(len(WAIT_PLACES))
-_COUNT = len(WAIT_CAUSES) * len(WAIT_PLACES)
+_PLACES = len(WAIT_PLACES)
+_COUNT = len(WAIT_CAUSES) * _PLACES
 _TOTALS = struct.Struct(f"={_COUNT}d")
 _MAX_WAITS = 8192  # Between two steps. Older ones are forgotten.
 # Waits for input are kept back until together they reach this much, so that a loop with a quick
@@ -75,7 +76,7 @@ class WaitClock:
         """Adds the waits that have ended to the totals, as step number `steps` ends."""
         step_seconds = step_ended_at - step_began_at
         self._least_seconds = min(_LEAST_STEP_RATIO * step_seconds, _LEAST_SECONDS)
-        totals, added = self._seconds, [0.0] * _COUNT
+        totals, was_interrupted = self._seconds[:], False
         # A step whose values came late from the GPU is written after later waits have ended.
         while self.ended and self.ended[0][2] <= step_ended_at:
             cause, start, end, phase, interrupted, marks, thread = self.ended.popleft()
@@ -95,17 +96,17 @@ class WaitClock:
                 seconds = min(marks.start.elapsed_time(marks.end) / 1000, seconds)
             if phase:
                 self.input_phase = phase if cause == INPUT else self.input_phase
-                parts = [(_IN_PHASE, seconds)]
+                place, in_step = _IN_PHASE, 0.0
             else:
-                in_step = min(max(end - step_began_at, 0.0), seconds)
-                parts = [(_IN_STEP, in_step), (_IN_GAP, seconds - in_step)]
-            for place, part in parts:
-                added[cause * len(WAIT_PLACES) + place] += part
-                if interrupted is not None:
-                    added[interrupted * len(WAIT_PLACES) + place] -= part
-        if not self.ended:
+                place, in_step = _IN_GAP, min(max(end - step_began_at, 0.0), seconds)
+            totals[cause * _PLACES + _IN_STEP] += in_step
+            totals[cause * _PLACES + place] += seconds - in_step
+            if interrupted is not None:
+                totals[interrupted * _PLACES + _IN_STEP] -= in_step
+                totals[interrupted * _PLACES + place] -= seconds - in_step
+                was_interrupted = True
+        if self.collection_marks and not self.ended:
             self.collection_marks.clear()
-        for index, part in enumerate(added):
-            if part > 0:
-                totals[index] += part
-        self.packed_seconds = _TOTALS.pack(*totals)
+        # The wait that was interrupted may have been free, and a total never falls.
+        self._seconds = list(map(max, totals, self._seconds)) if was_interrupted else totals
+        self.packed_seconds = _TOTALS.pack(*self._seconds)

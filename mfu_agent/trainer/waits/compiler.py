@@ -1,4 +1,4 @@
-"""Times torch.compile, through Dynamo's callbacks, and reads why it last compiled again."""
+"""Reads why torch.compile last compiled again, and times what it compiles lazily, as backward."""
 
 from __future__ import annotations
 

@@ -9,16 +9,16 @@ from _thread import get_ident, get_native_id
 from mfu_agent.channel.messages import WaitNotes
 from mfu_agent.trainer.guard import contained
 from mfu_agent.trainer.recording.phases import PhaseClock
+from mfu_agent.trainer.waits.calls import CallTimer
 from mfu_agent.trainer.waits.clock import WaitClock
 from mfu_agent.trainer.waits.compiler import CompileTimer
 from mfu_agent.trainer.waits.garbage import CollectionTimer
-from mfu_agent.trainer.waits.loaders import LoaderTimer
 
 
 class WaitTimers:
     def __init__(self, phases: PhaseClock) -> None:
         self.clock = WaitClock(phases)
-        self._loaders, self._compiler = LoaderTimer(self.clock), CompileTimer(self.clock)
+        self._calls, self._compiler = CallTimer(self.clock), CompileTimer(self.clock)
         self._collections: CollectionTimer | None = None
 
     def follow(self, device: int | None) -> WaitNotes:
@@ -31,7 +31,7 @@ class WaitTimers:
             self._collections = self._collections or CollectionTimer(clock)
             if clock.uses_gpu:
                 self._collections.follow_gpu()
-            self._loaders.attach()
+            self._calls.attach()
             self._compiler.attach()
             return WaitNotes(
                 thread_id=get_native_id(),
@@ -45,7 +45,7 @@ class WaitTimers:
 
     def close(self) -> None:
         _attached.discard(self)
-        for timer in (self._loaders, self._compiler, self._collections):
+        for timer in (self._calls, self._compiler, self._collections):
             with contained("removing a timer"):
                 if timer is not None:
                     timer.close()
