@@ -10,7 +10,7 @@ from mfu_agent.aggregator.figures.reported_steps import fit_into
 from mfu_agent.aggregator.figures.step_accounts import Pause, StepAccounts
 from mfu_agent.aggregator.figures.sums import Sums, read_sums
 from mfu_agent.aggregator.figures.timeline import Timeline, longest_of
-from mfu_agent.aggregator.run_states import FINISHED, RUNNING, STALLED
+from mfu_agent.aggregator.run_states import FINISHED, LIVE_STATES, RUNNING, STALLED
 from mfu_agent.aggregator.state.rank import Rank
 from mfu_agent.wire import pb
 
@@ -43,7 +43,7 @@ class TimeAccounts:
     def update(self, ranks: Collection[Rank], state: str, interval: float, now: float) -> None:
         """Follows the time since the last step. Call it after booking the steps."""
         steps, whole = self.steps, self._earlier_timeline() + self.steps.timeline
-        self._state, has_ended = state, state not in (RUNNING, STALLED)
+        self._state, has_ended = state, state not in LIVE_STATES
         self.reached_at = max(map(_last_seen_at, ranks)) if has_ended else now
         since = steps.last_step_ended_at
         seconds = 0.0 if since is None else max(self.reached_at - since, 0.0)
@@ -97,7 +97,7 @@ class TimeAccounts:
 
     def settled_seconds_by_part(self) -> dict[str, float]:
         """For counters: the time that no later step can claim, and no earlier aggregator saw."""
-        has_ended = self._state not in (RUNNING, STALLED)
+        has_ended = self._state not in LIVE_STATES
         pause = self._booked_pause()
         tail = (
             self.tail

@@ -50,6 +50,7 @@ class Rank:
         self.identity = first.identity
         self._take_profile(pb.Profile())
         self.number, self.hostname = first.identity.rank, first.identity.hostname
+        self.key = first.identity.run, first.identity.incarnation
         self.master = first.identity.master
         self.started_at, self.joined_at = now - first.identity.process_age_seconds, now
         self.offset = self.totals = first.acknowledged
