@@ -1,11 +1,11 @@
-# Each target makes the virtual environment that it needs.
+# Each target but gpu-check makes the virtual environment that it needs.
 PYTHON ?= python3
 PYTEST_ARGS ?= -n 4 --dist loadgroup
 PROTO := proto/mfu_agent/wire/v1/telemetry.proto
 # The tests start thousands of interpreters, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench stubs check-protocol
+.PHONY: demo test test-slow lint bench gpu-check stubs check-protocol
 
 demo: .venv-demo/installed
 	.venv-demo/bin/mfu-agent demo $(ARGS)
@@ -24,6 +24,10 @@ lint: .venv/installed
 
 bench: .venv/installed
 	.venv/bin/python -m benchmarks $(ARGS)
+
+# It uses this machine's own Python, which has its torch, and installs nothing.
+gpu-check:
+	$(PYTHON) -m gpu_check $(ARGS)
 
 stubs: .cache/protoc/installed
 	.cache/protoc/bin/python -m grpc_tools.protoc -Iproto --python_out=. --pyi_out=. $(PROTO)

@@ -5,6 +5,7 @@ docs/performance.md gives the folder's format.
 
 import csv
 import json
+import math
 import re
 from bisect import bisect_right
 from itertools import pairwise
@@ -97,6 +98,21 @@ def play_a40(path):
     for rank in replay.ranks:
         rank.gpu.power_limit_watts = rank.gpu.default_power_limit_watts = 300
     _play_clocks(replay, held, steps, 1740, set(range(gpus)), period=3)
+    return replay
+
+
+def play_gpu_check(recording):
+    """One GPU's own steps, clocks and reasons, as `make gpu-check` saves them."""
+    steps, clocks = recording["step_end_and_seconds"], recording["time_mhz_and_reasons"]
+    replay = Replay(median(seconds for _, seconds in steps), 1, recording["gpu"], False)
+    start = replay.now
+    for second in range(math.ceil(steps[-1][0])):
+        for end, seconds in steps:
+            if second < end <= second + 1:
+                replay.add_steps(start + end, seconds)
+        taken = [(start + t, mhz * 1e6, bits) for t, mhz, bits in clocks if int(t) == second]
+        replay.now = start + second + 1
+        replay.review([taken])
     return replay
 
 

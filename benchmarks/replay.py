@@ -5,6 +5,8 @@ from itertools import groupby
 from statistics import median
 
 from benchmarks import recordings, straggler_traces
+from mfu_agent.devices import load_catalogue
+from mfu_agent.simulation.replay import RUN
 
 SLOWDOWN, SLOWDOWN_SECONDS, BIN_SECONDS = 0.05, 3600, 900
 
@@ -27,6 +29,7 @@ def run(folder):
             _sampled,
             _healthy_steps,
             straggler_traces.replay,
+            _gpu_checks,
         ):
             for figure in part(folder):
                 figures += 1
@@ -67,6 +70,20 @@ def _healthy_steps(folder):
             chosen = [[ms / 1000 for ms in r["ms"]] for r in runs if r["window_grows"] == grows]
             critical, drops, extent = _tally(map(recordings.play_steps, chosen))
             yield f"modded-nanogpt, {what}", f"{critical} critical, {drops} mfu_drop {extent}", None
+
+
+def _gpu_checks(folder):
+    for path in sorted(folder.rglob("gpu_check_recording.json")):
+        recording = recordings.read_runs(path.parent, path.name)
+        what = "a rehearsal of gpu-check" if recording["rehearsal"] else recording["gpu"]
+        if load_catalogue().resolve(recording["gpu"]) is None:
+            yield what, "skipped, since the catalogue lacks this GPU", None
+            continue
+        replay = recordings.play_gpu_check(recording)
+        kinds = sorted({episode.kind for episode in replay.episodes.values() if episode.openings})
+        steps = replay.cluster.runs[RUN].totals().steps
+        figure = f"{', '.join(kinds) or 'none'} in {steps:.0f} steps"
+        yield f"warnings on {what} (none)", figure, None if recording["rehearsal"] else not kinds
 
 
 def _h100(folder):

@@ -1,0 +1,5 @@
+"""Measures, on one real GPU, what the project's tests can only assume. See docs/gpu-check.md."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]

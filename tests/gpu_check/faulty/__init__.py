@@ -1,0 +1,1 @@
+"""Parts that go wrong, each in its own way."""
