@@ -59,7 +59,7 @@ check-protocol: .cache/protoc/installed
 	.venv/bin/python -m pip install --quiet --upgrade --target .cache/ray 'ray[train]==2.61.0'
 	touch $@
 
-# For tests/counting/test_trl.py, which takes torch and transformers from .venv.
+# For tests/integrations/jobs/post_training.py, which takes torch and transformers from .venv.
 .cache/trl/installed: | .venv/installed
 	.venv/bin/python -m pip install --quiet --upgrade --target .cache/trl 'datasets==5.2.0'
 	.venv/bin/python -m pip install --quiet --upgrade --target .cache/trl --no-deps 'trl==1.20.0'

@@ -1,4 +1,4 @@
-"""What counting a model costs the training thread: its hook at each step, and its recordings."""
+"""What recording a model's steps costs the training thread in an hour's run."""
 
 import sys
 from statistics import median
@@ -7,27 +7,34 @@ from time import thread_time
 from tests.support.programs import ROOT
 from tests.support.servers import Aggregator
 
-STEPS = 40
+_STEPS = 24
+_CHECKS_AN_HOUR = 6  # A step is recorded again every ten minutes.
+_BUDGET_SECONDS = 3.6
 
 
 def run(processes):
     env = {**Aggregator(processes).start().env, "PYTHONPATH": ROOT, "OMP_NUM_THREADS": 1}
     output = processes.start(sys.executable, "-m", __name__, env=env).finish()
-    total, recorded, hook = map(float, output.partition("RESULT")[2].split()[:3])
+    first, recordings, check = map(float, output.partition("RESULT")[2].split()[:3])
+    total = first + _CHECKS_AN_HOUR * check
+    yield "The first steps of 32 layers", f"{first:.2f} s for {recordings:.0f} recordings", None
+    yield "A later recording", f"{check:.2f} s", None
     yield (
-        f"Observing 32 layers, in {recorded:.0f} steps (under 3.6 s)",
-        f"{total:.2f} s",
-        total < 3.6,
+        f"An hour's recordings (under {_BUDGET_SECONDS} s, which is 0.1%)",
+        f"{total:.2f} s, {total / 3600:.3%}",
+        total < _BUDGET_SECONDS,
     )
-    yield "The hook and the count of a padded batch, for each step", f"{hook * 1e6:.0f} µs", None
 
 
 def measure():
     import torch
 
     import mfu_agent
+    from mfu_agent.trainer.counting import work_counter
+    from mfu_agent.trainer.counting.recording import observer
     from mfu_agent.trainer.lifecycle import LIFECYCLE
-    from tests.counting.loops import ids, llama, train
+    from tests.counting.loops import ids, train
+    from tests.counting.transformers_models import llama
 
     def timed(work, *arguments, **keywords):
         began = thread_time()
@@ -42,25 +49,22 @@ def measure():
     # It has the operators of Llama-3-8B, and an edited layer, so no formula counts it.
     model = llama(num_hidden_layers=32)
     model.model.layers[0].mlp = torch.nn.Linear(32, 32)
-    batches = [batch(10 + step % 8) for step in range(STEPS)]
+    batches = [batch(10 + step % 8) for step in range(_STEPS)]
     alone = median(timed(train, model, [one], report=False) for one in batches[:8])
-    mfu_agent.init(model)
-    extra = []
+    traces, read_trace = [], observer.Trace
+    observer.Trace = lambda data: traces.append(len(data)) or read_trace(data)
+    first = timed(mfu_agent.init, model)
     for one in batches:
         seconds = timed(train, model, [one])
-        extra += [seconds - alone] * LIFECYCLE.recorder._totals.is_slowed
-    totals = LIFECYCLE.recorder._totals
+        first += (seconds - alone) * LIFECYCLE.recorder._totals.is_slowed
+    totals, recordings = LIFECYCLE.recorder._totals, len(traces)
     assert totals.counted_seconds > totals.seconds * 0.999
 
-    def step_without_the_model():
-        counter = LIFECYCLE.recorder.work.counter
-        counter.watcher.see_call(model, (), batches[0])
-        counter.watcher._nodes = nodes
-        mfu_agent.report_step(None, 1e-6)
-
-    nodes = next(iter(LIFECYCLE.recorder.work.counter._states.values())).nodes
-    hook = median(timed(step_without_the_model) for _ in range(500))
-    print("RESULT", sum(extra), len(extra), hook)
+    work_counter._CHECK_SECONDS, observer._FIRST_BUDGET_SECONDS = 0, 3600
+    train(model, batches[:1])
+    check = median(timed(train, model, [one]) for one in batches[:5]) - alone
+    assert len(traces) == recordings + 5
+    print("RESULT", first, recordings, check)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -135,12 +136,8 @@ def _model_report(model: str, options: dict[str, Any]) -> dict[str, Any]:
     notes = list(shape.notes)
     if seq_len > (shape.max_seq_len or seq_len):
         notes.append(f"--seq-len is over the config's limit of {shape.max_seq_len}")
-    if is_megatron and attention != "full":
-        more = StepCounter(shape, "full").per_token(seq_len).model / flops.model - 1
-        notes.append(
-            "older Megatron releases and forks count full attention in the TFLOP/s that they log, "
-            f"which is {more:+.1%} here: --attention full counts as they do"
-        )
+    if is_megatron:
+        notes += _notes_on_logs(shape, seq_len, attention)
     report = {
         "model": shape.name,
         "layers": len(shape.layers),
@@ -169,6 +166,27 @@ def _model_report(model: str, options: dict[str, Any]) -> dict[str, Any]:
         tokens = seq_len * (options["micro_batch"] or 1)
         report["padding"] = _padding(shape, tokens, options["tp"] or 1, options["precision"])
     return report
+
+
+def _notes_on_logs(shape: ModelShape, seq_len: int, attention: str) -> list[str]:
+    """Why the TFLOP/s in a Megatron log may differ from our count."""
+
+    def change(logged: ModelShape, convention: str) -> str:
+        ours = StepCounter(shape, attention).per_token(seq_len).model
+        return f"{StepCounter(logged, convention).per_token(seq_len).model / ours - 1:+.1%}"
+
+    notes = []
+    if attention != "full":
+        notes.append(
+            "older Megatron releases and forks count full attention in the TFLOP/s that they log, "
+            f"which is {change(shape, 'full')} here: --attention full counts as they do"
+        )
+    if shape.mtp_layers:
+        notes.append(
+            "some of Megatron's logs leave out multi-token prediction, which is "
+            f"{change(replace(shape, mtp_layers=()), attention)} here"
+        )
+    return notes
 
 
 def _peak(options: dict[str, Any]) -> float | None:

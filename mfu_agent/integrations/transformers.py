@@ -63,12 +63,6 @@ class TrainerSteps(StepSource):
             self._originals.append((owner, name, vars(owner).get(name)))
             wrap(owner, name, wrapper)
 
-    def begin_step(self) -> None:
-        """A resumed run first reads and discards the data that it has already trained on."""
-        if self._skips_data:
-            self._skips_data = False
-            self.restart_clock()
-
     def end_step(self) -> None:
         tokens, self._tokens = self._tokens, 0
         self.report(tokens or None, None)
@@ -85,6 +79,9 @@ class TrainerSteps(StepSource):
     @guarded
     def _see_batch(self, model: Any, inputs: Any, *_: Any, **__: Any) -> None:
         self.attach()
+        if self._skips_data:  # A resumed run has read and discarded the data of its earlier steps.
+            self._skips_data = False
+            self.restart_clock()
         batch = inputs if isinstance(inputs, Mapping) else {}
         self.see_batch(batch, self._sequence_shards)
         if shape := getattr(batch.get("input_ids"), "shape", ()):
@@ -156,11 +153,6 @@ class MFUCallback(TrainerCallback):  # type: ignore[misc]
             if steps.attach():
                 self._steps = steps
                 steps.begin()
-
-    @guarded
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        if self._steps is not None:
-            self._steps.begin_step()
 
     @guarded
     def on_step_end(self, *_: Any, **__: Any) -> None:

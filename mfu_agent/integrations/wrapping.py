@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mfu_agent.trainer.api import phase
-from mfu_agent.trainer.guard import contained
+from mfu_agent.trainer.guard import contained, swallow
 
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 _MARK = "_mfu_agent_wrapper"
@@ -18,8 +18,10 @@ def guarded(listener: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(listener)
     def call(*args: Any, **kwargs: Any) -> None:
-        with contained("following the training loop"):
+        try:
             listener(*args, **kwargs)
+        except Exception as error:
+            swallow(error, "following the training loop")
 
     return call
 

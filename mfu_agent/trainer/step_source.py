@@ -68,11 +68,6 @@ class StepSource(Framework):
         if counter := self._counter():
             counter.see_batch(inputs, sequence_shards)
 
-    def see_call(self, module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        """Optional: the call of a model that was already under way when `attach` hooked it."""
-        if counter := self._counter():
-            counter.watcher.see_call(module, args, kwargs)
-
     def report(
         self, tokens: Any, dt: Any, seq_lens: Any = None, squared_lengths: float | None = None
     ) -> None:

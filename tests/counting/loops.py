@@ -4,7 +4,6 @@ import copy
 import time
 
 import torch
-import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -68,13 +67,6 @@ def decoder_flops(lengths):
 
 def llama_flops(lengths, head_tokens=None):
     return causal_flops(lengths, 4 * HIDDEN * HIDDEN + 3 * HIDDEN * MLP, head_tokens)
-
-
-def llama(**changes):
-    sizes = {"hidden_size": HIDDEN, "intermediate_size": MLP, "vocab_size": VOCABULARY}
-    settings = {"num_hidden_layers": LAYERS, "attn_implementation": "eager", "use_cache": False}
-    config = transformers.LlamaConfig(num_attention_heads=4, **sizes, **{**settings, **changes})
-    return transformers.LlamaForCausalLM(config)
 
 
 def ids(*shape):

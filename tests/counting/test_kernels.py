@@ -53,20 +53,33 @@ def test_sparse_products_are_refused(reported):
 
 
 _COMPRESSED = """
-import torch
+import threading, torch
 from tests.counting import loops
 
-model, edges = torch.nn.Linear(8, 8), torch.eye(50)
-edges = edges.to_sparse_csr() if {is_held} else edges
+model, edges, batches = torch.nn.Linear(8, 8), torch.eye(50), [torch.randn(50, 8)] * 4
+held = edges.to_sparse_csr() if "{way}" == "held" else None
 mfu_agent.init(model)
-loops.train(model, [torch.randn(50, 8)] * 4, lambda _, x: (edges.to_sparse_csr() @ model(x)).sum())
+
+def prepare():
+    torch.sparse_csr_tensor([0, 1], [0], [1.0]) @ torch.ones(1, 4)
+
+def loss(model, x):
+    if "{way}" == "on another thread":
+        thread = threading.Thread(target=prepare)
+        thread.start()
+        thread.join()
+    is_unannounced = "{way}" == "unannounced"
+    return ((edges.to_sparse(layout=torch.sparse_csr) if is_unannounced else edges) @ model(x)).sum()
+
+loops.train(model, batches, loss)
+torch.jit.CompilationUnit("def f(x): return torch.sparse_csr_tensor(x, x, x, dtype=torch.float)")
 """
 
 
-@pytest.mark.parametrize("is_held", [True, False])
-def test_tensors_that_would_crash_torchs_observer_are_refused(processes, aggregator, is_held):
+@pytest.mark.parametrize("way", ["held", "on another thread", "unannounced"])
+def test_tensors_that_would_crash_torchs_observer_are_refused(processes, aggregator, way):
     ranks = start_job(processes, 1, {**aggregator.env, "PYTHONPATH": ROOT})
-    tell_all(ranks, _COMPRESSED.format(is_held=is_held))
+    tell_all(ranks, _COMPRESSED.format(way=way))
     finish_all(ranks)
     run = aggregator.wait_for_run(state="finished", steps=4, model_flops=None)
     assert "compressed sparse" in run["reason"]

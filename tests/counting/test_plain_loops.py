@@ -2,6 +2,7 @@
 
 import copy
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -17,10 +18,10 @@ from tests.counting.loops import (
     counted_by_torch,
     decoder_flops,
     ids,
-    llama,
     llama_flops,
     train,
 )
+from tests.counting.transformers_models import llama
 
 
 @pytest.fixture
@@ -337,6 +338,18 @@ def test_a_loader_that_forks_during_a_recording_adds_nothing_to_it(reported):
     assert reported.flops == pytest.approx(decoder_flops([20] * 8))
 
 
+def test_what_another_thread_multiplies_is_not_the_models_work(reported):
+    def loss_of(model, batch):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(torch.mm, torch.ones(64, 64), torch.ones(64, 64)).result()
+        return model(batch).mean()
+
+    model = Decoder()
+    mfu_agent.init(model, attention="mask")
+    train(model, [ids(2, 20)] * 4, loss_of)
+    assert reported.flops == pytest.approx(decoder_flops([20] * 8))
+
+
 def test_recordings_stop_when_the_budget_is_spent(reported, recordings, monkeypatch):
     monkeypatch.setattr(observer, "_FIRST_BUDGET_SECONDS", 1e-6)
     monkeypatch.setattr(observer, "_BUDGET_SHARE", 0)
@@ -356,7 +369,7 @@ def test_compiled_code_is_counted_and_left_as_it_is(reported, make_model, order)
         graphs, calls = [], []
 
         def backend(graph, inputs):
-            graphs.append([node.name for node in graph.graph.nodes if node.op != "placeholder"])
+            graphs.append(graph.code)
             compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
             return lambda *arguments: calls.append(1) or compiled(*arguments)
 

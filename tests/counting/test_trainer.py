@@ -11,10 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mfu_agent.integrations.transformers import MFUCallback
 from mfu_agent.trainer.lifecycle import LIFECYCLE
-from tests.counting.loops import HIDDEN, MLP, VOCABULARY, ids, llama, llama_flops
+from tests.counting.loops import ids, llama_flops
+from tests.counting.transformers_models import llama, t5
 
 pytestmark = pytest.mark.slow
-EAGER = {"attn_implementation": "eager"}
 
 
 @pytest.fixture
@@ -33,81 +33,6 @@ def make_trainer(tmp_path):
         )
 
     return make
-
-
-def t5():
-    sizes = {"d_model": HIDDEN, "d_kv": 8, "d_ff": MLP, "num_layers": 2, "num_heads": 4}
-    config = transformers.T5Config(
-        vocab_size=VOCABULARY, decoder_start_token_id=0, **sizes, **EAGER
-    )
-    shapes = [(40, 6), (24, 24), (33, 9), (50, 4)]
-    batches = [{"input_ids": ids(2, source), "labels": ids(2, target)} for source, target in shapes]
-    return transformers.T5ForConditionalGeneration(config), batches, 2 * 147, "tokens", "formula"
-
-
-def vit():
-    sizes = {"hidden_size": HIDDEN, "intermediate_size": MLP, "num_attention_heads": 4}
-    config = transformers.ViTConfig(
-        num_hidden_layers=2, image_size=16, patch_size=4, **sizes, **EAGER
-    )
-    batches = [
-        {"pixel_values": torch.randn(rows, 3, 16, 16), "labels": torch.zeros(rows, dtype=int)}
-        for rows in (3, 3, 3, 3, 2)
-    ]
-    return transformers.ViTForImageClassification(config), batches, 14, "samples", "observed"
-
-
-def whisper():
-    sizes = {
-        f"{half}_{name}": size
-        for half in ("encoder", "decoder")
-        for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", MLP))
-    }
-    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 1)
-    config = transformers.WhisperConfig(
-        d_model=HIDDEN,
-        vocab_size=VOCABULARY,
-        num_mel_bins=10,
-        max_source_positions=25,
-        decoder_start_token_id=2,
-        **{**sizes, **tokens, **EAGER},
-    )
-    batches = [
-        {"input_features": torch.randn(2, 10, 50), "labels": ids(2, length)}
-        for length in (6, 9, 7, 11, 10, 5, 12, 6)
-    ]
-    return transformers.WhisperForConditionalGeneration(config), batches, 16, "samples", "observed"
-
-
-def llava():
-    vision = transformers.CLIPVisionConfig(
-        hidden_size=24, intermediate_size=48, num_hidden_layers=3, num_attention_heads=2
-    )
-    vision.image_size, vision.patch_size = 12, 4
-    config = transformers.LlavaConfig(
-        vision_config=vision, text_config=llama().config, image_token_index=3, **EAGER
-    )
-    model = transformers.LlavaForConditionalGeneration(config)
-    model.model.vision_tower.requires_grad_(False)
-    batches, lengths = [], (20, 14, 25, 17, 30, 22, 12, 19)
-    for length in lengths:
-        tokens = ids(2, length).index_fill(1, torch.arange(9), 3)
-        batches.append(
-            {"input_ids": tokens, "labels": tokens, "pixel_values": torch.randn(2, 3, 12, 12)}
-        )
-    return model, batches, 2 * sum(lengths), "tokens", "observed"
-
-
-@pytest.mark.parametrize("make_job", [t5, vit, whisper, llava])
-def test_every_tower_is_counted_and_the_losses_stay_the_same(reported, make_trainer, make_job):
-    model, batches, size, unit, source = make_job()
-    with FlopCounterMode(display=False) as counter:
-        alone = make_trainer(copy.deepcopy(model), batches, []).train().training_loss
-    assert make_trainer(model, batches).train().training_loss == alone
-    assert (reported.totals.steps, reported.totals.tokens) == (len(batches), size)
-    assert reported.flops == pytest.approx(counter.get_total_flops(), rel=0.001)
-    assert (reported.workload.unit, reported.workload.flops_source) == (unit, source)
-    assert not any(module._forward_pre_hooks for module in model.modules())
 
 
 DOCUMENTS = torch.tensor([[0] * 5 + [1] * 9 + [2] * 6])
@@ -151,6 +76,7 @@ def test_a_padded_encoder_decoder_counts_each_half_at_its_real_length(reported, 
     }
     make_trainer(model, [batch]).train()
     assert reported.flops == pytest.approx(counter.get_total_flops())
+    assert not any(module._forward_pre_hooks for module in model.modules())
 
 
 def test_a_batch_with_other_keys_is_counted_at_the_models_input(reported, make_trainer):

@@ -132,3 +132,9 @@ def test_a_note_says_how_much_more_older_forks_count(flops):
     assert f"full attention in the TFLOP/s that they log, which is +{more / by_hand():.1%}" in note
     full = flops(megatron_log(), "--attention", "full")
     assert (full["flops_per_token"], full["notes"]) == (by_hand() + more, [])
+
+
+def test_a_note_says_how_much_less_a_log_without_multi_token_prediction_counts(flops):
+    report = flops(megatron_log({**DENSE, "mtp_num_layers": 1}))
+    less = by_hand() / report["flops_per_token"] - 1
+    assert f"leave out multi-token prediction, which is {less:+.1%}" in report["notes"][1]

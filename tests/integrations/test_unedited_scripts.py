@@ -9,13 +9,16 @@ from pathlib import Path
 
 import pytest
 
+from tests.counting.loops import llama_flops
 from tests.megatron.harness.wheels import unpacked
 from tests.support.processes import free_port
-from tests.support.programs import ROOT
+from tests.support.programs import ROOT, missing
 
 JOBS = Path(__file__).with_name("jobs")
+TRL = ROOT / ".cache/trl"
 RUN = ("-m", "mfu_agent", "run")
 STEPS, SAMPLES, TOKENS = 5, 4, 4 * 16  # Each step has two microbatches of this size.
+FLOPS_PER_TOKEN = 6 * (2 * (4 * 32 * 32 + 2 * 32 * 80) + 32 * 64) + 2 * 12 * 32 * 16
 LIGHTNING = ("lightning==2.6.6", "lightning-utilities==0.15.3", "torchmetrics==1.9.0")
 OLD_LIGHTNING = ("pytorch-lightning==2.6.6", *LIGHTNING)
 DIFFUSERS = ("diffusers==0.43.0", "pillow", "importlib-metadata", "zipp")
@@ -43,6 +46,7 @@ class Job:
         env = {
             **self._aggregator.env,
             "PYTHONPATH": os.pathsep.join(map(str, path)),
+            "PYTHONDONTWRITEBYTECODE": None,  # The unpacked libraries come with no bytecode.
             "MFU_AGENT_PEAK_TFLOPS": 1,
             "MFU_AGENT_ATTENTION": "full",  # As PyTorch's counter does.
             "HF_HUB_OFFLINE": 1,
@@ -57,23 +61,36 @@ class Job:
         self.output = self.start(command, **options)
         return self._aggregator.wait_for_run(state="finished", coverage=1)
 
-    def check(self, command, size, *, replicas=1, launcher=(), how=RUN, **options):
-        """`size` is the tokens or samples of one microbatch."""
+    def compare(self, command, ways=("",), *, launcher=(), how=RUN, **options):
+        """For each of `ways`, the run as the aggregator shows it, and the script's own result."""
+        options["JOB_WAYS"] = " ".join(ways) or None
         self.start([*launcher, *command], **options, JOB_OPTIONS="alone")
         shutil.rmtree(self.folder / "outputs", ignore_errors=True)  # torchtitan would resume.
-        run = self.watch([*launcher, *how, *command], **options)
-        alone, watched = (self.result(name) for name in ("alone", "watched"))
-        microbatches = 2 * STEPS * replicas
-        assert len(alone["losses"]) >= STEPS
-        assert {**watched, "flops": alone["flops"]} == alone  # Losses, and compiled graphs.
-        assert (run["steps"], run["tokens"]) == (STEPS, microbatches * size)
-        assert run["model_flops"] == pytest.approx(microbatches * alone["flops"], rel=0.01), run
-        assert run["phase_seconds"].keys() == {"eval", "checkpoint"}
+        self.output = self.start([*launcher, *how, *command], **options)
         assert [line for line in self.output.splitlines() if _is_complaint(line)] == []
-        return run
+        found = {}
+        for way in ways:
+            alone, watched = (self.result(way, name) for name in ("alone", "watched"))
+            assert alone["losses"]
+            assert {**watched, "flops": alone["flops"]} == alone, way  # Losses and compiled graphs.
+            name = {"name": way} if way else {}
+            found[way] = self._aggregator.wait_for_run(**name, state="finished", coverage=1), alone
+        return found
 
-    def result(self, name):
-        return json.loads((self.folder / f"{name}0.json").read_text())
+    def check(self, command, size, *, replicas=1, **options):
+        """`size` is the tokens or samples of one microbatch."""
+        for run, alone in self.compare(command, **options).values():
+            check_run(run, alone, size, replicas)
+
+    def result(self, way, name):
+        return json.loads((self.folder / way / f"{name}0.json").read_text())
+
+
+def check_run(run, alone, size, replicas=1):
+    microbatches = 2 * STEPS * replicas
+    assert (run["steps"], run["tokens"]) == (STEPS, microbatches * size), run
+    assert run["model_flops"] == pytest.approx(microbatches * alone["flops"], rel=0.01), run
+    assert run["phase_seconds"].keys() == {"eval", "checkpoint"}, run
 
 
 def _is_complaint(line):
@@ -90,17 +107,14 @@ def torchrun(ranks):
     return ("-m", "torch.distributed.run", "--nproc-per-node", ranks, *rendezvous)
 
 
-@pytest.mark.slow
-def test_a_plain_loop_on_a_cnn(job):
-    run = job.check([JOBS / "plain.py", "cnn", "slow_start"], SAMPLES)
-    assert run["step_seconds"] < 1 / STEPS  # The second before the first step is no step's.
-
-
 @slow
-@pytest.mark.parametrize("way", ["eager", "compiled", "compiled_first", "compiled_update"])
-def test_a_plain_loop_on_a_custom_transformer(job, way):
-    job.check(["-m", "plain", way], TOKENS)
-    assert bool(job.result("watched")["graphs"]) == (way != "eager")
+def test_plain_loops_on_a_cnn_and_on_a_custom_transformer(job):
+    compiled = ("compiled", "compiled_first", "compiled_update", "in_place")
+    found = job.compare(["-m", "plain"], ("cnn", "eager", *compiled))
+    for way, (run, alone) in found.items():
+        check_run(run, alone, SAMPLES if way == "cnn" else TOKENS)
+        assert bool(alone["graphs"]) == (way in compiled)
+    assert found["cnn"][0]["step_seconds"] < 1 / STEPS  # The script first sleeps for a second.
 
 
 @slow
@@ -109,12 +123,15 @@ def test_workers_that_the_script_spawns(job):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("ways", "ranks", "replicas"), [("fsdp", 2, 2), ("tp", 2, 1), ("fsdp tp", 4, 2)]
-)
-def test_dtensor_layouts(job, ways, ranks, replicas):
-    command = [JOBS / "plain.py", *ways.split()]
-    job.check(command, TOKENS, replicas=replicas, launcher=torchrun(ranks))
+@pytest.mark.parametrize(("way", "replicas"), [("fsdp", 2), ("tp", 1)])
+def test_dtensor_layouts(job, way, replicas):
+    job.check([JOBS / "plain.py", way], TOKENS, replicas=replicas, launcher=torchrun(2))
+
+
+@slow
+def test_fsdp_over_tensor_parallelism(job):
+    run = job.watch([*torchrun(4), *RUN, JOBS / "plain.py", "fsdp", "tp"])
+    check_run(run, {"flops": TOKENS * FLOPS_PER_TOKEN}, TOKENS, replicas=2)
 
 
 @slow
@@ -125,26 +142,55 @@ def test_a_mesh_that_splits_sequences_gives_no_mfu_and_says_why(job):
 
 
 @slow
-@pytest.mark.parametrize("how", [(), RUN], ids=["python", "run"])
-def test_a_users_own_steps_are_counted_once_under_tensor_parallelism(job, how):
-    run = job.watch([*torchrun(2), *how, JOBS / "own_steps.py", "tp"])
+def test_a_users_own_steps_are_counted_once_under_tensor_parallelism(job):
+    run = job.watch([*torchrun(2), *RUN, JOBS / "own_steps.py", "tp"])
     assert (run["steps"], run["tokens"]) == (STEPS, STEPS * TOKENS)
-    per_token = 6 * (2 * (4 * 32 * 32 + 2 * 32 * 80) + 32 * 64) + 2 * 12 * 32 * 16
-    assert run["model_flops"] == pytest.approx(STEPS * TOKENS * per_token, rel=0.01)
+    assert run["model_flops"] == pytest.approx(STEPS * TOKENS * FLOPS_PER_TOKEN, rel=0.01)
     assert run["info"]["layout"] == "tp=2 dp=1"
 
 
 @slow
 def test_transformers_trainer(job):
-    job.check([JOBS / "hugging_face.py"], TOKENS)
+    expected = {
+        "llama": (5, 10 * TOKENS, "tokens", "formula"),
+        "t5": (2, 2 * (40 + 24 + 33 + 50), "tokens", "formula"),
+        "vit": (3, 14, "samples", "observed"),
+        "whisper": (4, 16, "samples", "observed"),
+        "llava": (4, 2 * (20 + 14 + 25 + 17 + 30 + 22 + 12 + 19), "tokens", "observed"),
+    }
+    for way, (run, alone) in job.compare([JOBS / "hugging_face.py"], expected).items():
+        assert (run["steps"], run["tokens"], run["unit"], run["flops_source"]) == expected[way], way
+        assert run["model_flops"] == pytest.approx(alone["flops"], rel=0.01), way
+        assert run["phase_seconds"].keys() == {"eval", "checkpoint"}, way
 
 
 @slow
-@pytest.mark.parametrize(
-    ("way", "replicas"), [("auto", 1), ("manual", 1), ("ddp", 2), ("ddp_spawn", 2)]
-)
-def test_lightning(job, way, replicas):
-    job.check([JOBS / "lightning_fit.py", way], SAMPLES, replicas=replicas, libraries=LIGHTNING)
+def test_trls_trainers(job):
+    """PyTorch's counter would count padding and recomputation, so these are counted by hand."""
+    if not TRL.joinpath("trl").is_dir():
+        missing("TRL is not installed (`make test-slow` installs it)")
+    ways, options = ("sft", "sft_labelled", "dpo", "grpo"), {"MFU_AGENT_ATTENTION": "mask"}
+    found = job.compare([JOBS / "post_training.py"], ways, paths=[TRL], **options)
+    for way, (run, alone) in found.items():
+        rows = [row for mask in alone["masks"] for row in mask]
+        lengths = list(map(sum, rows))
+        assert (run["steps"], run["tokens"]) == (4, sum(map(len, rows))), way
+        assert run["real_tokens"] == pytest.approx(sum(lengths)), way
+        flops = llama_flops(lengths, head_tokens=8 * 4 if way == "sft_labelled" else None)
+        flops *= 4 / 3 if way == "dpo" else 1  # The reference model runs forward only.
+        assert run["model_flops"] == pytest.approx(flops, rel=0.01), way
+        assert list(run["phase_seconds"]) == ["generation"] * (way == "grpo"), way
+
+
+@slow
+def test_lightning(job):
+    job.check([JOBS / "lightning_fit.py"], SAMPLES, ways=("auto", "manual"), libraries=LIGHTNING)
+
+
+@slow
+@pytest.mark.parametrize("way", ["ddp", "ddp_spawn"])
+def test_ranks_that_lightning_starts(job, way):
+    job.check([JOBS / "lightning_fit.py", way], SAMPLES, replicas=2, libraries=LIGHTNING)
 
 
 @slow
@@ -177,13 +223,13 @@ def titan(flags, replicas=1):
 
 @slow
 @pytest.mark.parametrize(
-    ("flags", "ranks", "replicas"),
-    [("", 1, 1), ("", 2, 2), ("--parallelism.tensor_parallel_degree 2", 2, 1)],
-    ids=["alone", "fsdp", "tp"],
+    ("flags", "replicas"),
+    [("", 2), ("--parallelism.tensor_parallel_degree 2", 1)],
+    ids=["fsdp", "tp"],
 )
-def test_torchtitans_trainer(job, flags, ranks, replicas):
+def test_torchtitans_trainer(job, flags, replicas):
     command, options = titan(flags, replicas)
-    job.check(command, TOKENS, replicas=replicas, launcher=torchrun(ranks), **options)
+    job.check(command, TOKENS, replicas=replicas, launcher=torchrun(2), **options)
 
 
 @slow

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from mfu_agent.trainer.cuda_events import HostCopy, has_passed, is_capturing
 
 IGNORED_LABEL = -100
+_OFFSETS = ("cu_seq_lens_q", "cu_seqlens", "cu_seqlens_q", "cu_seq_lens")
+_PADDING_MASKS = ("src_key_padding_mask", "key_padding_mask")  # True stands for padding.
 _MASKED_OUT = -9999.0  # Old models add -10000, and new ones the lowest float.
 
 
@@ -43,6 +46,41 @@ def is_readable(tensor: Any) -> bool:
     return is_local and (not is_capturing() if tensor.is_cuda else tensor.is_cpu)
 
 
+def first_readable(inputs: dict[str, Any], names: tuple[str, ...]) -> Any:
+    for name in names:
+        if name in inputs and is_readable(inputs[name]):
+            return inputs[name]
+    return None
+
+
+def find_documents(inputs: dict[str, Any], rows: int, width: int) -> Counts | None:
+    """The lengths of the documents in these rows, by the first of the inputs that tells them."""
+
+    def by_token(tensor: Any) -> Any:
+        if tensor is None or tensor.shape == (rows, width):
+            return tensor
+        fits = tensor.shape[-1] == width and tensor.numel() == rows * width
+        return tensor.reshape(rows, width) if fits else None
+
+    if (offsets := first_readable(inputs, _OFFSETS)) is not None:
+        return from_offsets(offsets)
+    mask = first_readable(inputs, ("attention_mask",))
+    if mask is not None and mask.ndim > 2 and (len(mask), *mask.shape[-2:]) == (rows, width, width):
+        return from_square_mask(mask)
+    if (mask := by_token(mask)) is not None:
+        # A mask of floats is added to the scores, or multiplies them. Tokens have its top value.
+        is_float = mask.is_floating_point()
+        return from_numbers(mask == mask.amax(1, keepdim=True) if is_float else mask)
+    if (mask := by_token(first_readable(inputs, _PADDING_MASKS))) is not None:
+        return from_numbers(mask == 0)
+    if (numbers := by_token(first_readable(inputs, ("seq_idx",)))) is not None:
+        return from_numbers(numbers, first=0)
+    positions = first_readable(inputs, ("position_ids",))
+    if positions is not None and positions.shape == (4, rows, width):
+        return from_positions(positions[0])  # The text's, before three rotary axes.
+    return None if (positions := by_token(positions)) is None else from_positions(positions)
+
+
 def from_positions(positions: Any) -> Counts:
     """As in transformers' masks, a document starts wherever a position does not follow the last."""
     return _count((positions.diff(prepend=positions[:, :1] - 1) != 1).cumsum(1), 0)
@@ -50,7 +88,10 @@ def from_positions(positions: Any) -> Counts:
 
 def from_numbers(numbers: Any, first: int = 1) -> Counts:
     """Each token has its document's number, and lower ones are padding: a 0/1 mask is one case."""
-    return _count((numbers.long() + (1 - first)).clamp_(0, numbers.shape[1]), 1)
+    if numbers.dtype is sys.modules["torch"].bool and first == 1:
+        return Counts(numbers.sum(1))
+    numbers = numbers.long() if first == 1 else numbers.long() + (1 - first)
+    return _count(numbers.clamp(0, numbers.shape[1]), 1)
 
 
 def from_square_mask(mask: Any) -> Counts:

@@ -8,7 +8,7 @@ from mfu_agent import flops
 from mfu_agent.flops import Matmul, ModelShape, Recompute, StepFlops
 from mfu_agent.flops.calls import CallCounter, forward_only, has_decoder, with_parts
 from mfu_agent.flops.modules.mismatch import weight_ratio
-from mfu_agent.flops.shape import Part
+from mfu_agent.flops.shape import TEXT_ONLY_NOTE, Part
 from mfu_agent.trainer.counting.calls import Call
 from mfu_agent.trainer.counting.recording.products import Product
 from mfu_agent.trainer.guard import contained
@@ -61,6 +61,9 @@ class Formulas:
         self._formulas = [_read_formula(model, attention) for model in models]
         self.is_right: bool | None = None  # None until that is checked, or taken on trust.
         self._by_labels: bool | None = False  # The head takes labelled tokens only. None: unsure.
+        # A shape's notes on lengths and towers are about a count that has not seen the inputs.
+        notes = self.shape.notes if self.shape else ()
+        self.notes = tuple(one for one in notes if one != TEXT_ONLY_NOTE and "seq_len" not in one)
 
     @property
     def shape(self) -> ModelShape | None:
@@ -68,19 +71,25 @@ class Formulas:
         return self._formulas[0].shape if self._formulas[0] else None
 
     @property
+    def is_settled(self) -> bool:
+        """No recording could change how the formulas count."""
+        return bool(self.is_right) and self._by_labels is not None
+
+    @property
     def needs_labels(self) -> bool:
         return not self.is_right or self._by_labels is not False
 
-    def fit_weights(self, calls: list[Call], is_split: bool) -> bool:
-        """Whether the called models have the weights that their formulas expect, or shards."""
-        called = (self._formulas[call.model] for call in calls)
+    def fit_weights(self, models: set[int], is_split: bool) -> bool:
+        """Whether these models have the weights that their formulas expect, or shards of them."""
+        called = (self._formulas[number] for number in models)
         ratios = [formula.weight_ratio if formula else 2.0 for formula in called]
         return all(ratio == 1 or (is_split and ratio < 1) for ratio in ratios)
 
     def apply_to(self, calls: list[Call]) -> bool:
-        formulas = [self._formulas[call.model] for call in calls]
-        fits = [one and one.fits(call) for one, call in zip(formulas, calls, strict=True)]
-        return self.is_right is not False and bool(calls) and all(fits)
+        for call in calls:
+            if not ((formula := self._formulas[call.model]) and formula.fits(call)):
+                return False
+        return self.is_right is not False and bool(calls)
 
     def count(self, calls: list[Call]) -> StepFlops | None:
         """None while a recording must first show whether, or how, the formulas are right."""
@@ -104,7 +113,8 @@ class Formulas:
                 self.is_right = True
                 return
         most = self._count(padded, False, "matrices")
-        self.is_right = not is_complete and seen < most.linear and self.fit_weights(calls, False)
+        fit = self.fit_weights({call.model for call in calls}, is_split=False)
+        self.is_right = not is_complete and seen < most.linear and fit
         self._by_labels = False
 
     def trust(self) -> None:
@@ -116,7 +126,7 @@ class Formulas:
             for call in calls
             if (formula := self._formulas[call.model])
         ]
-        return StepFlops(*map(sum, zip(*counts, strict=True)))
+        return counts[0] if len(counts) == 1 else StepFlops(*map(sum, zip(*counts, strict=True)))
 
 
 def _read_formula(model: Any, attention: str) -> Formula | None:

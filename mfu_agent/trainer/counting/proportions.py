@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from mfu_agent.trainer.counting.calls import Call
-from mfu_agent.trainer.counting.product_sums import Tally, Term
+from mfu_agent.trainer.counting.recording.tally import Tally, Term
 
 _TOLERANCE = 0.001
 _STREAMS = ("tokens", "targets")

@@ -15,8 +15,8 @@ from math import prod
 from typing import Any, NamedTuple
 
 from mfu_agent.trainer.counting.calls import Call
-from mfu_agent.trainer.counting.product_sums import Tally, Term
 from mfu_agent.trainer.counting.proportions import Proportions
+from mfu_agent.trainer.counting.recording.tally import Tally, Term
 
 Vector = dict[Any, float]
 

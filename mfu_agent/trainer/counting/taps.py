@@ -83,6 +83,18 @@ def find_entries(model: Any, with_parts: bool) -> list[tuple[str, Any]]:
     return [entry for entry in entries if not classes(entry[1], "torch") & unfit][:_MAX_ENTRIES]
 
 
+def find_traced(wrapper: Any, model: Any) -> list[Any]:
+    """The model and what it wraps, if `wrapper` is torch.compile's and will trace their hooks.
+
+    It does so where `forward` is torch's own, as that of `Sequential` or of DDP is.
+    """
+    forward = getattr(type(model), "forward", None)
+    is_torchs = getattr(forward, "__module__", "").startswith("torch.")
+    if not (is_torchs and "OptimizedModule" in classes(wrapper, "torch")):
+        return []
+    return [module for _, module in find_entries(model, with_parts=False)]
+
+
 def find_compiled_wrappers(model: Any) -> list[Any]:
     """What torch.compile returned for the model. This searches the heap, so it is a last resort."""
     wrapper_type = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())

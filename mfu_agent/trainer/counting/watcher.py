@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 from _thread import get_ident
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property, partial
 from os import getpid
 from time import monotonic
 from typing import Any, NamedTuple
@@ -13,17 +13,19 @@ from weakref import ref
 
 from mfu_agent.flops.sources import unwrap_model
 from mfu_agent.trainer.counting import taps
-from mfu_agent.trainer.counting.calls import Call, CallReader, counted_calls
-from mfu_agent.trainer.counting.documents import KnownCounts
+from mfu_agent.trainer.counting.call_reader import CallReader
+from mfu_agent.trainer.counting.calls import Call, Sequences, counted_calls
+from mfu_agent.trainer.counting.documents import Counts, KnownCounts
 from mfu_agent.trainer.counting.recording.observer import Observer, Recording
 from mfu_agent.trainer.counting.weights import TrainedWeights
+from mfu_agent.trainer.guard import contained
 from mfu_agent.trainer.inspection.hooks import Listener
 from mfu_agent.trainer.inspection.modules import is_compiled
 
 _MAX_CALLS = 20_000  # In one step. More are a loop that has stopped reporting steps.
 
 
-class WatchedStep(NamedTuple):
+class _StepFields(NamedTuple):
     calls: list[Call]
     trained: tuple[bytes, ...]  # Which parameters of each model were trained.
     nodes: float | None  # The autograd nodes made for each call. None if the step compiled.
@@ -31,24 +33,35 @@ class WatchedStep(NamedTuple):
     recorded_calls: list[Call]
     is_slowed: bool  # It was recorded, or began while the step before it was being read.
 
+
+class WatchedStep(_StepFields):
+    """Its sums are worked out once, and equal steps in a row are one object."""
+
     def has_arrived(self) -> bool:
-        return all(call.has_arrived() for call in (*self.calls, *self.recorded_calls))
+        return all(map(Counts.has_arrived, self._counts))
 
-    @property
+    @cached_property
     def samples(self) -> int:
-        return sum(call.samples for call in counted_calls(self.calls))
+        return sum([call.samples for call in counted_calls(self.calls)])
 
-    @property
+    @cached_property
     def tokens(self) -> int:
-        return sum(call.tokens.tokens for call in counted_calls(self.calls) if call.tokens)
+        return sum([one.tokens for one in self._rows])
 
-    @property
+    @cached_property
     def real_tokens(self) -> int:
         return sum(self.lengths())
 
     def lengths(self) -> list[int]:
-        rows = (call.tokens for call in counted_calls(self.calls) if call.tokens)
-        return [length for one in rows for length in one.lengths()]
+        return [length for one in self._rows for length in one.lengths()]
+
+    @cached_property
+    def _rows(self) -> list[Sequences]:
+        return [call.tokens for call in counted_calls(self.calls) if call.tokens]
+
+    @cached_property
+    def _counts(self) -> list[Counts]:
+        return [one for call in (*self.calls, *self.recorded_calls) for one in call.counts()]
 
     def with_lengths(self, lengths: list[int]) -> WatchedStep:
         """Gives all the step's documents to the first call of each kind."""
@@ -76,30 +89,24 @@ class ModelWatcher:
         self._models = [ref(model) for model in models]
         self._taps: dict[int, tuple[taps.Tap, Listener]] = {}
         self._calls: list[Call] = []
+        self._aids: dict[int, float] = {}  # When each call without gradients began, by its place.
+        self.first_call_at: float | None = None  # This step's first call with gradients.
+        self._latest = WatchedStep([], (), None, None, [], False)
         self._state: tuple[bytes, ...] | None = None
         self._open: tuple[int, bool] | None = None  # The running module's id; is it evaluated?
         self._pauses = self._missed_steps = 0
         self._nodes, self._node_mark = 0, _node_count()
-        self._was_recorded = False
         self._process = getpid()
         self._thread: int | None = None
         self._hook(with_parts)
-
-    @property
-    def first_call_at(self) -> float | None:
-        """When the current step first called a model with gradients."""
-        return next((call.began_at for call in self._calls if call.has_gradients), None)
+        modules = sys.modules["torch.nn.modules.module"]
+        self._registrations = modules.register_module_module_registration_hook(self._see_child)
 
     def trained(self) -> tuple[bytes, ...]:
         """Which parameters are trained in this step."""
         if self._state is None:
-            self._state = tuple(weights.read() for weights in self._trained)
+            self._state = tuple(map(TrainedWeights.read, self._trained))
         return self._state
-
-    def see_call(self, module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        """For a call that had already begun when its hook was added."""
-        if id(module) in self._taps:
-            self._taps[id(module)][1](module, args, dict(kwargs))
 
     def pause(self) -> None:
         self._pauses += 1
@@ -116,23 +123,32 @@ class ModelWatcher:
     def end_step(self, began_at: float | None) -> WatchedStep:
         """What a model computed without gradients before `began_at` was not part of the step."""
         self._count_nodes()
-        nodes, trained = self._nodes, self.trained()
-        seen = self._calls if len(self._calls) < _MAX_CALLS else []
-        self._calls, self._nodes, self._state, self._open, self._pauses = [], 0, None, None, 0
+        nodes, trained, aids, observer = self._nodes, self.trained(), self._aids, self.observer
+        calls = seen = self._calls if len(self._calls) < _MAX_CALLS else []
+        self._calls, self._aids, self._nodes, self._pauses = [], {}, 0, 0
+        self._state = self._open = self.first_call_at = None
         self._thread = get_ident()
-        recording = self.observer.finish(len(seen))
-        has_compiled, self.observer.has_compiled = self.observer.has_compiled, False
-        self.observer.follow_compiles()
+        recording = observer.finish(len(seen)) if observer.is_recording else None
+        has_compiled, observer.has_compiled = observer.has_compiled, False
+        observer.follow_compiles()
         if not seen and (nodes or has_compiled):
             self._look_further()
-        calls = [c for c in seen if c.has_gradients or began_at is None or c.began_at >= began_at]
-        per_call = nodes / (sum(call.has_gradients for call in calls) or 1)
-        recorded = seen[: recording.call_count] if recording else []
-        is_slowed, self._was_recorded = bool(recording) or self._was_recorded, bool(recording)
-        known_nodes = None if has_compiled else per_call
-        return WatchedStep(calls, trained, known_nodes, recording, recorded, is_slowed)
+        if aids and began_at is not None:
+            calls = [call for at, call in enumerate(seen) if aids.get(at, began_at) >= began_at]
+        fields = (
+            calls,
+            trained,
+            None if has_compiled else nodes / max(len(seen) - len(aids), 1),
+            recording,
+            seen[: recording.call_count] if recording else [],
+            bool(recording or self._latest.recording),
+        )
+        if fields != self._latest:
+            self._latest = WatchedStep._make(fields)
+        return self._latest
 
     def close(self) -> None:
+        self._registrations.remove()
         self.observer.close()
         for tap, listener in self._taps.values():
             tap.close(listener)
@@ -152,6 +168,18 @@ class ModelWatcher:
                     reader = CallReader(number, path, taps.argument_names(module), has_decoder)
                     before = partial(self._before, reader)
                     self._taps[id(module)] = taps.Tap.listen(module, before, self._after), before
+
+    def _see_child(self, parent: Any, name: str, child: Any) -> None:
+        """Moves our hooks to torch.compile's wrapper, if they would change the graph."""
+        if name == "_orig_mod":
+            with contained("hooking a compiled model"):
+                traced = [one for one in taps.find_traced(parent, child) if id(one) in self._taps]
+                for tap, listener in [self._taps.pop(id(one)) for one in traced]:
+                    tap.close(listener)
+                    self._taps[id(parent)] = (
+                        taps.Tap.listen(parent, listener, self._after),
+                        listener,
+                    )
 
     def _look_further(self) -> None:
         """The loop calls the model's parts, or a compiled wrapper that swallows our hook."""
@@ -173,21 +201,28 @@ class ModelWatcher:
             self._after(module)  # Its last call raised.
         if self._open is not None or self._pauses:
             return
-        is_trained, has_grad = any(self.trained()[reader.model]), torch.is_grad_enabled()
+        has_grad = torch.is_grad_enabled()
         is_evaluated = not (has_grad or module.training or self._is_aid(reader))
         self._open = id(module), is_evaluated
         if is_evaluated:
-            self._state = self._state if self._calls else None
             return self.pause()
-        if len(self._calls) >= _MAX_CALLS:
-            return self.observer.cancel()
-        call = reader.read(args, kwargs, is_trained and has_grad, monotonic(), self.reads_labels)
-        if not self._calls and not self.observer.is_recording and not self._is_familiar(call):
-            self.observer.start(is_from_start=False)
-        if self._thread is None and not self._calls:
-            self._nodes, self._node_mark = 0, _node_count()
-        self.observer.see_call(len(self._calls))
-        self._calls.append(call)
+        calls, observer, trained = self._calls, self.observer, self.trained()
+        if len(calls) >= _MAX_CALLS:
+            return observer.cancel()
+        call = reader.read(args, kwargs, has_grad and any(trained[reader.model]), self.reads_labels)
+        if not calls:
+            is_as_before = self._latest.calls[:1] == [call] and self._latest.trained == trained
+            if not (is_as_before or observer.is_recording or self._is_familiar(call)):
+                observer.start(is_from_start=False)
+            if self._thread is None:
+                self._nodes, self._node_mark = 0, _node_count()
+        if observer.is_recording:
+            observer.see_call(len(calls))
+        if not call.has_gradients:
+            self._aids[len(calls)] = monotonic()
+        elif self.first_call_at is None:
+            self.first_call_at = monotonic()
+        calls.append(call)
 
     def _is_aid(self, reader: CallReader) -> bool:
         """A second model, or a part of the first, often runs in eval mode inside a step."""
@@ -197,7 +232,8 @@ class ModelWatcher:
     def _after(self, module: Any) -> None:
         if self._open is not None and self._open[0] == id(module):
             (_, was_evaluated), self._open = self._open, None
-            self.observer.end_call()
+            if self.observer.is_recording:
+                self.observer.end_call()
             if was_evaluated:
                 self.resume()
 

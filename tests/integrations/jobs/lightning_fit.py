@@ -50,6 +50,7 @@ class Classifier(lightning.LightningModule):
 
 
 if __name__ == "__main__":
+    parts.branch()
     torch.manual_seed(0)
     strategy = next((name for name in ("ddp", "ddp_spawn") if name in OPTIONS), "auto")
     devices = 1 if strategy == "auto" else 2

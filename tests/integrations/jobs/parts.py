@@ -16,6 +16,24 @@ RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZ
 STEPS, ROWS, LENGTH, VOCABULARY = 5, 4, 16, 64
 
 
+def branch():
+    """Goes on once for each of JOB_WAYS, in a fork, so that all share the script's imports.
+
+    Each fork is a run of its own, with the way's name, in a folder of that name.
+    """
+    if "JOB_WAYS" not in os.environ:
+        return
+    for way in os.environ["JOB_WAYS"].split():
+        if not os.fork():
+            OPTIONS.add(way)
+            os.environ["MFU_AGENT_RUN"] = way
+            os.makedirs(way, exist_ok=True)
+            return os.chdir(way)
+        if os.wait()[1]:
+            os._exit(1)
+    os._exit(0)
+
+
 def make_cnn():
     convolutions = nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 8, 3, stride=2)
     return nn.Sequential(*convolutions, nn.Flatten(), nn.Dropout(0.1), nn.Linear(72, 10))

@@ -1,5 +1,6 @@
 """A plain loop with gradient accumulation, two optimizers, evaluation and saves."""
 
+import importlib
 import pickle
 import time
 
@@ -7,14 +8,11 @@ import parts
 import torch
 from parts import OPTIONS, RANK, STEPS, WORLD_SIZE, loss_of
 
-make_model, batch = (
-    (parts.make_cnn, parts.images) if "cnn" in OPTIONS else (parts.Transformer, parts.text)
-)
 graphs = []
 
 
 def note_graph(graph, _inputs):
-    graphs.append([str(node.op) for node in graph.graph.nodes])
+    graphs.append(graph.code)
     return graph
 
 
@@ -38,6 +36,10 @@ def distribute(model):
 
 def train(rank=RANK):
     torch.manual_seed(0)
+    is_cnn = "cnn" in OPTIONS
+    make_model, batch = (
+        (parts.make_cnn, parts.images) if is_cnn else (parts.Transformer, parts.text)
+    )
     model, replica = make_model(), 0
     if "spawn" in OPTIONS:
         torch.distributed.init_process_group("gloo", rank=rank, world_size=2)
@@ -52,13 +54,15 @@ def train(rank=RANK):
     ]
     if "compiled" in OPTIONS:
         model = torch.compile(model, backend=note_graph)
-    time.sleep(1 if "slow_start" in OPTIONS else 0)
+    time.sleep(1 if is_cnn else 0)  # This second is no step's.
 
     def update():
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
 
+    if "in_place" in OPTIONS:
+        model.compile(backend=note_graph)
     if "compiled_update" in OPTIONS:
         update = torch.compile(update, backend=note_graph)
     losses = []
@@ -89,4 +93,6 @@ if __name__ == "__main__":
     if "spawn" in OPTIONS:
         torch.multiprocessing.spawn(train, nprocs=2)
     else:
+        importlib.import_module("torch._dynamo")  # An optimizer would import it in each fork.
+        parts.branch()
         train()

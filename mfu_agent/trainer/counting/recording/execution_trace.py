@@ -7,27 +7,31 @@ It is registered once, and only disabled between recordings. An operator or a ra
 that began under one registration and ended under the next would crash the process: torch pops a
 stack that is empty. So each recording's file is swapped in under the observer's descriptor.
 
-torch also pops that stack once too often for each operator whose arguments it fails to describe,
-such as a CSR matrix. Nothing is recorded in a process that holds such a tensor. In case one is
-made in mid-step, the stack is padded, and a recording ends before the backward pass that follows.
+torch also pops a thread's stack once too often for each operator whose arguments it fails to
+describe. `odd_tensors` ends recording before such a tensor exists. For any that it misses, the
+training thread's stack is padded, and a recording ends before the backward pass that follows.
 """
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
-import gc
+import functools
 import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-FIRST_CALL_MARK = "mfu_agent.first_call"
+from mfu_agent.trainer.counting.recording import odd_tensors
+
+FIRST_CALL_MARK, END_MARK = "mfu_agent.first_call", "mfu_agent.end"
 BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
 _MAX_BYTES = 256 << 20  # An operator takes about a kilobyte.
 _FLUSH_MARK = "mfu_agent.flush".ljust(1 << 14)  # It is longer than the observer's buffer.
 _FAILED_OPERATOR = b'"id": 0, "name"'
 _SPARE_RANGES = 8192
+_LOG_ERRORS_ONLY = 2
 _ODD_TENSORS = "torch's observer can't describe its compressed sparse or nested tensors"
 
 
@@ -59,9 +63,15 @@ class _Registration:
         with open(os.memfd_create("mfu-agent-idle"), "wb") as idle:
             self.write_to(idle.fileno())
 
+    def refuse_odd_tensors(self) -> None:
+        """Any thread may call this, so the recording is left for its own thread to end."""
+        self.problem = self.problem or _ODD_TENSORS
+        if self.recording is not None:
+            _call("disable")
+
     def _register(self) -> None:
         """torch accepts a second observer without opening its file, which is how one can tell."""
-        if _holds_odd_tensors():
+        if odd_tensors.are_held():
             self.problem = _ODD_TENSORS
             return
         with open(os.memfd_create("mfu-agent-trace"), "wb") as file:
@@ -130,10 +140,6 @@ class ExecutionTrace:
     def size_bytes(self) -> int:
         return os.lseek(self._file, 0, os.SEEK_CUR) if self._is_running else 0
 
-    @property
-    def is_full(self) -> bool:
-        return self.size_bytes >= _MAX_BYTES - len(_FLUSH_MARK)
-
     def saw_backward(self) -> bool:
         """Whether a backward pass has run since this was last asked."""
         start, self._searched_bytes = self._searched_bytes, self.size_bytes
@@ -143,11 +149,15 @@ class ExecutionTrace:
         return start < end and BACKWARD_PREFIX.encode() in os.pread(self._file, end - start, start)
 
     def check(self) -> None:
-        """Ends the recording if torch has failed to describe an operator."""
+        """Ends the recording if it is full, or if torch can't describe the process's tensors."""
         start, self._checked_bytes = max(self._checked_bytes - 64, 0), self.size_bytes
         size = self._checked_bytes - start
         if size > 0 and _FAILED_OPERATOR in os.pread(self._file, size, start):
             _registration.problem = _ODD_TENSORS
+        if self._checked_bytes >= _MAX_BYTES - len(_FLUSH_MARK):
+            # The observer writes nothing after a write has failed.
+            _registration.problem = "a step has too many operators to record"
+        if _registration.problem:
             self.cancel()
 
     def mark(self, name: str) -> None:
@@ -170,11 +180,12 @@ class ExecutionTrace:
             return None
         if self._pauses:
             _call("enable")
+        self.mark(END_MARK)
         self.mark(_FLUSH_MARK)
         self.check()
         if self.was_cancelled:
             return None
-        data = None if self.is_full else os.pread(self._file, self.size_bytes, 0)
+        data = os.pread(self._file, self.size_bytes, 0)
         self._end()
         return data
 
@@ -188,12 +199,16 @@ class ExecutionTrace:
         return _registration.recording is self
 
     def _end(self) -> None:
-        if self.is_full:  # The observer writes nothing after a write has failed.
-            _registration.problem = "a step has too many operators to record"
         _registration.recording = None
         _call("disable")
         _registration.release_file()
         os.close(self._file)
+
+
+@functools.cache
+def prepare() -> None:
+    """Is called well before the first recording."""
+    odd_tensors.call_before_making(_registration.refuse_odd_tensors)
 
 
 def find_obstacle() -> str:
@@ -201,13 +216,6 @@ def find_obstacle() -> str:
     if not hasattr(sys.modules.get("torch._C._profiler"), "_add_execution_trace_observer"):
         return "this release of torch has no execution trace observer"
     return _registration.problem
-
-
-def _holds_odd_tensors() -> bool:
-    torch = sys.modules["torch"]
-    types, usual = {id(torch.Tensor), id(torch.nn.Parameter)}, (torch.strided, torch.sparse_coo)
-    tensors = [one for one in gc.get_objects() if id(type(one)) in types]
-    return any(tensor.layout not in usual or tensor.is_nested for tensor in tensors)
 
 
 def _pad_stack() -> None:
@@ -229,18 +237,23 @@ def _inode(descriptor: int) -> int:
 def _call(action: str, *arguments: str) -> Any:
     """torch logs a warning at each of these calls, which is kept out of the job's log."""
     function = getattr(sys.modules["torch._C._profiler"], f"_{action}_execution_trace_observer")
+    level = _log_level()
+    before, level.value = level.value, max(level.value, _LOG_ERRORS_ONLY)
     try:
-        stderr = os.dup(2)
-    except OSError:
-        return function(*arguments)
-    with open(os.memfd_create("mfu-agent-log"), "r+b") as log, open(stderr, "wb") as real:
-        try:
-            os.dup2(log.fileno(), 2)
-            return function(*arguments)
-        finally:
-            os.dup2(stderr, 2)
-            log.seek(0)  # Another thread may have written meanwhile.
-            real.writelines(line for line in log if b"execution_trace_observer" not in line)
+        # No thread can run between this test and the call, which keeps the interpreter's lock.
+        return None if action == "enable" and _registration.problem else function(*arguments)
+    finally:
+        level.value = before
+
+
+@functools.cache
+def _log_level() -> ctypes.c_int:
+    """The variable that TORCH_CPP_LOG_LEVEL sets. A build that lacks it logs the warnings."""
+    try:
+        library = ctypes.CDLL(sys.modules["torch._C"].__file__)
+        return ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level")
+    except (OSError, ValueError):
+        return ctypes.c_int()
 
 
 def _stop_in_child() -> None:

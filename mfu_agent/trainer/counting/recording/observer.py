@@ -34,15 +34,12 @@ class Recording(NamedTuple):
 class Observer:
     def __init__(self) -> None:
         self.has_compiled = False  # torch.compile has been at work in this step.
+        self.is_recording = False
         self._spent_seconds = self._last_cost_seconds = 0.0
         self._created_at = monotonic()
         self._trace: ExecutionTrace | None = None
         self._is_from_start = self._was_told_of_compiles = False
         self._part: tuple[bytes | None, int] | None = None  # A recording that has ended early.
-
-    @property
-    def is_recording(self) -> bool:
-        return self._trace is not None or self._part is not None
 
     @property
     def can_afford(self) -> bool:
@@ -52,14 +49,15 @@ class Observer:
     def start(self, is_from_start: bool) -> None:
         if not self.is_recording and self.can_afford and not execution_trace.find_obstacle():
             self._was_told_of_compiles = self.follow_compiles()
+            began = thread_time()
             self._trace, self._is_from_start = ExecutionTrace.start(), is_from_start
+            self._spent_seconds += thread_time() - began
+            self.is_recording = self._trace is not None
 
     def see_call(self, earlier_calls: int) -> None:
         """Ends a long recording between two microbatches, which then stand for the others."""
         trace = self._trace
-        if trace is not None and trace.is_full:
-            self.finish(earlier_calls)
-        elif trace is not None and not earlier_calls:
+        if trace is not None and not earlier_calls:
             trace.mark(FIRST_CALL_MARK)
         elif trace is not None and trace.saw_backward() and trace.size_bytes > _ENOUGH_BYTES:
             self._trace, self._part = None, (trace.stop(), earlier_calls)
@@ -77,11 +75,8 @@ class Observer:
             self._trace.resume()
 
     def finish(self, call_count: int) -> Recording | None:
-        """Is called as each step ends."""
         trace, part, self._trace, self._part = self._trace, self._part, None, None
-        if trace is None and part is None:
-            return None
-        began = thread_time()
+        self.is_recording, began = False, thread_time()
         data, call_count = (trace.stop(), call_count) if trace else part or (None, 0)
         if data is None:
             return None
@@ -94,7 +89,7 @@ class Observer:
         return Recording(read, products, call_count, self._is_from_start)
 
     def cancel(self) -> None:
-        trace, self._trace, self._part = self._trace, None, None
+        trace, self._trace, self._part, self.is_recording = self._trace, None, None, False
         if trace is not None:
             trace.cancel()
 

@@ -11,6 +11,7 @@ from typing import Any
 _HEADER = re.compile(rb'"id": (\d+), "name": "([^\n]*)", "ctrl_deps": (\d+),')
 _SCHEMA = re.compile(rb'"op_schema", "type": "string", "value": "[^("]*\(([^\n]*?)\) ->')
 _SEQUENCE = re.compile(rb'"seq_id", "type": "int64", "value": (-?\d+)')
+_THREAD = re.compile(rb'"tid", "type": "uint64", "value": (\d+)')
 _ARGUMENT_NAME = re.compile(rb" (\w+)(?:=[^ ]*)?(?:, |$)")
 
 Shape = tuple[int, ...]
@@ -57,6 +58,11 @@ class Operator:
         """True of an autograd.Function, and not of a range that somebody has named."""
         found = _SEQUENCE.search(self._lines[3])
         return found is not None and int(found[1]) >= 0
+
+    @property
+    def thread(self) -> bytes | None:
+        found = _THREAD.search(self._lines[3])
+        return found[1] if found else None
 
     def argument(self, name: str) -> Any:
         """The value of the argument that the operator's schema calls `name`, or None."""

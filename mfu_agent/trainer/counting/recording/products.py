@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import prod
 
-from mfu_agent.trainer.counting.recording.execution_trace import BACKWARD_PREFIX
+from mfu_agent.trainer.counting.recording.execution_trace import BACKWARD_PREFIX, END_MARK
 from mfu_agent.trainer.counting.recording.operators import Operator, Shape, Trace
 
 _BUILT_IN_NODE = re.compile(r"\w+Backward\d+")  # A compiled or a user's node has no number.
@@ -28,6 +28,7 @@ class Product:
     # The rest is filled in from the operator's place in the trace.
     role: str = "forward"  # Or "backward", or "recomputed".
     is_distributed: bool = False  # It ran on DTensors, and its sizes are the whole tensors'.
+    is_on_other_thread: bool = False  # Neither the training thread nor autograd ran it.
     operator: Operator = field(init=False, repr=False)
 
 
@@ -103,6 +104,7 @@ def find_products(trace: Trace, until_last_backward: bool) -> list[Product]:
     """The products that the model ran. An optimizer's own, such as Muon's, are left out."""
     backward = [max(n) for name, n in trace.numbers.items() if name.startswith(BACKWARD_PREFIX)]
     last_backward = max(backward, default=0)
+    training_thread = Operator(trace, max(trace.numbers[END_MARK])).thread
     products: dict[int, Product] = {}
     for operator in trace.find(COUNTED):
         ancestors = list(operator.ancestors())
@@ -122,10 +124,16 @@ def find_products(trace: Trace, until_last_backward: bool) -> list[Product]:
             until_last_backward or any(name.startswith("Optimizer.step") for name in names)
         ):
             product.role = ""
+        else:
+            product.is_on_other_thread = operator.thread != training_thread
     found = [product for product in products.values() if product.role and product.flops]
-    # Beside an accelerator, what the CPU multiplies is the data's preparation.
-    if {_device(product) for product in found} - {"cpu", "meta", ""}:
-        found = [product for product in found if _device(product) != "cpu"]
+    # Beside an accelerator, or on another thread, what the CPU multiplies prepares the data.
+    has_accelerator = bool({_device(product) for product in found} - {"cpu", "meta", ""})
+    found = [
+        product
+        for product in found
+        if _device(product) != "cpu" or not (has_accelerator or product.is_on_other_thread)
+    ]
     _mark_recomputation(found)
     return found
 

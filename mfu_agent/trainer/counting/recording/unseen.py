@@ -35,6 +35,8 @@ def find_unseen(trace: Trace, products: list[Product], weights: WeightShapes) ->
         return Unseen("no matrix product was seen, as when a CUDA graph is replayed")
     if any(product.is_sparse for product in products):
         return Unseen("it multiplies sparse matrices")
+    if any(product.is_on_other_thread for product in products):
+        return Unseen("another thread multiplies on the GPU too, and may or may not be training")
     inside: dict[int, list[Product]] = defaultdict(list)
     for product in products:
         for number, _ in product.operator.ancestors():

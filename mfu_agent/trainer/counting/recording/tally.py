@@ -1,4 +1,4 @@
-"""Sums a recorded step's products by what they depend on, and takes padding and masks off."""
+"""Sums a recorded step's products by what they grow with: tokens, targets, or pairs of those."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ from collections import defaultdict
 from math import prod
 from typing import NamedTuple
 
-from mfu_agent.flops import Mask, ModelShape, Scores, StepFlops
-from mfu_agent.flops.calls import cross_pairs
-from mfu_agent.trainer.counting.calls import Call, Sequences
+from mfu_agent.flops import Mask
+from mfu_agent.trainer.counting.calls import Call
 from mfu_agent.trainer.counting.recording.operators import Operator, Shape, Trace
 from mfu_agent.trainer.counting.recording.products import Product
 from mfu_agent.trainer.counting.weights import WeightShapes, matrices_in
@@ -18,7 +17,6 @@ _SOFTMAX = re.compile("aten::_softmax")
 _ATTENTION = re.compile("aten::scaled_dot_product_attention")
 _TRIANGLE = re.compile("aten::(tril|triu)_?")
 _MASKING = re.compile("aten::masked_fill_?")
-_SAME_PADDING = 0.02
 
 
 class Term(NamedTuple):
@@ -31,10 +29,6 @@ class Term(NamedTuple):
 
 
 Tally = dict[Term, float]  # FLOPs as they ran: with padding, and with every query-key pair.
-
-
-class AmbiguousPaddingError(Exception):
-    """Sources and targets are equally wide, so a product does not show whose padding it has."""
 
 
 class Tallier:
@@ -136,56 +130,3 @@ def _causal_share(pair: Shape, attention: str) -> float:
     if attention != "mask":
         return 0.5 if attention == "half" else 1.0
     return Mask(window=keys).pairs(queries) / (queries * keys)
-
-
-class Discounter:
-    """Takes off a tally what the algorithm does not need: padding, and pairs that are masked."""
-
-    def __init__(self, attention: str, shape: ModelShape | None) -> None:
-        """A `shape` tells the masks of the text's layers, such as sliding windows."""
-        self._attention = attention
-        self._causal_masks: dict[Mask, float] = defaultdict(float)
-        for part in shape.parts() if shape else ():
-            if isinstance(part, Scores) and part.mask.causal:
-                self._causal_masks[part.mask] += part.forward_flops_per_pair * part.passes
-
-    def model_flops(self, tally: Tally, calls: list[Call]) -> StepFlops:
-        """Raises AmbiguousPaddingError."""
-        sums = [0.0] * 4
-        for term, flops in tally.items():
-            ratio = self._needed_ratio(term, calls)
-            sums[(term.keys is not None) + 2 * term.is_recomputed] += flops * ratio
-        return StepFlops(*sums)
-
-    def _needed_ratio(self, term: Term, calls: list[Call]) -> float:
-        if "either" in (term.stream, term.keys):
-            ratios = [_real_ratio(_rows(calls, stream)) for stream in ("tokens", "targets")]
-            if abs(ratios[0] - ratios[1]) > _SAME_PADDING:
-                raise AmbiguousPaddingError
-            term = term._replace(stream="tokens", keys=term.keys and "tokens")
-        queries = _rows(calls, term.stream)
-        if not (term.stream and term.keys):
-            return _real_ratio(queries or _rows(calls, term.keys or ""))
-        if term.keys == term.stream:
-            needed = sum(self._pairs(n, term.mask) for one in queries for n in one.lengths())
-            ran = sum(one.tokens * one.width for one in queries)
-        else:
-            both = [(call.tokens, call.targets) for call in calls if call.tokens and call.targets]
-            needed = sum(cross_pairs(one.lengths(), other.lengths()) for one, other in both)
-            ran = sum(one.tokens * other.width for one, other in both)
-        return needed / ran if ran else 1.0
-
-    def _pairs(self, length: int, mask: str) -> float:
-        if mask != "causal" or self._attention != "mask":
-            return length * length * (0.5 if mask == "causal" and self._attention == "half" else 1)
-        masks = self._causal_masks or {Mask(): 1.0}
-        return sum(one.pairs(length) * flops for one, flops in masks.items()) / sum(masks.values())
-
-
-def _rows(calls: list[Call], stream: str) -> list[Sequences]:
-    return [one for call in calls if stream and (one := getattr(call, stream))]
-
-
-def _real_ratio(rows: list[Sequences]) -> float:
-    padded = sum(one.tokens for one in rows)
-    return sum(sum(one.lengths()) for one in rows) / padded if padded else 1.0

@@ -1,0 +1,72 @@
+"""What recordings have shown of the models' work, while one set of their weights is trained."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mfu_agent.channel.messages import Layout
+from mfu_agent.flops import StepFlops
+from mfu_agent.trainer.counting.calls import Call
+from mfu_agent.trainer.counting.discounter import AmbiguousPaddingError, Discounter
+from mfu_agent.trainer.counting.formulas import Formulas
+from mfu_agent.trainer.counting.recording.observer import Recording
+from mfu_agent.trainer.counting.recording.tally import Tallier, Tally
+from mfu_agent.trainer.counting.recording.unseen import find_unseen
+from mfu_agent.trainer.counting.scaling import Scaling, StepShape
+from mfu_agent.trainer.counting.weights import WeightShapes
+from mfu_agent.trainer.inspection.modules import Chunks
+
+SPLIT = "the model or its sequences are split among ranks by other means than DTensor's TP"
+_NO_LAYOUT = "its products run on DTensors, and MFU_AGENT_MODEL_PARALLEL_SIZE does not give TP"
+_IRREGULAR = "steps of the same shapes do different work, as when layers are dropped at random"
+_PADDING = "sources and targets are padded to one width, so their products can't be told apart"
+_UNREAD_MASK_NOTE = "attention under a mask that could not be read counts every query-key pair"
+
+
+class Knowledge:
+    def __init__(self, models: list[Any], attention: str) -> None:
+        self.formulas, self.scaling = Formulas(models, attention), Scaling()
+        self.nodes = 0.0  # Of the latest step that did not compile.
+        self._models, self._attention = Chunks(models), attention
+        self._discounter = Discounter(attention, self.formulas.shape)
+        self._obstacle = ""
+
+    @property
+    def obstacle(self) -> str:
+        """Why recordings can't count these steps. It is empty if they may."""
+        return self._obstacle or _IRREGULAR * self.scaling.is_irregular
+
+    def examine(
+        self, recording: Recording, calls: list[Call], is_whole: bool, layout: Layout, ranks: int
+    ) -> Tally | None:
+        """Checks the formulas against a recording, and returns its sums if they can be used."""
+        products, size, formulas = recording.products, layout.model_parallel_size, self.formulas
+        weights = WeightShapes(self._models.get())
+        unseen = find_unseen(recording.trace, products, weights)
+        is_distributed = any(product.is_distributed for product in products)
+        if size == 1 < ranks and is_distributed:
+            self._obstacle, formulas.is_right = _NO_LAYOUT, False
+        elif size > 1 and not (is_distributed and layout.sizes.get("tp", size) == size):
+            self._obstacle = SPLIT
+        else:
+            if is_whole and size == 1 and formulas.apply_to(calls):
+                formulas.check(calls, products, is_complete=not unseen.linear)
+            if not (formulas.is_right and formulas.apply_to(calls)):
+                self._obstacle = unseen.linear or unseen.scores
+        if self._obstacle or not products:
+            return None
+        tallier = Tallier(recording.trace, calls, weights, self._attention)
+        return tallier.tally(products, head_shards=size)
+
+    def count(self, step: StepShape) -> tuple[StepFlops | None, tuple[str, ...]]:
+        """A step's FLOPs, if the recorded steps tell them, and what that count assumes."""
+        tally = None if self._obstacle else self.scaling.predict(step)
+        if tally is None:
+            return None, ()
+        try:
+            flops = self._discounter.model_flops(tally, step.calls)
+        except AmbiguousPaddingError:
+            self._obstacle = _PADDING
+            return None, ()
+        is_unread = self._attention != "full" and any(term.mask == "unread" for term in tally)
+        return flops, (_UNREAD_MASK_NOTE,) * is_unread
