@@ -68,8 +68,8 @@ def loss(model, x):
         thread = threading.Thread(target=prepare)
         thread.start()
         thread.join()
-    is_unannounced = "{way}" == "unannounced"
-    return ((edges.to_sparse(layout=torch.sparse_csr) if is_unannounced else edges) @ model(x)).sum()
+    matrix = edges.to_sparse(layout=torch.sparse_csr) if "{way}" == "unannounced" else edges
+    return (matrix @ model(x)).sum()
 
 loops.train(model, batches, loss)
 torch.jit.CompilationUnit("def f(x): return torch.sparse_csr_tensor(x, x, x, dtype=torch.float)")

@@ -73,7 +73,7 @@ class CallReader:
             tuple([(name, tuple(one.shape)) for name, one in work.items()]),
             samples=tokens.rows if tokens else work[first].shape[0] if first else 0,
             tokens=tokens,
-            has_other_inputs=any([one.is_floating_point() for one in others]),
+            has_other_inputs=any(one.is_floating_point() for one in others),
             kept_logits=kept_logits,
         )
 
