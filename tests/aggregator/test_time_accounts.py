@@ -178,6 +178,21 @@ def test_steady_figures_leave_out_compilation_and_graph_capture(slow_step):
     assert (steady["steps"], steady["spread"]) == (50 - slow_step, approx(0.05, rel=0.03))
 
 
+@pytest.mark.parametrize("recorder", [0, 1])
+def test_steady_figures_leave_out_a_late_step_that_any_rank_recorded(recorder):
+    job = Schedule(2, random.Random(0))
+    for step in range(1, 51):
+        job.step(0.1 + 2 * (step == 35), flops_seconds=0.1)
+        records = job.ranks[recorder].records
+        records[-1] = records[-1]._replace(is_slowed=step == 35)
+    run = job.end()
+    assert run["mfu_bf16"] == approx(0.4 * 5 / 7, rel=0.01)
+    steady = run["steady"]
+    assert (steady["steps"], steady["spread"]) == (49, approx(0, abs=1e-4))
+    figures = steady["mfu_bf16"], steady["step_seconds"], steady["tokens_per_second"]
+    assert figures == approx((0.4, 0.1, 20_000))
+
+
 def test_the_gap_between_attempts_is_restart_time():
     first = Schedule(2, random.Random(0))
     train(first, 20)

@@ -135,6 +135,6 @@ def test_a_note_says_how_much_more_older_forks_count(flops):
 
 
 def test_a_note_says_how_much_less_a_log_without_multi_token_prediction_counts(flops):
-    report = flops(megatron_log({**DENSE, "mtp_num_layers": 1}))
+    report = flops(megatron_log({**ARGUMENTS, "mtp_num_layers": 1}))
     less = by_hand() / report["flops_per_token"] - 1
     assert f"leave out multi-token prediction, which is {less:+.1%}" in report["notes"][1]

@@ -61,6 +61,7 @@ class RecentSteps:
         message = pb.RecentSteps(
             step_seconds=[step.seconds for step in steps],
             gap_seconds=[step.gap_seconds for step in steps],
+            slowed_steps=[step.number for step in steps if step.after.is_slowed],
         )
         for index, (name, total) in enumerate(
             zip(names, array("d", newest.phase_totals), strict=False)

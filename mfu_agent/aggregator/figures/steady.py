@@ -1,4 +1,4 @@
-"""An attempt's figures without its warm-up, which each agent tells apart for its own rank."""
+"""An attempt's figures without its warm-up, and without the steps that a recording slowed."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from mfu_agent.aggregator.state.rank import Rank
 from mfu_agent.limits import WARM_UP_STEPS
 
 _NOTHING = Sums()
+_MAX_SLOWED = 256
 
 
 class SteadyPeriod(NamedTuple):
@@ -28,6 +29,14 @@ class SteadySteps:
         self._early_waits: dict[Rank, list[tuple[int, float]]] = {}  # With each step's number.
         self._early_seconds: dict[int, float] = {}  # The run's first steps, by number.
         self._count, self._seconds, self._squares = 0, 0.0, 0.0  # Of its later, listed steps.
+        self._slowed: set[int] = set()  # The newest steps that any rank's recording slowed.
+        self._slowed_count, self._slowed_seconds = 0, 0.0  # Of the later steps.
+
+    def see_slowed(self, rank: Rank) -> None:
+        """Is called as a report arrives, since a slowed rank slows the steps of its peers too."""
+        if rank.recent_steps is not None and rank.recent_steps.slowed_steps:
+            numbers = self._slowed.union(rank.recent_steps.slowed_steps[-_MAX_SLOWED:])
+            self._slowed = set(sorted(numbers)[-_MAX_SLOWED:])
 
     def add(self, steps: ReportedSteps, waits: list[float]) -> None:
         """Follows one rank's warm-up, as its steps are booked."""
@@ -48,6 +57,9 @@ class SteadySteps:
         """One step of the run's timeline."""
         if number <= WARM_UP_STEPS:
             self._early_seconds[number] = seconds
+        elif number in self._slowed:
+            self._slowed_count += 1
+            self._slowed_seconds += seconds
         else:
             self._count, self._seconds = self._count + 1, self._seconds + seconds
             self._squares += seconds**2
@@ -56,9 +68,14 @@ class SteadySteps:
         """None until two steps have followed the warm-up, and for agents that don't report one."""
         warm_up = self._by_rank.get(timekeeper, _NOTHING)
         steps, seconds = whole.steps - int(warm_up.steps), whole.step_seconds - warm_up.step_seconds
-        sums = sums.since(self._warm_up)
+        sums, all_steps, all_seconds = sums.since(self._warm_up), steps, seconds
+        steps, seconds = steps - self._slowed_count, seconds - self._slowed_seconds
         if not timekeeper.reports_warm_up or steps < 2 or min(seconds, sums.step_seconds) <= 0:
             return None
+        if self._slowed_count:  # Each is taken to have done an average step's work.
+            kept_seconds = sums.step_seconds * seconds / all_seconds
+            sums = Sums._make(value * steps / all_steps for value in sums)
+            sums = sums.shortened_by(sums.step_seconds - kept_seconds)
         return SteadyPeriod(sums, Timeline(seconds, seconds, steps), self._spread(warm_up.steps))
 
     def _spread(self, warm_up_steps: float) -> float | None:

@@ -67,6 +67,7 @@ class StepAccounts:
         self._held.append(steps)
         self._waits.add(steps)
         self.causes.add(steps)
+        self.steady.see_slowed(rank)
 
     def succeed(self, predecessor: Rank, rank: Rank) -> None:
         """`rank` has restarted alone, and its totals include those of `predecessor`."""

@@ -72,7 +72,7 @@ class ReportRequest(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., acknowledged: _Optional[_Union[Totals, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., gpu: _Optional[_Union[GpuReading, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., ending: _Optional[_Union[Ending, _Mapping]] = ..., recent_steps: _Optional[_Union[RecentSteps, _Mapping]] = ..., warm_up: _Optional[_Union[Totals, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., hardware_events: _Optional[_Iterable[_Union[HardwareEvent, _Mapping]]] = ...) -> None: ...
 
 class RecentSteps(_message.Message):
-    __slots__ = ("step_seconds", "gap_seconds", "phases", "wall_seconds", "waits", "flops", "cpu")
+    __slots__ = ("step_seconds", "gap_seconds", "phases", "wall_seconds", "waits", "flops", "cpu", "slowed_steps")
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     GAP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PHASES_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +80,7 @@ class RecentSteps(_message.Message):
     WAITS_FIELD_NUMBER: _ClassVar[int]
     FLOPS_FIELD_NUMBER: _ClassVar[int]
     CPU_FIELD_NUMBER: _ClassVar[int]
+    SLOWED_STEPS_FIELD_NUMBER: _ClassVar[int]
     step_seconds: _containers.RepeatedScalarFieldContainer[float]
     gap_seconds: _containers.RepeatedScalarFieldContainer[float]
     phases: _containers.RepeatedCompositeFieldContainer[RecentPhase]
@@ -87,7 +88,8 @@ class RecentSteps(_message.Message):
     waits: _containers.RepeatedCompositeFieldContainer[RecentWait]
     flops: _containers.RepeatedScalarFieldContainer[float]
     cpu: CpuDelay
-    def __init__(self, step_seconds: _Optional[_Iterable[float]] = ..., gap_seconds: _Optional[_Iterable[float]] = ..., phases: _Optional[_Iterable[_Union[RecentPhase, _Mapping]]] = ..., wall_seconds: _Optional[float] = ..., waits: _Optional[_Iterable[_Union[RecentWait, _Mapping]]] = ..., flops: _Optional[_Iterable[float]] = ..., cpu: _Optional[_Union[CpuDelay, _Mapping]] = ...) -> None: ...
+    slowed_steps: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, step_seconds: _Optional[_Iterable[float]] = ..., gap_seconds: _Optional[_Iterable[float]] = ..., phases: _Optional[_Iterable[_Union[RecentPhase, _Mapping]]] = ..., wall_seconds: _Optional[float] = ..., waits: _Optional[_Iterable[_Union[RecentWait, _Mapping]]] = ..., flops: _Optional[_Iterable[float]] = ..., cpu: _Optional[_Union[CpuDelay, _Mapping]] = ..., slowed_steps: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RecentPhase(_message.Message):
     __slots__ = ("name", "gap_seconds", "total_seconds")
