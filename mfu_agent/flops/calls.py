@@ -48,7 +48,7 @@ def cross_pairs(lengths: Sequence[int], target_lengths: Sequence[int]) -> float:
 
 def has_decoder(shape: ModelShape) -> bool:
     """Whether the shape is that of an encoder-decoder."""
-    return any(map(_attends_to_encoder, shape.layers))
+    return any(map(attends_to_encoder, shape.layers))
 
 
 def with_parts(shape: ModelShape, change: Callable[[Part], Part | None]) -> ModelShape:
@@ -64,12 +64,12 @@ def forward_only(shape: ModelShape) -> ModelShape:
     return with_parts(shape, lambda part: replace(part, passes=1))
 
 
-def _attends_to_encoder(layer: Layer) -> bool:
+def attends_to_encoder(layer: Layer) -> bool:
     return any(isinstance(part, Matmul) and part.name == "cross_kv" for part in layer)
 
 
 def _tower(layer: Layer, part: Part) -> str:
-    if not _attends_to_encoder(layer) or (isinstance(part, Matmul) and part.name == "cross_kv"):
+    if not attends_to_encoder(layer) or (isinstance(part, Matmul) and part.name == "cross_kv"):
         return "tokens"
     return "cross" if isinstance(part, Scores) and not part.mask.causal else "targets"
 

@@ -100,14 +100,23 @@ def _read_layout(trainer: Any) -> tuple[Layout | None, int]:
 
 
 def _is_unchanged(trainer: Any) -> bool:
-    """Whether transformers' own code computes the loss, on one of transformers' own models."""
+    """Whether transformers' own code computes the loss, on a model that nobody has edited."""
     methods = ("training_step", "compute_loss")
     functions = [getattr(getattr(trainer, name), "__func__", None) for name in methods]
-    model_class = type(getattr(trainer.model, "get_base_model", lambda: trainer.model)())
     return (
         functions == [getattr(Trainer, name) for name in methods]
         and getattr(trainer, "compute_loss_func", None) is None
-        and getattr(model_class, "forward", model_class).__module__.startswith("transformers.")
+        and all(_is_stock(module, trainer.model) for module in trainer.model.modules())
+    )
+
+
+def _is_stock(module: Any, model: Any) -> bool:
+    """accelerate replaces the model's `forward`, and checkpointing hooks the embedding."""
+    is_hooked = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()] != []
+    return (
+        type(module).forward.__module__.startswith(("transformers.", "torch.", "peft."))
+        and (module is model or "forward" not in vars(module))
+        and (not is_hooked or hasattr(module, "num_embeddings"))
     )
 
 

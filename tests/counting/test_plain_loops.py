@@ -166,6 +166,35 @@ def test_a_teacher_is_counted_whether_or_not_it_is_given(reported, is_given):
     assert reported.totals.tokens == sum(batch.numel() for batch in batches)
 
 
+def test_a_teacher_that_joins_later_is_counted_from_its_second_step(reported):
+    def distil(model, batch):
+        with torch.no_grad():
+            target = teacher(batch["input_ids"]).logits
+        return (model(**batch).logits - target).square().mean()
+
+    student, teacher, batch = llama(), llama(), text(2, 20)
+    flops, _ = counted_by_torch(student, [batch] * 3, distil)
+    mfu_agent.init(student)
+    train(student, [batch] * 4)
+    train(student, [batch], distil)
+    before = reported.flops
+    train(student, [batch] * 3, distil)
+    assert reported.flops - before == pytest.approx(flops)
+
+
+def test_a_gradient_penalty_is_model_work_and_no_recomputation(reported):
+    def penalty(model, images):
+        (slope,) = torch.autograd.grad(model(images).sum(), images, create_graph=True)
+        return slope.square().sum()
+
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.Tanh())
+    mfu_agent.init(model)
+    train(model, [torch.randn(2, 3, 8, 8, requires_grad=True)] * 3, penalty)
+    # The forward pass and the input's gradient, and then two gradients of each of those.
+    assert reported.flops == 3 * 6 * (2 * 2 * 36 * 8 * 27)
+    assert reported.workload.recomputed_linear_ratio == 0
+
+
 def test_evaluation_and_phases_are_no_part_of_a_step(reported):
     def evaluate(model, step):
         with torch.no_grad():

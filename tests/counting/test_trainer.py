@@ -10,9 +10,10 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from mfu_agent.integrations.transformers import MFUCallback
+from mfu_agent.trainer.counting.recording.execution_trace import ExecutionTrace
 from mfu_agent.trainer.lifecycle import LIFECYCLE
 from tests.counting.loops import ids, llama_flops
-from tests.counting.transformers_models import llama, t5
+from tests.counting.transformers_models import EAGER, llama, t5
 
 pytestmark = pytest.mark.slow
 
@@ -33,6 +34,70 @@ def make_trainer(tmp_path):
         )
 
     return make
+
+
+class Twice(torch.nn.Sequential):
+    def forward(self, x):
+        return self[0](self[0](x))
+
+
+def with_looped_layers():
+    model = llama()
+    for layer in model.model.layers:
+        layer.mlp = Twice(layer.mlp)
+    return model
+
+
+def with_a_teacher_in_a_hook():
+    def teach(_model, _args, kwargs):
+        teacher(kwargs["input_ids"])
+
+    model, teacher = llama(), llama().requires_grad_(False)
+    model.register_forward_pre_hook(teach, with_kwargs=True)
+    return model
+
+
+def with_dropped_layers():
+    sizes = {"hidden_size": 32, "word_embed_proj_dim": 32, "ffn_dim": 80, "vocab_size": 96}
+    layers = {"num_hidden_layers": 4, "num_attention_heads": 4, "layerdrop": 0.3}
+    return transformers.OPTForCausalLM(transformers.OPTConfig(**sizes, **layers, **EAGER))
+
+
+def with_a_frozen_encoder():
+    sizes = {
+        f"{half}_{name}": size
+        for half in ("encoder", "decoder")
+        for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 64))
+    }
+    config = transformers.BartConfig(vocab_size=96, d_model=32, **sizes, **EAGER)
+    model = transformers.BartForConditionalGeneration(config)
+    model.model.encoder.requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize(
+    "make_model",
+    [with_looped_layers, with_a_teacher_in_a_hook, with_dropped_layers, with_a_frozen_encoder],
+)
+def test_a_known_family_that_runs_otherwise_is_counted_as_it_ran(
+    reported, make_trainer, make_model
+):
+    model, batches = make_model(), text_batches(12)
+    with FlopCounterMode(display=False) as counter:
+        make_trainer(copy.deepcopy(model), batches, []).train()
+    make_trainer(model, batches).train()
+    assert reported.flops == pytest.approx(counter.get_total_flops(), rel=0.005)
+
+
+def test_a_stock_model_under_the_stock_trainer_is_never_recorded(
+    reported, make_trainer, monkeypatch
+):
+    monkeypatch.setattr(ExecutionTrace, "start", lambda: pytest.fail("a step was recorded"))
+    monkeypatch.setenv("MFU_AGENT_ATTENTION", "mask")
+    model = llama()
+    make_trainer(model, text_batches(4), gradient_checkpointing=True, bf16=True).train()
+    assert reported.flops == llama_flops([20] * 4)
+    assert not any(module._forward_pre_hooks for module in model.modules())
 
 
 DOCUMENTS = torch.tensor([[0] * 5 + [1] * 9 + [2] * 6])
@@ -76,7 +141,6 @@ def test_a_padded_encoder_decoder_counts_each_half_at_its_real_length(reported, 
     }
     make_trainer(model, [batch]).train()
     assert reported.flops == pytest.approx(counter.get_total_flops())
-    assert not any(module._forward_pre_hooks for module in model.modules())
 
 
 def test_a_batch_with_other_keys_is_counted_at_the_models_input(reported, make_trainer):

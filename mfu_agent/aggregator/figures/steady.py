@@ -35,7 +35,7 @@ class SteadySteps:
     def see_slowed(self, rank: Rank) -> None:
         """Is called as a report arrives, since a slowed rank slows the steps of its peers too."""
         if rank.recent_steps is not None and rank.recent_steps.slowed_steps:
-            numbers = self._slowed.union(rank.recent_steps.slowed_steps[-_MAX_SLOWED:])
+            numbers = self._slowed.union(rank.recent_steps.slowed_steps)
             self._slowed = set(sorted(numbers)[-_MAX_SLOWED:])
 
     def add(self, steps: ReportedSteps, waits: list[float]) -> None:

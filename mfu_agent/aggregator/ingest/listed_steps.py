@@ -24,6 +24,7 @@ class ListedSteps(NamedTuple):
     mean_waits: Mapping[WaitKey, float]
     waits: Mapping[WaitKey, list[float]]
     cpu: pb.CpuDelay | None
+    slowed_steps: list[int]  # Unlike the other lists, this one holds the steps' numbers.
 
 
 def read_listed_steps(recent: pb.RecentSteps) -> ListedSteps:
@@ -51,6 +52,5 @@ def read_listed_steps(recent: pb.RecentSteps) -> ListedSteps:
     if cpu := recent.cpu if recent.HasField("cpu") else None:
         numbers += [cpu.delay_ratio, cpu.running_ratio, cpu.quota_cpus]
     check_numbers(numbers, "a recent step's time is negative or not finite")
-    return ListedSteps(
-        seconds, gaps, flops, wall_seconds, phase_totals, phase_gaps, mean_waits, each_wait, cpu
-    )
+    parts = phase_totals, phase_gaps, mean_waits, each_wait
+    return ListedSteps(seconds, gaps, flops, wall_seconds, *parts, cpu, recent.slowed_steps[:count])

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mfu_agent.flops.blocks import ATTENTION, SSM
+from mfu_agent.flops.calls import attends_to_encoder
 from mfu_agent.flops.modules.weights import Weight
 from mfu_agent.flops.shape import TRAINING_PASSES, Layer, Matmul, Part, Position
 
@@ -22,23 +23,25 @@ def apply_freezing(
     weights: Sequence[Sequence[Weight]],
     adapters: AdapterReader,
     needs_grad: bool,
+    targets_need_grad: bool = False,
 ) -> tuple[tuple[Layer, ...], bool]:
     """Returns the layers with the passes that they run, and whether their output needs a gradient.
 
     `needs_grad` says the same of their input: whether any weight before them is trained.
+    `targets_need_grad` says that of the embedded targets, in an encoder-decoder.
     """
     trained = []
     encoder_needs_grad = None
     for layer, layer_weights in zip(layers, weights, strict=True):
+        if encoder_needs_grad is None and attends_to_encoder(layer):  # The decoder's first layer.
+            encoder_needs_grad, needs_grad = needs_grad, needs_grad or targets_need_grad
         trained_positions = (weight.position for weight in layer_weights if weight.trained)
         first = -1 if needs_grad else min(trained_positions, default=_NEVER)
         parts = []
         for part in layer:
             input_gradient = part.position > first
             if isinstance(part, Matmul) and part.name == "cross_kv":
-                if encoder_needs_grad is None:  # This is the decoder's first layer.
-                    encoder_needs_grad = needs_grad
-                input_gradient = encoder_needs_grad
+                input_gradient = bool(encoder_needs_grad)
             parts.append(_with_passes(part, input_gradient, layer_weights))
         for adapter in adapters(layer, layer_weights):
             # If nothing earlier is trained, an adapter's down projection needs no input gradient.

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from mfu_agent.flops.calls import has_decoder
 from mfu_agent.flops.errors import PASS_FLOPS_ADVICE, UnsupportedModelError
 from mfu_agent.flops.modules import frozen
 from mfu_agent.flops.modules.weights import Weight, layer_lists, named_modules, weights
@@ -144,9 +145,14 @@ def _gradient_reaches_layers(root: Any, inside: list[Weight], outside: list[Weig
 def _with_freezing(
     shape: ModelShape, root: Any, by_layer: list[list[Weight]], outside: list[Weight]
 ) -> ModelShape:
-    needs_grad = _gradient_reaches_layers(root, [w for layer in by_layer for w in layer], outside)
-    adapters = frozen.unsharded_adapters
-    layers, needs_grad = frozen.apply_freezing(shape.layers, by_layer, adapters, needs_grad)
+    inside, adapters = [weight for layer in by_layer for weight in layer], frozen.unsharded_adapters
+    decoders = [one for one in outside if has_decoder(shape) and "decoder." in one.path]
+    others = [one for one in outside if one not in decoders]
+    needs_grad = _gradient_reaches_layers(root, inside + decoders, others)
+    targets_need_grad = _gradient_reaches_layers(root, inside + others, decoders)
+    layers, needs_grad = frozen.apply_freezing(
+        shape.layers, by_layer, adapters, needs_grad, targets_need_grad
+    )
     outside = [weight for weight in outside if weight.is_text]
     last = [w for w in outside if _LOGITS.search(w.path) or _CLASSIFIER.search(w.path)]
     needs_grad |= any(w.trained and len(w.shape) == 1 and w not in last for w in outside)

@@ -9,6 +9,7 @@ from mfu_agent.flops import Matmul, ModelShape, Recompute, StepFlops
 from mfu_agent.flops.calls import CallCounter, forward_only, has_decoder, with_parts
 from mfu_agent.flops.modules.mismatch import weight_ratio
 from mfu_agent.flops.shape import TEXT_ONLY_NOTE, Part
+from mfu_agent.flops.sources import unwrap_model
 from mfu_agent.trainer.counting.calls import Call
 from mfu_agent.trainer.counting.recording.products import Product
 from mfu_agent.trainer.guard import contained
@@ -24,6 +25,9 @@ class Formula:
     def __init__(self, model: Any, attention: str) -> None:
         """Raises ValueError if the model has none."""
         self.shape = flops.read_model(model)
+        settings = getattr(getattr(unwrap_model(model), "config", None), "__dict__", {})
+        if any(value for name, value in settings.items() if name.endswith("layerdrop")):
+            raise ValueError("the model drops layers at random")
         self.weight_ratio = weight_ratio(self.shape, model)
         self._has_decoder = has_decoder(self.shape)
         self._attention, self._recompute = attention, flops.read_recompute(model)

@@ -21,6 +21,7 @@ _NO_LAYOUT = "its products run on DTensors, and MFU_AGENT_MODEL_PARALLEL_SIZE do
 _IRREGULAR = "steps of the same shapes do different work, as when layers are dropped at random"
 _PADDING = "sources and targets are padded to one width, so their products can't be told apart"
 _UNREAD_MASK_NOTE = "attention under a mask that could not be read counts every query-key pair"
+_MAX_PATHS = 4  # More come from loops over chunks or experts, and are no sign of other work.
 
 
 class Knowledge:
@@ -30,6 +31,15 @@ class Knowledge:
         self._models, self._attention = Chunks(models), attention
         self._discounter = Discounter(attention, self.formulas.shape)
         self._obstacle = ""
+        self._node_counts: set[float] = set()
+
+    def see_nodes(self, nodes: float) -> bool:
+        """Whether a step with these autograd nodes has taken a new path, as with a new loss."""
+        self.nodes = nodes
+        if nodes in self._node_counts or len(self._node_counts) >= _MAX_PATHS:
+            return False
+        self._node_counts.add(nodes)
+        return len(self._node_counts) > 1
 
     @property
     def obstacle(self) -> str:

@@ -115,12 +115,12 @@ class WorkCounter:
         """`reported` is the replica's tokens. The step's values must have arrived."""
         if (step, reported, self.layout) == self._latest and monotonic() < self._repeats_until:
             return Counted(*self._latest_flops, seconds)
-        known = self._know(step.trained)
-        known.nodes = known.nodes if step.nodes is None else step.nodes
+        known, is_recorded = self._know(step.trained), step.recording is not None
+        is_new_path = step.nodes is not None and known.see_nodes(step.nodes)
         if step.recording is not None:
             self._learn(known, step.recorded_calls, step.recording, reported)
         totals = Counted()
-        if step.recording is not None or self._uncounted_steps:
+        if is_recorded or self._uncounted_steps:
             step = step._replace(recording=None)
             totals = self._count_owed(step, reported)
         if (flops := self._count(step, reported)) is None:
@@ -130,7 +130,7 @@ class WorkCounter:
             return totals
         self._uncounted_steps = 0
         self._latest, self._latest_flops = (step, reported, self.layout), flops[:2]
-        self._plan(known)
+        self._plan(known, is_new_path and not is_recorded)
         return totals.plus(flops, seconds)
 
     def close(self) -> None:
@@ -228,15 +228,17 @@ class WorkCounter:
             self.status = CountStatus(source, "", notes, ratios)
         return flops
 
-    def _plan(self, known: Knowledge) -> None:
+    def _plan(self, known: Knowledge, is_new_path: bool) -> None:
         """Decides, after a step that was counted, when another is recorded."""
-        if self.status.source == "formula":
-            self._records_next, self._repeats_until = False, inf
-            self.watcher.reads_labels = known.formulas.needs_labels
-        else:
-            due = -inf if known.scaling.needs_samples else self._checked_at + _CHECK_SECONDS
-            self._records_next, self._repeats_until = monotonic() > due, due
-            self.watcher.reads_labels = True
+        by_formula, due = self.status.source == "formula", self._checked_at + _CHECK_SECONDS
+        if by_formula and (self._is_plain or self.layout.model_parallel_size > 1):
+            due = inf
+        elif is_new_path if by_formula else known.scaling.needs_samples:
+            due = -inf
+        self._records_next, self._repeats_until = monotonic() > due, due
+        self.watcher.reads_labels = (
+            not by_formula or known.formulas.needs_labels or self._records_next
+        )
 
     def _plan_for_uncounted(self, known: Knowledge, has_run: bool) -> None:
         """Has the next step recorded if that may help, and says why this one has no count."""

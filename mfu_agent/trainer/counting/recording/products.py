@@ -149,7 +149,9 @@ def _mark_recomputation(products: list[Product]) -> None:
     undecided = []
     for product in products:
         if product.kind not in allowance:
-            if product.role == "backward" and not product.is_gradient:
+            # A gradient's own gradient, as a GAN's penalty has, is made of forward operators.
+            is_second = any("BackwardBackward" in name for _, name in product.operator.ancestors())
+            if product.role == "backward" and not (product.is_gradient or is_second):
                 product.role = "recomputed"
         elif product.role == "forward":
             allowance[product.kind] += 2 * product.flops
