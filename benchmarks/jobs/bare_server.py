@@ -1,4 +1,4 @@
-"""A grpc.aio server that only acknowledges reports: the floor for an aggregator's cost.
+"""A grpc.aio server that only acknowledges reports, with gRPC's and Python's defaults.
 
 Its arguments are an address and the report interval. It answers each line of input with the number
 of reports so far.
@@ -9,9 +9,9 @@ import sys
 
 import grpc
 
-from mfu_agent.runtime import raise_file_limit, run_loop
+from mfu_agent.runtime import raise_file_limit
 from mfu_agent.wire import pb
-from mfu_agent.wire.connection import SERVER_OPTIONS, SERVICE
+from mfu_agent.wire.connection import SERVICE
 
 
 async def serve(address, interval_seconds):
@@ -27,7 +27,7 @@ async def serve(address, interval_seconds):
         report, pb.ReportRequest.FromString, pb.ReportResponse.SerializeToString
     )
     handler = grpc.method_handlers_generic_handler(SERVICE, {"Report": method})
-    server = grpc.aio.server(handlers=[handler], options=SERVER_OPTIONS)
+    server = grpc.aio.server(handlers=[handler])
     server.add_insecure_port(address)
     await server.start()
     print("listening", flush=True)
@@ -37,4 +37,4 @@ async def serve(address, interval_seconds):
 
 if __name__ == "__main__":
     raise_file_limit()
-    run_loop(serve(sys.argv[1], float(sys.argv[2])))
+    asyncio.run(serve(sys.argv[1], float(sys.argv[2])))

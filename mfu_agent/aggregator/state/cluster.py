@@ -19,7 +19,7 @@ from mfu_agent.aggregator.state.run import Run
 from mfu_agent.wire import pb
 
 _LATE_STEP_SECONDS = 10.0
-_REVIEWS_PER_INTERVAL = 5
+_REVIEWS_PER_INTERVAL = 3
 _RUNS_REVIEWED_PER_SECOND = 400
 _REFRESHED_RANKS = 1024
 
