@@ -21,6 +21,7 @@ NAMES = (
     "fleet",
     "findings",
     "hangs",
+    "hung_fleet",
     "records",
     "replay",
 )

@@ -2,11 +2,9 @@
 
 import hashlib
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 from mfu_agent.agent.host.py_spy import StackError, read_threads
-from tests.hangs.test_blame import ALL_REDUCE, QUEUE, pause, wait
 from tests.hangs.trials import Launcher, plan_jobs
 from tests.megatron.harness import machine, wheels
 from tests.support.nvml import Nvml, build_library
@@ -87,20 +85,6 @@ def captures(processes):
     yield "CPU for a capture", f"{cpu_seconds / CAPTURES * 1e3:.0f} ms", None
 
 
-def fleet(_):
-    bench, ranks = pause(*[ALL_REDUCE] * 16_383, QUEUE)
-    wait(bench, ranks, 70, 10)
-    began = time.process_time()
-    [stall] = wait(bench, ranks, 10, 10)
-    taken, began = time.process_time() - began, time.process_time()
-    bench.cluster.runs["run"].current.review("run", bench.now)
-    figure = (
-        f"{taken:.2f} s of CPU for each 10 s of reports, their making included; "
-        f"{(time.process_time() - began) * 1e3:.0f} ms for a review"
-    )
-    yield "16,384 scripted ranks hang", figure, stall["ranks"] == [16_383] and taken < 5
-
-
 def run(processes):
-    for part in (gloo, megatron, fleet, captures):
+    for part in (gloo, megatron, captures):
         yield from part(processes)

@@ -23,10 +23,14 @@ def raise_file_limit() -> int:
     return max(soft, wanted)
 
 
+def collect_garbage_seldom() -> None:
+    """Each connection holds dozens of long-lived objects, which frequent collections would walk."""
+    gc.set_threshold(50_000, 20, 100)
+
+
 def run_loop(main: Coroutine[Any, Any, T]) -> T:
     """Runs `main`, on uvloop where that is installed."""
-    # Each connection holds dozens of long-lived objects, which frequent collections would walk.
-    gc.set_threshold(50_000, 20, 100)
+    collect_garbage_seldom()
     try:
         import uvloop
     except ImportError:

@@ -170,9 +170,8 @@ class Uplink:
             request.acknowledged.CopyFrom(self._acknowledged)
         elif request.profile == previous.profile:
             request.ClearField("profile")
-        if previous is not None and _has_same_stacks(request, previous):
-            request.pause.ClearField("stack")
-            request.pause.ClearField("worker_stack")
+        if previous is not None and request.HasField("pause"):
+            leave_out_sent_stacks(request.pause, previous.pause)
         return request
 
     def _accept(self, response: pb.ReportResponse, report: pb.ReportRequest) -> None:
@@ -197,11 +196,10 @@ def describe_error(error: Any) -> Failure:
     return Failure(f"{code.name}: {details}", refused=code in _REFUSALS)
 
 
-def _has_same_stacks(report: pb.ReportRequest, previous: pb.ReportRequest) -> bool:
-    if not (report.HasField("pause") and previous.HasField("pause")):
-        return False
-    new, old = report.pause, previous.pause
-    return new.stack == old.stack and new.worker_stack == old.worker_stack
+def leave_out_sent_stacks(pause: pb.Pause, previous: pb.Pause) -> None:
+    if previous.stack == pause.stack and previous.worker_stack == pause.worker_stack:
+        pause.ClearField("stack")
+        pause.ClearField("worker_stack")
 
 
 def _add_queueing_time(request: pb.ReportRequest, seconds: float) -> None:
