@@ -12,7 +12,6 @@ from mfu_agent.agent.host.trainer_process import ReceivedSignal, Trainer
 from mfu_agent.channel.messages import TrainerStatus
 from mfu_agent.wire import pb
 
-_MILESTONE_STRIDE = 256
 # A crash belongs to a signal for this long. A scheduler may send SIGKILL long after its SIGTERM.
 _AFTERMATH_SECONDS = {"SIGINT": 5.0, "SIGUSR1": 1.0, "SIGUSR2": 1.0}
 _KINDS = {
@@ -21,11 +20,6 @@ _KINDS = {
     "exception": pb.ENDING_KIND_EXCEPTION,
     "signalled": pb.ENDING_KIND_SIGNALLED,
 }
-
-
-def milestone(step: int) -> int:
-    """The last step, up to `step`, that is a power of two or a multiple of 256."""
-    return step - step % _MILESTONE_STRIDE or 1 << step.bit_length() >> 1
 
 
 def describe_activity(

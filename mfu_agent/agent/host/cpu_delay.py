@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from mfu_agent.agent.host.usage import read_text
 from mfu_agent.wire import pb
 
 # Any thread is kept waiting a little each time that it wakes, and one that hardly runs loses
@@ -55,9 +56,9 @@ class CpuDelay:
 
     def _read(self, thread_id: int, now: float) -> _Reading | None:
         try:
-            path = self._root / f"proc/{thread_id}/task/{thread_id}/schedstat"
-            running_ns, delay_ns = map(int, path.read_text().split()[:2])
-        except (OSError, ValueError):
+            text = read_text(f"{self._root}/proc/{thread_id}/task/{thread_id}/schedstat")
+            running_ns, delay_ns = map(int, text.split()[:2])
+        except ValueError:
             return None
         return _Reading(thread_id, now, running_ns / 1e9, delay_ns / 1e9)
 

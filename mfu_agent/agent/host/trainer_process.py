@@ -20,6 +20,7 @@ from mfu_agent.channel.process import GROUP_SIGNALS, WAKE_SIGNAL, is_running, re
 _SIGNAL_MEMORY_SECONDS = 1800.0  # A trainer that lives this long after a signal has ignored it.
 _SAME_ENDING_SECONDS = 60.0  # Signals that come this close together belong to one ending.
 _OWN_SIGNAL_SECONDS = 0.25  # For a trainer that signals its whole group to die of that.
+_EXEC_SECONDS = 10.0
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # linux/pidfd.h, from Linux 6.15
 _START_TIME, _MEMORY_SIZE, _EXIT_CODE = 19, 20, 49  # Places in `read_process_fields`.
 
@@ -76,6 +77,8 @@ class TrainerProcess:
     def wait(self, seconds: float) -> None:
         if self._news.wait(0 if self.died else seconds):
             self._news.clear()
+        elif not self.died and self._has_become_another_program():
+            self._note_death(time.monotonic(), 0)
 
     def signalled(self) -> ReceivedSignal | None:
         if self._signal is None or time.monotonic() - self._signal.time > _SIGNAL_MEMORY_SECONDS:
@@ -117,16 +120,20 @@ class TrainerProcess:
         return first.name == received.name and received.time - first.time < _SAME_ENDING_SECONDS
 
     def _await_death(self) -> None:
+        """`wait` notices an exec sooner, unless the main thread is stuck."""
         while self.died is None:
             if self._pidfd is None:
                 has_died = not is_running(self._pid)
                 time.sleep(0 if has_died else 0.1)
             else:
-                has_died = bool(select.select([self._pidfd], [], [], 1.0)[0])
+                has_died = bool(select.select([self._pidfd], [], [], _EXEC_SECONDS)[0])
             if has_died:
-                self.died = Death(time.monotonic(), self._exit_code())
+                self._note_death(time.monotonic(), self._exit_code())
             elif self._has_become_another_program():
-                self.died = Death(time.monotonic(), 0)
+                self._note_death(time.monotonic(), 0)
+
+    def _note_death(self, when: float, exit_code: int | None) -> None:
+        self.died = self.died or Death(when, exit_code)
         self.gone.set()
         self._news.set()
 

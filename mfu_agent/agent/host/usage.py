@@ -49,8 +49,11 @@ def list_children(pid: int) -> list[int]:
 def read_text(path: str | Path) -> str:
     """Empty if the file can't be read."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read().decode(errors="replace")
+        file = os.open(path, os.O_RDONLY)  # `open` would make three more system calls.
+        try:
+            return b"".join(iter(lambda: os.read(file, 4096), b"")).decode(errors="replace")
+        finally:
+            os.close(file)
     except OSError:
         return ""
 
