@@ -1,18 +1,35 @@
 """How often a real hang's rank and line are named, and what reading stacks costs and harms."""
 
 import hashlib
+import math
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from mfu_agent.agent.host.py_spy import StackError, read_threads
 from tests.hangs.trials import Launcher, plan_jobs
 from tests.megatron.harness import machine, wheels
 from tests.support.nvml import Nvml, build_library
-from tests.support.servers import Aggregator
+from tests.support.servers import Aggregator, findings
+from tests.support.trainers import MEASURABLE, Trainer
 
 CAPTURES = int(os.environ.get("CAPTURES", 10_000))
 SEEDS = os.environ.get("SEEDS", "101 102 103").split()  # No rule was shaped on these.
 _STALL_SECONDS = "5"
+_FUNCTIONS = """
+def square(n): return n * n
+def total(): return sum(map(square, range(100)))
+def nap(): time.sleep(0.5)
+"""
+_HANGING = {
+    "a-wait": "threading.Event().wait()",
+    "an-endless-loop-that-calls-functions": "while total(): square(1)",
+    "a-loop-that-polls": "while True: nap(); time.sleep(0.5)",
+}
+_WORKING = {
+    "a-slow-save": "while True: open('saved', 'wb').write(bytes(99_999)); nap()",
+    "native-arithmetic": "import zlib\nwhile True: zlib.compress(bytes(10**7)); nap()",
+}
 # It starts threads, recurses and collects garbage, and checks each result against the first.
 _BUSY = """
 import gc, hashlib, os, threading, time
@@ -64,6 +81,28 @@ def megatron(processes):
         yield from _name_hangs(processes, "Megatron", ranks, 6 + ranks // 2, "--megatron", env=env)
 
 
+def deadlines(processes):
+    """Loops with no phases, under the default thresholds. All pause at once."""
+    aggregator = Aggregator(processes).start()
+    for name, code in {**_HANGING, **_WORKING}.items():
+        trainer = Trainer(processes, {**aggregator.env, **MEASURABLE, "MFU_AGENT_RUN": name})
+        trainer.tell(f"{_FUNCTIONS}steps(30, dt=0.2)\n{code}")
+    for name in (*_HANGING, *_WORKING):
+        aggregator.wait_for_run(name=name, steps=30)
+    paged, deadline = {}, time.monotonic() + 100
+    while time.monotonic() < deadline:
+        time.sleep(1)
+        for run in aggregator.runs():
+            for stall in findings(run, "stalled"):
+                paged.setdefault(run["run"], float(stall["message"].split()[3]))
+    for name in _HANGING:
+        seconds = paged.get(name, math.inf)
+        yield f"{name}: stalled (within 90 s)", f"after {seconds:.0f} s", seconds <= 90
+    for name in _WORKING:
+        yield f"{name}: no page in 100 s", "paged" if name in paged else "none", name not in paged
+    processes.end_all()
+
+
 def captures(processes):
     busy = processes.python(_BUSY.format(digest=hashlib.sha256(b"2584").hexdigest()))
     busy.wait_for_output("ready")
@@ -86,5 +125,5 @@ def captures(processes):
 
 
 def run(processes):
-    for part in (gloo, megatron, captures):
+    for part in (gloo, megatron, deadlines, captures):
         yield from part(processes)

@@ -146,6 +146,11 @@ def test_the_usual_collectives_tell_who_strayed(states, stages, ahead, blamed, w
     assert words in stall["message"]
 
 
+def test_stages_that_wait_in_one_place_are_told_together():
+    [stall] = wait(*pause(QUEUE, *[ALL_REDUCE] * 3, stages=[0, 0, 1, 1]), 80, 10)
+    assert stall["message"].endswith("The other 3 wait in all_reduce, at train.py:102 in main.")
+
+
 def test_a_gap_that_is_the_loops_habit_is_no_pause():
     bench, ranks = pause(ITEM)
     ranks[0].activity.longest_quiet_seconds = 20

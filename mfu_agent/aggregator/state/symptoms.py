@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import blake2b
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -149,12 +150,19 @@ def _read_stack(stack: pb.Stack) -> Stack:
         return NO_STACK
     key = blake2b(stack.SerializeToString(), digest_size=16).digest()
     if (known := _stacks.get(key)) is None:
+        most = MAX_FRAME_TEXT_LENGTH
         frames = tuple(
-            Frame(_text(frame.file), _text(frame.function), frame.line, frame.origin)
+            _read_frame(frame.file[:most], frame.function[:most], frame.line, frame.origin)
             for frame in stack.frames[:MAX_FRAMES]
         )
         known = _stacks[key] = Stack(frames, _text(stack.collective), _text(stack.problem))
     return known
+
+
+@lru_cache(maxsize=4096)
+def _read_frame(file: str, function: str, line: int, origin: int) -> Frame:
+    """Stacks that differ still have most frames in common, and so share them."""
+    return Frame(_text(file), _text(function), line, origin)
 
 
 def _text(text: str, length: int = MAX_FRAME_TEXT_LENGTH) -> str:

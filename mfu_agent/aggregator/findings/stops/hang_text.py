@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from mfu_agent.aggregator.findings.finding import Blame, duration, name_ranks, name_with_hosts
 from mfu_agent.aggregator.findings.stops.hangs import Hang, StackGroup
+from mfu_agent.aggregator.state.symptoms import Stack
 
 _MAX_GROUPS = 3
 _RECENT_SECONDS = 15.0
@@ -26,11 +27,17 @@ def describe_hang(hang: Hang) -> str:
         sentences.append(f"{len(rest):,} more ranks are stuck in other places.")
     if hang.verdict == "tie":
         sentences.append("Nothing shows which of these is in the wrong collective.")
-    seen = [group for group in hang.others if group.stack.frames]
+    places: dict[tuple[Stack, bool], StackGroup] = {}  # Stages that are in one place go together.
+    for group in hang.others:
+        if group.stack.frames:
+            key = group.stack, group.is_waiting
+            known = places.get(key)
+            places[key] = known._replace(ranks=known.ranks + group.ranks) if known else group
+    seen = list(places.values())
     for group in seen[:_MAX_GROUPS]:
         count = len(group.ranks)
         subject = name_ranks(rank.number for rank in group.ranks).capitalize()
-        if len(hang.others) == 1 and count > 1:
+        if len(seen) == 1 < count == sum(len(other.ranks) for other in hang.others):
             subject = f"The other {count:,}" if hang.blamed else f"All {count:,}"
         sentences.append(f"{subject} {_locate(group)}.")
     if hidden := sum(len(group.ranks) for group in seen[_MAX_GROUPS:]):
