@@ -1,6 +1,11 @@
-"""One aggregator under `mfu-agent simulate`: its cost, its scrapes, a restart, and growth."""
+"""One aggregator under `mfu-agent simulate`: its cost, its scrapes, a restart, and growth.
+
+The aggregator runs as the default install does. BENCH_RATE lowers its reports a second, for a
+machine on which the simulator can't send the default number.
+"""
 
 import json
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
@@ -20,6 +25,11 @@ def default_install(processes):
     """The environment in which the uvloop extra can't be imported."""
     (processes.folder / "uvloop.py").write_text("raise ImportError")
     return {"PYTHONPATH": processes.folder}
+
+
+def _start(processes, aggregator, *flags, share=1.0):
+    rate = round(int(os.environ.get("BENCH_RATE", 1700)) * share)
+    return aggregator.start("--reports-per-second", rate, *flags, env=default_install(processes))
 
 
 def _timed(url):
@@ -85,7 +95,7 @@ def run(processes):
 
 def _many_runs(processes, runs):
     """Runs this small get every per-GPU series by default."""
-    aggregator = Aggregator(processes).start()
+    aggregator = _start(processes, Aggregator(processes))
     load = simulate(processes, aggregator.address, RANKS, 110, runs)
     yield from _judge_cost(f"{RANKS:,} ranks in {runs:,} runs", *_steady_cost(aggregator, RANKS))
     yield from _scrapes(aggregator, "with every per-GPU series", 1)
@@ -95,14 +105,14 @@ def _many_runs(processes, runs):
 
 def _one_run(processes):
     # A tenth of the ranks at a tenth of the budget: each rank reports as often as in the large run.
-    small = Aggregator(processes).start("--reports-per-second", 170)
+    small = _start(processes, Aggregator(processes), share=0.1)
     load = simulate(processes, small.address, RANKS // 10, 70)
     small_cores, small_gb, _ = _steady_cost(small, RANKS // 10)
     yield f"{RANKS // 10:,} ranks", f"{small_cores:.3f} cores, {small_gb:.2f} GB", None
     load.finish()
     small.process.end()
 
-    aggregator = Aggregator(processes).start()
+    aggregator = _start(processes, Aggregator(processes))
     load = simulate(processes, aggregator.address, RANKS, 220)
     cores, gb, oldest = _steady_cost(aggregator, RANKS)
     yield from _judge_cost(f"{RANKS:,} ranks in one run", cores, gb, oldest)
@@ -112,7 +122,7 @@ def _one_run(processes):
 
     aggregator.process.end()
     began = time.monotonic()
-    aggregator.start("--per-gpu-ranks", RANKS)
+    _start(processes, aggregator, "--per-gpu-ranks", RANKS)
     wait_for(lambda: _state(aggregator)[0] == RANKS, 120)
     back = time.monotonic() - began
     yield "all ranks back after SIGKILL (within 60 s)", f"{back:.0f} s", back <= 60

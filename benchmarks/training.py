@@ -25,9 +25,8 @@ def run(processes):
     env.update(HF_HUB_OFFLINE=1, HF_HUB_DISABLE_TELEMETRY=1)
     rounds = int(os.environ.get("BENCH_ROUNDS", 3))
     for loop, budget in _BUDGET_MICROSECONDS.items():
-        commands = {
-            tool: (sys.executable, ROOT / script, loop, tool) for tool in ("none", "mfu_agent")
-        }
+        tools = ("none", "mfu_agent", *(() if loop == "trainer" else ("prometheus",)))
+        commands = {tool: (sys.executable, ROOT / script, loop, tool) for tool in tools}
         if loop != "trainer" and (traceml := os.environ.get("BENCH_TRACEML")):
             arguments = ("run", ROOT / script, "--args", loop, "traceml")
             commands["traceml"] = (Path(traceml).resolve(), *arguments)
@@ -48,6 +47,8 @@ def run(processes):
                     f"{total:.1f} µs a step: {listed}",
                     total < budget,
                 )
+            elif tool == "prometheus":
+                yield f"{what}: a counter and a histogram, for scale", f"{total:.1f} µs", None
             else:
                 ratio = total / sum(costs["mfu_agent"].values())
                 figure = f"{total:.0f} µs a step, {ratio:.1f} times ours: {listed}"

@@ -78,6 +78,15 @@ def plain_loop(tool, width=16, length=8):
         }
         mfu_agent.init(shape, seq_len=length)
         report = mfu_agent.report_step
+    if tool == "prometheus":
+        import prometheus_client
+
+        tokens, lengths = prometheus_client.Counter("a", "."), prometheus_client.Histogram("b", ".")
+
+        def report(count):
+            tokens.inc(count)
+            lengths.observe(0.1)
+
     if tool == "traceml":
         import traceml_ai
 

@@ -219,3 +219,9 @@ def test_impossible_waits_are_refused(spoiled):
     report.recent_steps.CopyFrom(pb.RecentSteps(step_seconds=[1], gap_seconds=[0], **spoiled))
     with pytest.raises(RefusedError):
         Bench().cluster.connect(report)
+
+
+@pytest.mark.parametrize(("before", "after"), [(0.005, 0.05), (0.1, 0.025)])
+def test_a_cost_that_changes_for_good_is_soon_the_new_one(before, after):
+    job = Job().train(20, waits={1: {"input": before}}).train(10, waits={1: {"input": after}})
+    assert job.findings()["input_wait"]["cost"] == approx(after / (0.1 + after), abs=0.01)

@@ -13,6 +13,7 @@ from mfu_agent.aggregator.findings.finding import LEAST_COST
 _PERIOD_SECONDS = 0.9  # Time is cut into periods, of a step at least.
 _KEPT_PERIODS = 30
 _LEAST_PERIODS = 3  # A cause must recur. One long collection is no finding.
+_LEVEL_PERIODS = 6  # This many in a row show a new level.
 _ACTIVE_SHARE = 0.02
 _OPENING_MARGIN = 1.1  # Keeps a cost at the threshold from opening and closing again and again.
 _LEAST_BASELINE_SECONDS = 2.0
@@ -69,6 +70,8 @@ class Episode:
     def _measure(self, now: float) -> None:
         if self.window is None:
             self._drop_strays()
+        else:
+            self._drop_old_level()
         if len(self._active) < _LEAST_PERIODS:
             return
         window = self._active[-1].after.since(self._active[0].after)
@@ -98,6 +101,12 @@ class Episode:
         ):
             self._active.popleft()
             del spacings[0]
+
+    def _drop_old_level(self) -> None:
+        """After the cost has doubled or halved for good, only the new level is measured."""
+        newest = [period.share for period in self._active][-_LEVEL_PERIODS:]
+        while not min(newest) / 2 <= self._active[0].share <= max(newest) * 2:
+            self._active.popleft()
 
     def _has_slowed_the_run(self, window: CauseTotals) -> bool:
         """Whether the cause has grown, and the run has lost at least half as much speed."""
