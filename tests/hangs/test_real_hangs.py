@@ -15,6 +15,7 @@ from tests.hangs.trials import FIRST_STEP, Hang, Launcher, plan_jobs
 from tests.support.processes import is_running, wait_for
 from tests.support.servers import Aggregator, findings
 from tests.support.trainers import MEASURABLE, Trainer, start_job, tell_all
+from tests.system.test_embedded import api_of
 
 
 @pytest.fixture
@@ -90,6 +91,18 @@ def test_where_stacks_are_denied_or_off_the_gpus_name_the_rank(processes, impati
     assert "No stack from rank 0: the kernel or the container denies" in stall["message"]
     calls = (processes.folder / "calls").read_text()
     assert calls == f"dump --nonblocking --json --pid {ranks[0].process.pid}\n"
+
+
+@pytest.mark.slow
+def test_a_pause_adds_no_line_to_the_log_of_a_job_that_hosts_its_aggregator(processes):
+    trainer = Trainer(processes, MEASURABLE)
+    trainer.do("steps(8)")
+    api = api_of(trainer.process)
+    api.wait_for_run(lambda run: findings(run, "paused"))
+    trainer.do("steps(1)")
+    api.wait_for_run(lambda run: not findings(run, "paused"), steps=9)
+    url, summary = trainer.finish()
+    assert "is shown at" in url and "finished: 9 steps" in summary
 
 
 def test_a_py_spy_that_hangs_is_ended_at_its_time(tmp_path, monkeypatch):

@@ -37,6 +37,7 @@ def test_a_stack_is_placed_among_the_collectives_of_the_last_step():
     awaited = [place(routine, line).awaited_collective for line in (5, 10, 20, 30)]
     assert awaited == [0, order[0], order[2], 0]
     assert [place(routine, line).is_in_new_collective for line in (5, 10, 6)] == [0, 0, 1]
+    assert place(routine, 20, "_coalescing_manager").awaited_collective == order[2]
     assert not place(routine, 6, "recv").is_in_new_collective
     later = learn(routine, [entries((21, 6, "0"))], 20, 30)
     assert not any(place(later, line).is_in_new_collective for line in (5, 6))

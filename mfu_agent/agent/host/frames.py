@@ -20,7 +20,9 @@ _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.+)")
 _RUNTIME_PACKAGE = re.compile(r"(?:.*/)?((?:torch|mfu_agent)/.+)")
 _STANDARD_LIBRARY = re.compile(r".*/lib(?:64)?/python3\.\d+t?/(.+)|(<frozen .+)")
 # The flight recorder may leave out any other, such as `recv` or `monitored_barrier`.
-_RECORDED_COLLECTIVE = re.compile("all_|barrier|broadcast|gather|reduce|scatter")
+_RECORDED_COLLECTIVE = re.compile(
+    "all_|barrier|broadcast|gather|reduce|scatter|_coalescing_manager"
+)
 # DistributedDataParallel waits for its all-reduces in native code, below these functions.
 _WAITING_FUNCTIONS = {
     ("torch/autograd/graph.py", "_engine_run_backward"): "backward",
