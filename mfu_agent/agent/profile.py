@@ -30,6 +30,7 @@ def make_peak_model(setup: RankSetup, gpu: GpuInfo | None, catalogue: Catalogue)
 def make_profile(setup: RankSetup, gpu: GpuInfo | None, peaks: PeakModel) -> pb.Profile:
     device, workload = peaks.device, setup.workload
     layout, precision = workload.layout, workload.precision
+    rate = device.rates[device.sixteen_bit] if device else None
     return pb.Profile(
         model=clean(workload.model),
         attention=setup.attention,
@@ -52,8 +53,12 @@ def make_profile(setup: RankSetup, gpu: GpuInfo | None, peaks: PeakModel) -> pb.
         gpu_uuid=clean(gpu.uuid if gpu else setup.cuda.uuid),
         gpu_name=clean(_gpu_name(setup, gpu)),
         gpu_provisional=bool(gpu and gpu.provisional),
-        boost_hertz=device.boost_hz if device else 0.0,
-        tensor_cap_hertz=device.rates[device.sixteen_bit].cap_hz if device else None,
+        board_uuid=clean(gpu.board_uuid if gpu else ""),
+        hides_set_clock=bool(gpu and gpu.hides_set_clock),
+        activity_problem="",
+        # The aggregator compares both with the SM clock.
+        boost_hertz=rate.boost_hz / rate.clock_ratio if rate else 0.0,
+        tensor_cap_hertz=rate.cap_hz / rate.clock_ratio if rate and rate.cap_hz else None,
         owner=clean(setup.owner),
         pipeline=pb.PipelineStage(**workload.pipeline._asdict()),
         waits=pb.WaitNotes(
@@ -106,6 +111,8 @@ def explain_absence(
             f"{name!r} has no {' or '.join(unrated)} peak, so only mfu_bf16_ratio is given: "
             "check the precision, or set MFU_AGENT_PEAK_TFLOPS."
         )
+    if not ledger.clocked and name.startswith("AMD"):
+        return "The clocks of AMD's GPUs are not read, so MFU is given at the boost clock only."
     if not ledger.clocked and gpu_problem:
         return f"{gpu_problem}, so MFU is given at the boost clock only: run `mfu-agent doctor`."
     return ""
@@ -123,6 +130,7 @@ def _find_device(setup: RankSetup, gpu: GpuInfo | None, catalogue: Catalogue) ->
     if _drives_several_gpus(setup):
         return None
     device = catalogue.find(_gpu_name(setup, gpu))
+    device = device and device.under_recipe(setup.workload.precision.recipe)
     # NVML has no SM count. CUDA's is right for MIG slices and for a part's variants.
     sm_count = setup.cuda.sm_count
     if device and sm_count:

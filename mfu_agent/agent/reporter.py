@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import time
 from collections.abc import Callable
@@ -88,6 +87,7 @@ class Reporter:
         ledger, sampler = self._ledger, self._sampler
         now = time.monotonic()
         ledger.clocks.extend(sampler.take_samples())
+        ledger.activity.extend(sampler.take_activity())
         ledger.add_status(self._channel.status.read(), now)  # It names every phase of these steps.
         ledger.add_steps(records, self._peaks)
         gpu = self._read_gpu(now)
@@ -130,6 +130,7 @@ class Reporter:
         if self._observer:
             self._observer.fill(report, status, now)
         report.profile.unavailable_reason = clean(self._explain_absence(now), MAX_REASON_LENGTH)
+        report.profile.activity_problem = clean(self._sampler.activity_problem(now))
         report.activity.milestone_step = self._steps.milestone.steps
         report.activity.milestone_tokens = self._steps.milestone.tokens
         # Saved first, so that a restarted agent never reports less than this one did.
@@ -165,11 +166,10 @@ class Reporter:
         gpu = self._sampler.info
         if self._profiled_setup is not self._setup or self._profiled_gpu != gpu:
             if gpu and self._profiled_gpu and gpu.uuid != self._profiled_gpu.uuid:
-                self._ledger.clocks.forget_before(math.inf)  # They were another GPU's.
+                self._ledger.forget_gpu()
             self._profiled_setup, self._profiled_gpu = self._setup, gpu
             self._peaks = make_peak_model(self._setup, gpu, self._catalogue)
             self._profile = make_profile(self._setup, gpu, self._peaks)
-            self._ledger.add_energy(None)
 
     def _hint(self) -> GpuHint:
         cuda, local_rank = self._setup.cuda, self._setup.placement.local_rank
@@ -180,7 +180,7 @@ class Reporter:
     def _read_gpu(self, now: float) -> pb.GpuReading:
         reading, energy_joules = self._sampler.reading(now)
         if energy_joules is not None:
-            self._ledger.add_energy(energy_joules)
+            self._ledger.add_energy(energy_joules, now)
         step_clock_hz, reading.step_reasons = self._ledger.recent.mean()
         if step_clock_hz is not None:
             reading.step_clock_hertz = step_clock_hz

@@ -41,7 +41,9 @@ def get_device_flops(
         return math.inf
 
 
-def device_peak(name: str | None, precision: str | None, clock_mhz: float | None) -> float:
+def device_peak(
+    name: str | None, precision: str | None, clock_mhz: float | None, recipe: str = ""
+) -> float:
     """Peak FLOP/s. Raises LookupError, with the reason, if it is not known."""
     _check_precision_and_clock(precision, clock_mhz)
     name = _current_device() if name is None else str(name)
@@ -51,7 +53,9 @@ def device_peak(name: str | None, precision: str | None, clock_mhz: float | None
     if device is None:
         raise LookupError(f"No peak is known for {shown(name)}")
     clock_hz = None if clock_mhz is None else float(clock_mhz) * 1e6
-    peak = device.peak_flops_per_second(precision or device.sixteen_bit, clock_hz)
+    peak = device.under_recipe(recipe).peak_flops_per_second(
+        precision or device.sixteen_bit, clock_hz
+    )
     if peak is None:
         raise LookupError(f"No {precision} peak is known for {shown(name)}")
     return peak

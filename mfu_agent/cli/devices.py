@@ -38,7 +38,8 @@ def command(file: str | None, as_json: bool) -> None:
         table.add_column(heading, justify="right", no_wrap=True)
     for device in devices:
         peaks = _peak_tflops(device)
-        capped = "*" if device.rates[device.sixteen_bit].cap_hz else " "
+        rate = device.rates[device.sixteen_bit]
+        capped = "*" if rate.cap_hz or rate.clock_ratio < 1 else " "
         table.add_row(
             Text(printable(device.id)),
             str(device.sm_count),
@@ -48,7 +49,9 @@ def command(file: str | None, as_json: bool) -> None:
     console = Console(highlight=False)
     console.width = max(console.width, 100)
     console.print(table)
-    console.print("\nDense TFLOP/s at boost. * The tensor clock is assumed to be capped.")
+    console.print(
+        "\nDense TFLOP/s at boost. * The tensor clock is assumed to be capped, or scaled."
+    )
 
 
 def _peak_tflops(device: Device) -> dict[str, float]:

@@ -37,7 +37,8 @@ _SECONDS = click.FloatRange(0, 3600, min_open=True)
     type=_SECONDS,
     default=10.0,
     show_default=True,
-    help="Seconds to wait for the driver, and for an aggregator.",
+    help="Seconds to wait for the driver, and for an aggregator. "
+    "The driver gets six times as long to open the GPUs.",
 )
 @click.option("--measure", is_flag=True, help="Also run matrix products. It needs PyTorch.")
 @click.option("--device", help="What to measure: cpu or cuda:N.  [default: cuda:0, or cpu]")

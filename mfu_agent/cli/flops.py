@@ -204,7 +204,9 @@ def _peak(options: dict[str, Any]) -> float | None:
         return float(options["peak_tflops"]) * 1e12
     precision = "fp8" if options["precision"] == "mxfp8" else options["precision"]
     try:
-        return device_peak(options["device"], precision, options["clock_mhz"])
+        return device_peak(
+            options["device"], precision, options["clock_mhz"], options["precision"] or ""
+        )
     except LookupError as error:
         raise ValueError(f"{error}: give --peak-tflops, or see `mfu-agent devices`.") from None
 

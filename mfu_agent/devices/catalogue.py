@@ -14,10 +14,21 @@ from typing import Any
 from mfu_agent.devices.device import MAX_CLOCK_MHZ, MIN_CLOCK_MHZ, PRECISIONS, Device, Rate
 
 DEVICES_VARIABLE = "MFU_AGENT_DEVICES"
-_ROW_KEYS = ("id", "names", "aliases", "sm_count", "boost_mhz", "tensor_cap_mhz", "rates", "note")
+_ROW_KEYS = (
+    "id",
+    "names",
+    "aliases",
+    "sm_count",
+    "boost_mhz",
+    "tensor_cap_mhz",
+    "tensor_clock_ratio",
+    "rates",
+    "note",
+)
 _RATE_KEYS = ("flops_per_clock_per_sm", "boost_mhz", "datasheet_tflops", "source")
 _BRANDS = ("nvidia", "geforce", "tesla")
 _MAX_FILE_MB = 1
+_MIN_CLOCK_RATIO = 0.5
 _MIN_NUMBER, _MAX_NUMBER = 1e-6, 1e9  # Far beyond any device, and peaks stay finite.
 
 
@@ -83,7 +94,7 @@ def _read_user_rows(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
         if not isinstance(row, dict) or not isinstance(row.get("id"), str):
             raise ValueError(f'device {number} needs an "id", as text')
         _check_keys(row, _ROW_KEYS, row["id"])
-        _check_keys(row.get("rates") or {}, PRECISIONS, f"{row['id']}: rates")
+        _check_keys(row.get("rates") or {}, (*PRECISIONS, "mxfp8"), f"{row['id']}: rates")
     return rows
 
 
@@ -113,6 +124,9 @@ def _number(row: Mapping[str, Any], key: str, where: str) -> float | None:
     if key.endswith("_mhz") and not MIN_CLOCK_MHZ <= number <= MAX_CLOCK_MHZ:
         limits = f"from {MIN_CLOCK_MHZ} to {MAX_CLOCK_MHZ}"
         raise ValueError(f"{where}: {key} must be in MHz, {limits}, not {shown}")
+    if key.endswith("_ratio") and not _MIN_CLOCK_RATIO <= number <= 1:
+        limits = f"from {_MIN_CLOCK_RATIO} to 1, such as 0.92"
+        raise ValueError(f"{where}: {key} must be {limits}, not {shown}")
     if not _MIN_NUMBER <= number <= _MAX_NUMBER:
         raise ValueError(f"{where}: {key} is too {'large' if number > 1 else 'small'}: {shown}")
     return number
@@ -132,6 +146,7 @@ def _device(row: Mapping[str, Any]) -> Device:
     if sm_count is None or boost_mhz is None or sm_count % 1:
         raise ValueError(f"{name} needs a whole sm_count and a boost_mhz")
     cap_mhz = _number(row, "tensor_cap_mhz", name)
+    clock_ratio = _number(row, "tensor_clock_ratio", name) or 1.0
     rates = {}
     for precision, entry in row["rates"].items():
         where = f"{name}: {precision}"
@@ -143,10 +158,14 @@ def _device(row: Mapping[str, Any]) -> Device:
             if tflops is None:
                 raise ValueError(f"{where} needs flops_per_clock_per_sm or datasheet_tflops")
             per_clock = tflops * 1e12 / (sm_count * boost_hz)
-        cap_hz = cap_mhz * 1e6 if cap_mhz and precision != "fp32" else None
+        is_tensor = precision != "fp32"
+        cap_hz = cap_mhz * 1e6 if cap_mhz and is_tensor else None
         source = str(entry.get("source") or "user")
-        rates[precision] = Rate(per_clock, boost_hz, cap_hz, tflops, source)
+        rates[precision] = Rate(
+            per_clock, boost_hz, cap_hz, tflops, source, clock_ratio if is_tensor else 1.0
+        )
     if not rates.keys() & {"bf16", "fp16"}:
         raise ValueError(f"{name} needs a bf16 or fp16 rate")
     note = str(row.get("note") or "")
-    return Device(name, _names(row, "names"), _names(row, "aliases"), int(sm_count), rates, note)
+    names, aliases, mxfp8 = _names(row, "names"), _names(row, "aliases"), rates.pop("mxfp8", None)
+    return Device(name, names, aliases, int(sm_count), rates, note, mxfp8)

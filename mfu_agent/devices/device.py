@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8", "fp4")
 # A clock outside this range was probably given in GHz or Hz.
@@ -19,6 +20,7 @@ class Rate:
     cap_hz: float | None  # Above this clock, the tensor cores get no faster.
     datasheet_tflops: float | None
     source: str
+    clock_ratio: float = 1.0  # The tensor cores' clock over the SM clock, before any cap.
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,13 @@ class Device:
     sm_count: int
     rates: Mapping[str, Rate]
     note: str = ""
+    mxfp8: Rate | None = None  # Where FP8 with block scales is faster than plain FP8.
+
+    def under_recipe(self, recipe: str) -> Device:
+        """The device as a run with this FP8 recipe uses it."""
+        if self.mxfp8 and "mxfp8" in recipe.lower():
+            return replace(self, rates={**self.rates, "fp8": self.mxfp8})
+        return self
 
     @property
     def sixteen_bit(self) -> str:
@@ -43,12 +52,12 @@ class Device:
     def peak_flops_per_second(
         self, precision: str = "bf16", clock_hz: float | None = None
     ) -> float | None:
-        """The peak at `clock_hz`, or at boost. None if the device lacks the precision."""
+        """The peak at an SM clock, or at boost. None if the device lacks the precision."""
         rate = self.rates.get(precision)
         if rate is None:
             return None
         if clock_hz is None:
             clock_hz = rate.boost_hz
-        elif rate.cap_hz is not None:
-            clock_hz = min(clock_hz, rate.cap_hz)
+        else:
+            clock_hz = min(clock_hz * rate.clock_ratio, rate.cap_hz or math.inf)
         return self.sm_count * rate.flops_per_clock_per_sm * clock_hz

@@ -43,6 +43,7 @@ _FINDING = {
     **dict.fromkeys(("kind", "severity", "title", "message", "hostname"), str),
     **dict.fromkeys(("advice", "blame"), _Maybe(str)),
 }
+_LOSSES = [{"part": str, "phase": str, "label": str, "ratio": float}]
 _HEAD = {
     "format_version": int,
     "run": str,
@@ -81,7 +82,10 @@ _WHOLE = {
     "reason": _Maybe(str),
     "verdict": _Maybe([{"name": str, "label": str, "cost": float, "advice": str}]),
     "findings": [_FINDING],
-    "losses": [{"part": str, "phase": str, "label": str, "ratio": float}],
+    "losses": _LOSSES,
+    "rest_losses": _Maybe(_LOSSES),
+    "tensor_ratio": _FIGURE,
+    "tensor_reason": _Maybe(str),
     "precision": _Each(float),
     "history": _Each([_FIGURE]),
     "attempt_log": [_ATTEMPT],

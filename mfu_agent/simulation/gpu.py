@@ -17,7 +17,8 @@ class SimulatedGpu:
         self.hot = False
         self._rng = random.Random(rank)
         self._healthy_hz = 1690e6 * self._rng.uniform(0.985, 1.015)
-        self._began = time.monotonic()
+        self._began = self._activity_read_at = time.monotonic()
+        self.busy_ratio = 1.0  # The share of the time for which it works, and does not wait.
 
     def open(self, hint: GpuHint) -> SimulatedGpu:
         return self
@@ -39,7 +40,9 @@ class SimulatedGpu:
         }
 
     def read_activity(self) -> GpuActivity | None:
-        return None
+        start, self._activity_read_at = self._activity_read_at, time.monotonic()
+        signals = {name: value * self.busy_ratio for name, value in workload.ACTIVITY.items()}
+        return GpuActivity(start, self._activity_read_at, signals)
 
     def read_health(self) -> GpuHealth:
         return GpuHealth()

@@ -86,6 +86,9 @@ class SimulatedJob:
             wait_seconds = _LOADER_SECONDS * (last - began >= slow_loader_after_seconds)
             slowest = min(gpu.clock_hz for gpu in self._gpus)
             work_seconds = workload.step_seconds(_TOKENS, slowest) * rng.uniform(0.99, 1.01)
+            for gpu in self._gpus:
+                own_seconds = workload.step_seconds(_TOKENS, gpu.clock_hz)
+                gpu.busy_ratio = own_seconds / (wait_seconds + work_seconds)
             if self._stopping.wait(wait_seconds + work_seconds):
                 break
             steps, last, loading_seconds = (

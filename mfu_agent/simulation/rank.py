@@ -46,12 +46,14 @@ class SimulatedRank:
         gpu = GpuInfo(workload.uuid(self.number), gpu_name)
         self._peaks = make_peak_model(setup, gpu, catalogue)
         self._profile = make_profile(setup, gpu, self._peaks)
+        self._profile.activity_problem = "A simulated fleet does not measure its steps' activity."
         self.ledger = Ledger(world_size, now)
         self.gpu = pb.GpuReading(
             power_watts=690,
             power_limit_watts=700,
             default_power_limit_watts=700,
             temperature_celsius=66,
+            signals=workload.ACTIVITY,
         )
         self.status = TrainerStatus()
         self.started, self.stopped = now, False
@@ -64,7 +66,7 @@ class SimulatedRank:
         ledger.clocks.extend(samples)
         ledger.add_status(self.status, now)
         ledger.add_steps(records, self._peaks)
-        ledger.add_energy(690 * (now - self.started))
+        ledger.add_energy(690 * (now - self.started), now)
         clock_hz, self.gpu.step_reasons = ledger.recent.mean()
         if clock_hz is not None:
             self.gpu.sm_clock_hertz = self.gpu.step_clock_hertz = clock_hz

@@ -12,6 +12,14 @@ GPU_NAME = "NVIDIA H100 80GB HBM3"
 FLOPS_PER_TOKEN = 51.47e9  # At 8,192 tokens a sequence.
 _FLOPS_PER_CLOCK = 132 * 4096
 _EFFICIENCY = 0.46
+# What a GPU's activity counters read while it works.
+ACTIVITY = {
+    "tensor_active_ratio": 0.5,
+    "sm_active_ratio": 0.88,
+    "dram_active_ratio": 0.35,
+    "nvlink_receive_bytes_per_second": 40e9,
+    "nvlink_transmit_bytes_per_second": 40e9,
+}
 
 
 def step_seconds(tokens: float, clock_hz: float) -> float:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.nvml import build_library
+from tests.support.nvml import GPM, build_library
 from tests.support.processes import wait_for
 from tests.support.servers import findings
 from tests.support.trainers import Trainer, finish_all, start_job, tell_all
@@ -78,7 +78,7 @@ cuda = sys.modules["torch.cuda"] = types.SimpleNamespace(
     is_initialized=lambda: True, device_count=lambda: 2, current_device=lambda: 0,
     memory_reserved=lambda index: index << 30,
     get_device_properties=lambda index: types.SimpleNamespace(
-        uuid={uuid!r} if index else "other", name="", multi_processor_count={sms}))
+        uuid={uuid!r} if index else "other", name={name!r}, multi_processor_count={sms}))
 """
 
 
@@ -87,7 +87,11 @@ def test_cudas_uuid_and_sm_count_beat_the_launchers_index(processes, aggregator,
     nvml.add(1).add(1, clock_mhz=1500, slice="MIG-5ce", mig=int(sliced))
     trainer = Trainer(processes, {**aggregator.env, **nvml.env, **MODEL})
     start_agents(aggregator, [trainer])
-    trainer.do(_CUDA.format(uuid="5ce" if sliced else nvml.uuids[1][4:], sms=66 if sliced else 132))
+    trainer.do(
+        _CUDA.format(
+            uuid="5ce" if sliced else nvml.uuids[1][4:], sms=66 if sliced else 132, name=""
+        )
+    )
     trainer.do("steps(30, tokens=100)")
     run = aggregator.wait_for_run(steps=30)
     assert run["mfu"] == pytest.approx(4e13 / (PER_MHZ * 1500) * (2 if sliced else 1))
@@ -95,7 +99,9 @@ def test_cudas_uuid_and_sm_count_beat_the_launchers_index(processes, aggregator,
 
 def test_one_process_that_drives_two_gpus_gets_no_mfu(processes, aggregator, nvml):
     trainer = Trainer(processes, {**aggregator.env, **nvml.add(2).env, **MODEL})
-    trainer.do(_CUDA.format(uuid="", sms=132) + "cuda.memory_reserved = lambda index: 1 << 30")
+    trainer.do(
+        _CUDA.format(uuid="", sms=132, name="") + "cuda.memory_reserved = lambda index: 1 << 30"
+    )
     trainer.do("steps(3)")
     assert "several GPUs" in aggregator.wait_for_run(steps=3, mfu=None, mfu_bf16=None)["reason"]
 
@@ -105,7 +111,7 @@ def test_one_process_that_drives_two_gpus_gets_no_mfu(processes, aggregator, nvm
     [
         ({}, {"init": "error 9"}, "No NVIDIA driver answers", False),
         ({}, {"init": "hang"}, "NVML does not answer", False),
-        ({"name": "NVIDIA GB10"}, {}, "No peak is known for 'NVIDIA GB10'", False),
+        ({"name": "NVIDIA RTX A1000"}, {}, "No peak is known for 'NVIDIA RTX A1000'", False),
         ({"mig": 1}, {}, "MIG slice", False),
         ({"clock_mhz": None}, {}, "NVML gives no SM clock", True),
         ({"clock_mhz": 0}, {}, "SM clock of 0 MHz", True),
@@ -127,9 +133,9 @@ def test_what_nvml_cannot_give_is_absent_with_one_line(
 def test_an_old_driver_with_few_fields_and_a_users_device_give_mfu(
     processes, aggregator, nvml, tmp_path
 ):
-    nvml.add(1, "NVIDIA GB10", 2000, reasons=0x404, milliwatts=None, millijoules="error 999")
+    nvml.add(1, "NVIDIA RTX A1000", 2000, reasons=0x404, milliwatts=None, millijoules="error 999")
     rate = {"bf16": {"datasheet_tflops": 1000}}
-    row = {"id": "GB10", "sm_count": 48, "boost_mhz": 2500, "rates": rate}
+    row = {"id": "RTX A1000", "sm_count": 48, "boost_mhz": 2500, "rates": rate}
     (tmp_path / "devices.json").write_text(json.dumps({"devices": [row]}))
     env = {
         "LD_LIBRARY_PATH": build_library(tmp_path, "-DOLD_DRIVER"),
@@ -159,7 +165,6 @@ def test_steps_flow_while_nvml_hangs_errs_and_loses_the_gpu(processes, aggregato
         )
         aggregator.wait_for_run(lambda later, run=run: later["steps"] > run["steps"])
         assert aggregator.metrics().value("mfu_gpu_sm_clock_hertz") is None
-    nvml.set(0, lost=1)
     lost = aggregator.wait_for_finding("gpu_lost")
     assert (lost["severity"], lost["uuids"]) == ("critical", nvml.uuids)
     trainer.finish()
@@ -188,3 +193,67 @@ def test_a_gpu_that_overheats_in_mid_run_is_named_and_then_cleared(processes, ag
     assert aggregator.metrics().select("mfu_gpu_throttled") == []
     assert "throttled (critical): rank 1" in aggregator.process.output
     assert "throttled on node12 closed" in aggregator.process.output
+
+
+def test_gpm_gives_a_tensor_ratio_with_no_flops_until_it_fails(processes, aggregator, nvml):
+    aggregator.process.end()
+    aggregator.start("--window-seconds", "4")
+    trainer = Trainer(processes, {**aggregator.env, **nvml.add(1, **GPM).env})
+    # dt is measured, so that the steps fill the wall time however slow the machine is.
+    trainer.tell(
+        "import select\n"
+        "last = time.monotonic()\n"
+        "while not select.select([sys.stdin], [], [], 0.05)[0]:\n"
+        "    last, before = time.monotonic(), last\n"
+        "    mfu_agent.report_step(1000, last - before)"
+    )
+    run = aggregator.wait_for_run(lambda run: abs((run["tensor_ratio"] or 0) - 0.45) < 0.02)
+    assert (run["mfu"], run["hfu"], run["tensor_reason"]) == (None, None, None)
+    metrics = aggregator.metrics()
+    assert metrics.value("mfu_tensor_ratio") == pytest.approx(0.45, abs=0.1)
+    assert metrics.value("mfu_gpu_sm_active_ratio") == 0.85
+    assert metrics.value("mfu_gpu_nvlink_receive_bytes_per_second") == 2**31
+    nvml.set(0, gpm="error 999")
+    run = aggregator.wait_for_run(lambda run: "(GPM) fail" in str(run["tensor_reason"]))
+    assert run["tensor_ratio"] is None
+    metrics = aggregator.metrics()
+    assert metrics.value("mfu_tensor_ratio") is metrics.value("mfu_gpu_sm_active_ratio") is None
+    assert metrics.value("mfu_gpu_power_watts") == 650
+
+
+def test_slices_of_one_board_give_its_energy_once(processes, aggregator, nvml):
+    env = {**aggregator.env, **nvml.add(1, slice="MIG-5ce", mig=1).env, **MODEL}
+    visible = {"a": "MIG-5ce", "b": nvml.uuids[0]}
+    for run, uuid in visible.items():
+        own = {"MFU_AGENT_RUN": run, "CUDA_VISIBLE_DEVICES": uuid}
+        Trainer(processes, {**env, **own}).do("mfu_agent.init()")
+    wait_for(lambda: len(aggregator.metrics().select("mfu_gpu_power_watts")) == 2)
+    nvml.set(0, millijoules=1_250_000, milliwatts=600_000)
+    wait_for(
+        lambda: [s.value for s in aggregator.metrics().select("mfu_gpu_power_watts")] == [600] * 2
+    )
+    assert [s.value for s in aggregator.metrics().select("mfu_gpu_energy_joules_total")] == [250]
+
+
+def test_an_amd_gpu_gets_the_datasheet_ratios_from_torchs_name(processes, aggregator, nvml):
+    nvml.set("driver", init="error 9")
+    trainer = Trainer(processes, {**aggregator.env, **nvml.env, **MODEL})
+    trainer.do(_CUDA.format(uuid="1", sms=304, name="AMD Instinct MI300X"))
+    trainer.do("steps(5)")
+    run = aggregator.wait_for_run(lambda run: run["mfu_datasheet"], steps=5, mfu=None)
+    assert run["mfu_datasheet"] == pytest.approx(400 / 1307.4, rel=1e-3)
+    assert "clocks of AMD's GPUs are not read" in run["reason"]
+
+
+def test_a_tensor_clock_ratio_lowers_the_peak_at_the_measured_clock(
+    processes, aggregator, nvml, tmp_path
+):
+    (tmp_path / "devices.json").write_text('[{"id": "H100 SXM", "tensor_clock_ratio": 0.92}]')
+    env = {**nvml.add(1, clock_mhz=1500).env, "MFU_AGENT_DEVICES": "devices.json"}
+    trainer = Trainer(processes, {**aggregator.env, **env, **MODEL})
+    start_agents(aggregator, [trainer])
+    trainer.do("steps(10)")
+    run = aggregator.wait_for_run(steps=10)
+    assert run["mfu"] == pytest.approx(4e14 / (PER_MHZ * 1380))
+    assert run["mfu_datasheet"] == pytest.approx(4e14 / (PER_MHZ * 1830))
+    assert aggregator.metrics().value("mfu_gpu_boost_ratio") == pytest.approx(1380 / 1830)

@@ -71,7 +71,7 @@ answer(gpm=1, gpm5=50); show(activity); show(activity)
     )
     assert odd == {"tensor_active_ratio": 0, "sm_active_ratio": 1}
     assert impossible == {}
-    assert failed == "GpuError: NVML's activity counters (GPM) fail (Unknown Error)"
+    assert failed == "GpuFailingError: NVML's activity counters (GPM) fail (Unknown Error)"
     assert recovered == {"tensor_active_ratio": 0.5}
 
 
@@ -93,3 +93,48 @@ def test_a_driver_without_gpms_functions_says_so(nvml, tmp_path):
     library = str(build_library(tmp_path, "-DOLD_DRIVER"))
     [answer] = read(nvml.add(1, **GPM), "show(activity)", LD_LIBRARY_PATH=library)
     assert "driver is too old" in answer
+
+
+@pytest.mark.parametrize("field", ["clock_mhz", "celsius"])
+def test_a_gpu_that_needs_a_reset_is_lost_until_it_has_had_one(nvml, field):
+    script = f"""
+def turn():
+    gpu.read_signals()
+    return gpu.read_clock()
+answer({field}="error 16"); show(turn); answer({field}=100); show(turn)
+"""
+    lost, recovered = read(nvml.add(1), script)
+    assert lost == "GpuLostError: NVML says that the GPU needs a reset"
+    assert recovered[1] == 0
+
+
+def test_an_unknown_error_is_a_loss_only_if_it_lasts_on_a_gpu_that_has_worked(nvml):
+    script = """
+now = 100.0
+time.monotonic = lambda: now
+for now, clock in zip((100, 110, 111, 112, 113, 114, 116, 117), "ee1e1eee"):
+    answer(clock_mhz="error 999" if clock == "e" else 1980)
+    show(gpu.read_clock)
+"""
+    lost = ["GpuLostError" in str(answer) for answer in read(nvml.add(1), script)]
+    assert lost == [False] * 7 + [True]
+
+
+def test_impossible_readings_are_left_out_and_a_counters_return_is_no_rise(nvml):
+    ones = 2**32 - 1
+    fields = "celsius milliwatts limit_milliwatts default_limit_milliwatts max_clock_mhz reasons"
+    dead = dict.fromkeys(f"{fields} lanes max_lanes busy memory_busy field230_0".split(), ones)
+    nvml.add(1, **dead, millijoules=2**64 - 1, used_bytes=2000, total_bytes=1000, field4_0=7)
+    script = f"""
+show(gpu.read_signals); show(gpu.read_max_clock); show(gpu.read_clock)
+show(lambda: vars(gpu.read_health()))
+for errors in (0, 7, {ones}, 8):
+    answer(field4_0=errors); show(lambda: gpu.read_health().counters["ecc"])
+answer(default_limit_milliwatts=700_000); show(gpu.read_signals)
+"""
+    signals, max_clock, clock, health, *rises, later = read(nvml, script)
+    assert (signals, max_clock, clock) == ({}, None, [1980e6, 0])
+    assert health.pop("counters") == {"ecc": 0}
+    assert not any(health.values())
+    assert rises == [0, 0, 0, 1]
+    assert later == {"default_power_limit_watts": 700}

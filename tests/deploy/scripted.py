@@ -3,6 +3,7 @@
 import math
 import queue
 
+from mfu_agent.simulation.workload import ACTIVITY
 from mfu_agent.wire import pb
 from mfu_agent.wire.connection import call_metadata, open_channel, report_method
 from mfu_agent.wire.credentials import ClientCredentials
@@ -38,6 +39,7 @@ class ScriptedRun:
             step_clock_hertz=_BOOST_HZ,
             power_watts=690,
             temperature_celsius=60,
+            signals=ACTIVITY,
         )
         activity = pb.Activity(names_phases=True, timer_seconds_per_work=1)
         return pb.ReportRequest(profile=profile, gpu=gpu, activity=activity)
@@ -96,6 +98,10 @@ class ScriptedRun:
             "step_seconds": seconds,
             "tokens": flops / 1e10,
             "timed_tokens": flops / 1e10,
+            "activity_seconds": seconds,
+            "activity_peak_flops": available * clock,
+            "tensor_active_flops": used * 1.1,
+            "sm_idle_flops": available * clock * 0.1,
             "model_flops": flops * len(self.reports),
             f"{self.precision}_flops": flops,
             "used_bf16_flops": flops,

@@ -9,8 +9,8 @@ from mfu_agent.cli import main
 from mfu_agent.devices import load_catalogue
 
 CATALOGUE = load_catalogue()
-GB10 = {
-    "id": "GB10",
+GX10 = {
+    "id": "GX10",
     "sm_count": 48,
     "boost_mhz": 2500,
     "rates": {"bf16": {"datasheet_tflops": 120}},
@@ -55,10 +55,12 @@ def test_the_peak_follows_the_clock(device, precision, mhz, expected):
         ("NVIDIA H100 PCIe", "H100 PCIe"),
         ("NVIDIA L40S", "L40S"),
         ("NVIDIA RTX A1000", None),
-        ("NVIDIA RTX A4000", None),
-        ("NVIDIA H100", None),
-        ("NVIDIA GeForce RTX 4090 D", None),
-        ("NVIDIA GB10", None),
+        ("NVIDIA RTX A4000", "RTX A4000"),
+        ("NVIDIA H100", "H100 SXM"),
+        ("NVIDIA H100 CNX", None),
+        ("NVIDIA GeForce RTX 4090 D", "RTX 4090 D"),
+        ("AMD Instinct MI300X VF", "MI300X"),
+        ("AMD Radeon Graphics", None),
         ("", None),
     ],
 )
@@ -68,11 +70,11 @@ def test_only_whole_driver_names_match(name, expected):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_users_add_and_override_devices(tmp_path, encoding):
-    rows = [GB10, {"id": "h100 sxm", "tensor_cap_mhz": None}, {"id": "T4", "sm_count": "20"}]
+    rows = [GX10, {"id": "h100 sxm", "tensor_cap_mhz": None}, {"id": "T4", "sm_count": "20"}]
     file = tmp_path / "devices.json"
     file.write_text(json.dumps({"devices": rows}, indent=1), encoding, newline="\r\n")
     catalogue = load_catalogue(file)
-    assert catalogue.find("NVIDIA GB10").peak_flops_per_second("bf16", 1250e6) == pytest.approx(
+    assert catalogue.find("NVIDIA GX10").peak_flops_per_second("bf16", 1250e6) == pytest.approx(
         60e12
     )
     assert tflops("h100", "bf16", 1980, catalogue) == pytest.approx(1070.5, abs=0.1)
@@ -83,11 +85,13 @@ def test_users_add_and_override_devices(tmp_path, encoding):
     ("content", "cause"),
     [
         ("{", "line 1"),
-        ({"devices": [{**GB10, "sm_count": -1}]}, "GB10: sm_count must be a positive number"),
-        ({"devices": [{**GB10, "boost_mhz": 2.5}]}, "must be in MHz"),
-        ({"devices": [{**GB10, "sms": 1}]}, "unknown key 'sms'"),
-        ({"devices": [{**GB10, "rates": {"fp8": {"datasheet_tflops": 1}}}]}, "bf16 or fp16"),
-        ({"devices": [{**GB10, "rates": {"bf16": 120}}]}, "GB10: bf16 must be an object"),
+        ({"devices": [{**GX10, "sm_count": -1}]}, "GX10: sm_count must be a positive number"),
+        ({"devices": [{**GX10, "boost_mhz": 2.5}]}, "must be in MHz"),
+        ({"devices": [{**GX10, "tensor_clock_ratio": 92}]}, "from 0.5 to 1, such as 0.92"),
+        ({"devices": [{**GX10, "tensor_clock_ratio": "92%"}]}, "must be a positive number"),
+        ({"devices": [{**GX10, "sms": 1}]}, "unknown key 'sms'"),
+        ({"devices": [{**GX10, "rates": {"fp8": {"datasheet_tflops": 1}}}]}, "bf16 or fp16"),
+        ({"devices": [{**GX10, "rates": {"bf16": 120}}]}, "GX10: bf16 must be an object"),
         ({"devices": [{"sm_count": 1}]}, 'device 1 needs an "id"'),
     ],
 )
@@ -105,4 +109,45 @@ def test_the_command_lists_every_device():
     assert all(device.id in output for device in CATALOGUE.devices)
     assert "989.4" in output
     rows = json.loads(CliRunner().invoke(main, ["devices", "--json"]).output)["devices"]
-    assert len(rows) == 38
+    assert len(rows) == 53
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("NVIDIA A100-SXM-64GB", 354.3),  # 124 x 2048 x 1395 MHz.
+        ("NVIDIA A100-PG509-200", 312),
+        ("NVIDIA PG509-210", 312),
+        ("NVIDIA H800 NVL", 835.5),
+        ("NVIDIA H20 NVL16", 148),
+        ("NVIDIA L20", 119.5),
+        ("NVIDIA GB10", 118.8),
+        ("NVIDIA GeForce RTX 5090 D", 209.5),
+        ("NVIDIA GeForce RTX 4080 SUPER", 104.4),
+        ("NVIDIA RTX A4000", 76.7),
+        ("AMD Instinct MI325X", 1307.4),
+        ("AMD Instinct MI350X", 2307),
+        ("AMD Instinct MI355X", 2516.6),
+    ],
+)
+def test_rarer_names_have_their_16_bit_peak(name, expected):
+    assert CATALOGUE.find(name).peak_flops_per_second() == pytest.approx(expected * 1e12, rel=0.015)
+
+
+@pytest.mark.parametrize(
+    ("device", "recipe", "expected"),
+    [("5090", "mxfp8", 838), ("5090", "delayed", 419), ("5090", "", 419), ("b200", "mxfp8", 4500)],
+)
+def test_mxfp8_has_its_own_peak_where_it_is_faster(device, recipe, expected):
+    peak = CATALOGUE.resolve(device).under_recipe(recipe).peak_flops_per_second("fp8")
+    assert peak == pytest.approx(expected * 1e12, rel=1e-3)
+
+
+def test_a_tensor_clock_ratio_scales_every_clock_before_the_cap(tmp_path):
+    file = tmp_path / "devices.json"
+    file.write_text('[{"id": "H100 SXM", "tensor_clock_ratio": 0.95}]')
+    catalogue = load_catalogue(file)
+    assert tflops("h100", "bf16", 1500, catalogue) == pytest.approx(132 * 4096 * 1425e-6)
+    assert tflops("h100", "bf16", 1980, catalogue) == pytest.approx(989.4, abs=0.1)
+    assert tflops("h100", "bf16", None, catalogue) == pytest.approx(989.4, abs=0.1)
+    assert tflops("h100", "fp32", 1500, catalogue) == pytest.approx(132 * 256 * 1500e-6)

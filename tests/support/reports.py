@@ -49,6 +49,14 @@ class Script:
         totals.step_counts[6] += 1
         return self
 
+    def measure(self, tensor, idle=0.1):
+        """Adds what the GPU's activity counters saw in one second of steps."""
+        self.totals.activity_seconds += 1
+        self.totals.activity_peak_flops += PEAK
+        self.totals.tensor_active_flops += tensor * PEAK
+        self.totals.sm_idle_flops += idle * PEAK
+        return self
+
     def end(self, kind="EXITED", detail="", age=0.0):
         self.ending = pb.Ending(kind=f"ENDING_KIND_{kind}", detail=detail, age_seconds=age)
         return self

@@ -9,6 +9,7 @@ import trustme
 
 from mfu_agent.cli.doctor_checks.aggregators import check_aggregators
 from mfu_agent.cli.doctor_checks.variables import known_variables
+from tests.support.nvml import GPM
 from tests.support.processes import MFU_AGENT, free_port
 from tests.support.programs import ROOT
 from tests.support.servers import Aggregator
@@ -32,7 +33,7 @@ def test_a_healthy_host_passes_and_leaves_no_run(processes, nvml, aggregator):
 
 
 def test_each_sick_gpu_is_named_with_its_remedy(processes, nvml):
-    nvml.add(clock_mhz=1110, reasons=0x48).add(name="NVIDIA GB10").add(lost=1)
+    nvml.add(clock_mhz=1110, reasons=0x48).add(name="NVIDIA RTX A1000").add(lost=1)
     nvml.add(limit_milliwatts=500_000).add(clock_mhz=1200, reasons=0x2).add(clock_mhz=None)
     nvml.add(reasons=0xA4).add(clock_mhz=1500, max_clock_mhz=1500).add(clock_mhz=345, reasons=0x1)
     found = Diagnosis(processes, env=nvml.env, status=1)
@@ -40,7 +41,7 @@ def test_each_sick_gpu_is_named_with_its_remedy(processes, nvml):
         "fail",
         "gpus",
         "GPU 0 is slowed by hw_slowdown, hw_thermal...cooling",
-        "GPU 1: NVIDIA GB10...not in the catalogue...MFU_AGENT_PEAK_TFLOPS",
+        "GPU 1: NVIDIA RTX A1000...not in the catalogue...MFU_AGENT_PEAK_TFLOPS",
         "GPU 2...lost...dmesg",
     )
     found.assert_said(
@@ -67,6 +68,45 @@ def test_a_hung_driver_is_a_failure_and_the_other_checks_go_on(processes, nvml):
     found = Diagnosis(processes, "--timeout", 1, env=nvml.env, status=1)
     found.assert_said("fail", "gpus", "NVML gave no answer within 1 s")
     found.assert_said("ok", "aggregator", "rank 0 hosts its own")
+
+
+def test_a_gpu_that_needs_a_reset_or_keeps_failing_fails(processes, nvml):
+    nvml.add(clock_mhz="error 16").add(celsius="error 16").add(clock_mhz="error 999")
+    nvml.add(uuid="error 16").add(field230_0=1).add(clock_mhz=1200, busy=99, memory_busy=40)
+    found = Diagnosis(processes, env=nvml.add(clock_mhz=1200, busy=0, memory_busy=0).env, status=1)
+    found.assert_said(
+        "fail",
+        "gpus",
+        "GPU 0...needs a reset...dmesg",
+        "GPU 1...needs a reset...dmesg",
+        "GPU 2...Unknown Error...dmesg",
+        "can't open GPU 3...dmesg",
+        "GPU 4...asks for a reset",
+    )
+    found.assert_said("warn", "gpus", "GPU 5 is busy at a low clock with no reason...-rgc")
+
+
+def test_it_says_whether_gpm_works(processes, nvml):
+    nvml.add(**GPM).add().add(gpm="error 999").add(**{**GPM, "gpm5": "nan"})
+    found = Diagnosis(processes, env=nvml.env, status=0)
+    passed = "\n".join(found.said("ok", "gpus"))
+    assert "GPU 0: activity counters (GPM) work: tensor cores 45%, SMs 85%" in passed
+    assert "GPU 1: This GPU has no activity counters (GPM)" in passed
+    found.assert_said("warn", "gpus", "GPU 2...fail...tensor_ratio", "GPU 3...give no tensor")
+
+
+def test_opening_the_gpus_may_take_longer_than_one_answer(processes, nvml):
+    nvml.add().set("driver", init="hang")
+    found = Diagnosis(processes, "--timeout", 0.25, env=nvml.env, status=1)
+    found.assert_said("fail", "gpus", "NVML gave no answer within 1.5 s...nvidia-smi -pm 1")
+
+
+def test_a_torch_for_amd_needs_no_nvidia_driver(processes, nvml, tmp_path):
+    (torch := tmp_path / "torch-2.9.0.dist-info").mkdir()
+    (torch / "METADATA").write_text("Name: torch\nVersion: 2.9.0+rocm7.0\n")
+    nvml.set("driver", init="error 9")
+    found = Diagnosis(processes, env={**nvml.env, "PYTHONPATH": tmp_path}, status=0)
+    found.assert_said("warn", "gpus", "built for AMD...mfu_datasheet_ratio")
 
 
 def test_wrong_variables_are_named_and_secrets_are_not_shown(processes, nvml, tmp_path):

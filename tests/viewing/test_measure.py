@@ -72,7 +72,7 @@ def test_mfu_is_at_the_measured_clock_and_fails_above_100_percent(processes, nvm
 
 @pytest.mark.slow
 def test_an_unknown_gpu_gets_a_suggestion_which_is_then_checked(processes, nvml):
-    env, program = nvml.add(name="NVIDIA GB10").env, (sys.executable, "-c", _ON_A_STAND_IN)
+    env, program = nvml.add(name="NVIDIA RTX A1000").env, (sys.executable, "-c", _ON_A_STAND_IN)
     found = Diagnosis(processes, *BRIEFLY, env=env, status=1, program=program)
     assert found.document["suggested_peak_tflops"] == 22
 

@@ -66,6 +66,17 @@ def test_a_run_shows_its_figures_history_losses_and_hot_gpu(serve, page):
     assert [red > blue for red, _, blue in colours] == [rank == 5 for rank in range(8)]
 
 
+def test_the_gpus_own_activity_has_its_own_figure_and_splits_the_rest(serve, page):
+    served = serve()
+    scripts = served.train(job(1, activity_problem="This GPU has none."), steps=1)
+    page.goto(served.url)
+    expect(page.locator("#losses")).to_contain_text("No tensor activity: This GPU has none.")
+    expect(page.locator("#tensor")).to_have_count(0)
+    served.train([scripts[0].measure(0.45, 0.2).measure(0.45, 0.2)], steps=1)
+    expect(page.locator("#tensor b")).to_have_text("45.0%")
+    expect(page.locator("#losses li b")).to_have_text(["40.0%", "20.0%", "35.0%", "5.0%"])
+
+
 def test_the_precision_mix_is_by_flops(serve, page):
     served = serve()
     served.train(served.train(job(1), steps=1), steps=3, precision="fp8")

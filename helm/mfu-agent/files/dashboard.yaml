@@ -241,6 +241,29 @@ dashboard:
       fieldConfig: *ratio
       targets: [{legendFormat: goodput, expr: 'max(mfu_goodput_ratio{run="$run"})'}]
     - <<: *graph
+      title: Tensor cores against HFU
+      description: >-
+        The GPUs' own measure of their tensor cores' activity in steps, on Hopper and later. It
+        should be a little above HFU, which comes from the counted FLOPs.
+      fieldConfig: *ratio
+      targets:
+        - {legendFormat: tensor cores active, expr: 'max(mfu_tensor_ratio{run="$run"})'}
+        - {legendFormat: HFU, expr: 'max(mfu_hardware_ratio{run="$run"})'}
+    - <<: *graph
+      title: Rest of the step
+      description: The loss breakdown's part rest, split by the GPUs' activity.
+      fieldConfig: *ratio
+      targets:
+        - {legendFormat: "{{part}}", expr: 'max by (part) (mfu_rest_loss_ratio{run="$run"})'}
+    - <<: *graph
+      title: Activity of the GPUs
+      description: The mean over the GPUs that have series, over wall time.
+      fieldConfig: *ratio
+      targets:
+        - {legendFormat: SMs, expr: 'avg(mfu_gpu_sm_active_ratio{run="$run"})'}
+        - {legendFormat: tensor cores, expr: 'avg(mfu_gpu_tensor_active_ratio{run="$run"})'}
+        - {legendFormat: memory bandwidth, expr: 'avg(mfu_gpu_dram_active_ratio{run="$run"})'}
+    - <<: *graph
       title: Precision mix
       description: The share of model FLOPs that ran at each precision.
       fieldConfig: *shares

@@ -5,7 +5,9 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 
+from mfu_agent.agent.accounting.activity import ActivityLog
 from mfu_agent.agent.accounting.clocks import ClockLog, RecentClock, reason_shares
+from mfu_agent.agent.accounting.energy import EnergyMeter
 from mfu_agent.agent.accounting.peak_model import PeakModel, weigh_step
 from mfu_agent.agent.accounting.recent_steps import RecentSteps
 from mfu_agent.channel.messages import Overclaim, SavedLedger, StepTotals, TrainerStatus
@@ -27,6 +29,7 @@ class Ledger:
             step_counts=[0] * len(STEP_BOUNDS_SECONDS), throttle_seconds=[0.0] * len(REASONS)
         )
         self.clocks = ClockLog()
+        self.activity = ActivityLog()
         self.recent = RecentClock()
         self.recent_steps = RecentSteps(world_size)
         self.last_step = StepTotals(ended_at=process_start)
@@ -41,7 +44,7 @@ class Ledger:
         self._warm_up: pb.Totals | None = None
         self._seconds_per_work = 0.0  # Of the step before, during warm-up.
         self._phase_seconds_then = 0.0
-        self._energy_joules: float | None = None
+        self._energy = EnergyMeter()
 
     def is_too_early(self, record: StepTotals, now: float) -> bool:
         """A first `dt` in milliseconds may fit into the start-up. The next steps would show it."""
@@ -89,6 +92,7 @@ class Ledger:
             self.recent_steps.clear()
         end = record.ended_at
         self._extend_wall_time(end)
+        self.activity.book(self.totals, self.clocks, peaks)
         self.clocks.forget_before(end - 60)
 
     def add_status(self, status: TrainerStatus, now: float) -> None:
@@ -105,11 +109,12 @@ class Ledger:
             self._phase_names.append(name)
         self._extend_wall_time(status.phase_since)
 
-    def add_energy(self, counter_joules: float | None) -> None:
-        """Takes NVML's counter, which starts again when the driver does. None marks a gap."""
-        if counter_joules is not None and self._energy_joules is not None:
-            self.totals.energy_joules += max(counter_joules - self._energy_joules, 0.0)
-        self._energy_joules = counter_joules
+    def add_energy(self, counter_joules: float, now: float) -> None:
+        self.totals.energy_joules += self._energy.take(counter_joules, now)
+
+    def forget_gpu(self) -> None:
+        """The readings so far were another GPU's."""
+        self.clocks, self.activity, self._energy = ClockLog(), ActivityLog(), EnergyMeter()
 
     def fill(self, report: pb.ReportRequest, acknowledged_steps: int) -> None:
         """Writes the totals into `report`, with the steps that the aggregator has yet to see."""
@@ -173,6 +178,7 @@ class Ledger:
         totals.step_seconds += seconds
         totals.step_counts[bisect_left(STEP_BOUNDS_SECONDS, seconds / steps * (1 - 1e-9))] += steps
 
+        self.activity.add_steps(before, record)
         spans = self.clocks.spans(end - seconds, end)
         shares = reason_shares(spans)
         self.recent.add(end, seconds, spans, shares)

@@ -69,7 +69,7 @@ def weigh_step(
     added["used_bf16_flops"], added["available_bf16_flops"] = flops, rated * seconds
     if not peaks.precision_known or peaks.unrated_precisions:
         return added
-    measured = _mean_peak(device, base, spans) if spans else rated
+    measured = mean_peak(device, base, spans) if spans else rated
     # used = sum over p of (FLOPs run at p) x peak_16bit / peak_p
     at_boost = at_clock = recomputed = 0.0
     for name, (a, b) in peaks.shares.items():
@@ -78,7 +78,7 @@ def weigh_step(
         at_boost += own * boost_weight
         recomputed += (more_linear * a + more_scores * b) * boost_weight
         if spans:
-            at_clock += own if name == base else own * measured / _mean_peak(device, name, spans)
+            at_clock += own if name == base else own * measured / mean_peak(device, name, spans)
     added.update(
         used_datasheet_flops=at_boost,
         available_datasheet_flops=rated * seconds,
@@ -91,8 +91,9 @@ def weigh_step(
     return added
 
 
-def _mean_peak(device: Device, precision: str, spans: list[Span]) -> float:
+def mean_peak(device: Device, precision: str, spans: list[Span]) -> float:
     """Each sample is capped before the time-weighted mean is taken."""
-    cap_hz = device.rates[precision].cap_hz or math.inf
+    rate = device.rates[precision]
+    cap_hz = (rate.cap_hz or math.inf) / rate.clock_ratio  # As NVML would show it.
     mean_hz = sum([share * (hz if hz < cap_hz else cap_hz) for share, hz, _ in spans])
     return device.peak_flops_per_second(precision, mean_hz) or 0.0

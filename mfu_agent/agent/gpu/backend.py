@@ -6,9 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+NO_ACTIVITY = "NVML's activity counters (GPM) give no tensor or SM activity"
+
 
 class GpuError(Exception):
     """The message says what was seen, and what to do."""
+
+
+class GpuFailingError(GpuError):
+    """A call that this GPU supports has failed, and may work again."""
 
 
 class GpuLostError(GpuError):
@@ -30,6 +36,8 @@ class GpuInfo:
     name: str
     provisional: bool = False
     sliced: bool = False  # A MIG slice, which has fewer SMs than the device that it is named for.
+    board_uuid: str = ""  # The whole GPU's, for a MIG slice.
+    hides_set_clock: bool = False  # The driver may give no reason for a clock that was set.
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -13,6 +14,7 @@ import pynvml
 from mfu_agent.agent.gpu.backend import (
     GpuActivity,
     GpuError,
+    GpuFailingError,
     GpuHealth,
     GpuHint,
     GpuInfo,
@@ -24,6 +26,14 @@ from mfu_agent.wire.signals import keep_possible
 
 log = logging.getLogger(__name__)
 
+_LOST_ERRORS = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: "NVML says that the GPU is lost",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "NVML says that the GPU needs a reset",
+}
+LASTING_SECONDS = 3.0  # A GPU that has worked is lost once it gives unknown errors for this long.
+_FIRST_DRIVER_WITHOUT_SETTING_BIT = 580
+_MOST_REASONS = 0xFFFF  # A larger mask, such as all ones, is no reading.
+
 # How NVML gives each row of `wire.signals`, apart from clocks and activity. None means no reading.
 READERS: dict[str, Callable[[NvmlGpu], float | None]] = {
     "temperature_celsius": lambda gpu: gpu.call(
@@ -34,9 +44,14 @@ READERS: dict[str, Callable[[NvmlGpu], float | None]] = {
         gpu.call_milli("nvmlDeviceGetEnforcedPowerLimit")
         or gpu.call_milli("nvmlDeviceGetPowerManagementLimit")
     ),
-    "default_power_limit_watts": lambda gpu: gpu.default_power_limit_watts,
+    "default_power_limit_watts": lambda gpu: gpu.read_once(
+        "default_power_limit_watts",
+        lambda: gpu.call_milli("nvmlDeviceGetPowerManagementDefaultLimit"),
+    ),
     "memory_used_bytes": lambda gpu: gpu.read_memory("used"),
-    "memory_total_bytes": lambda gpu: gpu.memory_total_bytes,
+    "memory_total_bytes": lambda gpu: gpu.read_once(
+        "memory_total_bytes", lambda: gpu.read_memory("total")
+    ),
     "energy_joules": lambda gpu: gpu.call_milli("nvmlDeviceGetTotalEnergyConsumption"),
 }
 
@@ -47,7 +62,11 @@ class NvmlGpu:
     def __init__(self, handle: Any) -> None:
         self._handle = handle
         self._unsupported: set[str] = set()
+        self._losses: dict[str, str] = {}  # By each function whose last answer was a loss.
+        self._has_worked = False
+        self._failing_since: float | None = None
         self._readers = dict(READERS)
+        self._constants: dict[str, float] = {}
         self._has_health = True
         uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
         self.info = GpuInfo(_text(uuid), _text(name))
@@ -56,15 +75,28 @@ class NvmlGpu:
         try:
             mhz = pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_SM)
         except pynvml.NVMLError as error:
-            if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
-                raise GpuLostError("NVML says that the GPU is lost") from None
-            raise GpuError(f"NVML gives no SM clock ({error})") from None
+            raise self._explain_missing_clock(error) from None
+        self._has_worked, self._failing_since = True, None
         if not keep_possible({"sm_clock_hertz": mhz * 1e6}):
             raise GpuError(f"NVML gives an SM clock of {mhz} MHz")
         reasons = self.call("nvmlDeviceGetCurrentClocksEventReasons")
         if reasons is None:
             reasons = self.call("nvmlDeviceGetCurrentClocksThrottleReasons")
-        return mhz * 1e6, int(reasons or 0)
+        if self._losses:  # A GPU that needs a reset may still give its clock.
+            raise GpuLostError(next(iter(self._losses.values())))
+        return mhz * 1e6, int(reasons) if reasons and reasons <= _MOST_REASONS else 0
+
+    def _explain_missing_clock(self, error: pynvml.NVMLError) -> GpuError:
+        if loss := _LOST_ERRORS.get(error.value):
+            return GpuLostError(loss)
+        message = f"NVML gives no SM clock ({error})"
+        if error.value != pynvml.NVML_ERROR_UNKNOWN:
+            self._failing_since = None
+            return GpuError(message)
+        self._failing_since = self._failing_since or time.monotonic()
+        if self._has_worked and time.monotonic() - self._failing_since >= LASTING_SECONDS:
+            return GpuLostError(f"{message}, so the GPU seems lost")
+        return GpuFailingError(message)
 
     def read_signals(self) -> dict[str, float]:
         values = {}
@@ -75,7 +107,7 @@ class NvmlGpu:
             except Exception as error:  # The other signals and the clock must go on.
                 log.warning("The GPU's %s is left out after an internal error: %r", name, error)
                 del self._readers[name]
-        return values
+        return keep_possible(values)
 
     def read_activity(self) -> GpuActivity | None:
         return self._activity.read()
@@ -100,20 +132,19 @@ class NvmlGpu:
     def read_memory(self, part: str) -> float | None:
         """A MIG slice has none, since its handle is the whole GPU's."""
         memory = None if self.info.sliced else self.call("nvmlDeviceGetMemoryInfo")
-        return None if memory is None else float(getattr(memory, part))
+        is_possible = memory is not None and memory.used <= memory.total
+        return float(getattr(memory, part)) if is_possible else None
 
-    @cached_property
-    def memory_total_bytes(self) -> float | None:
-        return self.read_memory("total")
+    def read_once(self, name: str, read: Callable[[], float | None]) -> float | None:
+        """For a signal that never changes. It is read until it has a possible value."""
+        if name not in self._constants:
+            self._constants |= keep_possible({name: read() or 0.0})
+        return self._constants.get(name)
 
     def read_max_clock(self) -> float | None:
         """In Hz. It can be above the clock that the datasheet peak is rated at."""
         mhz = self.call("nvmlDeviceGetMaxClockInfo", pynvml.NVML_CLOCK_SM)
-        return mhz * 1e6 if mhz else None
-
-    @cached_property
-    def default_power_limit_watts(self) -> float | None:
-        return self.call_milli("nvmlDeviceGetPowerManagementDefaultLimit")
+        return keep_possible({"sm_clock_hertz": (mhz or 0) * 1e6}).get("sm_clock_hertz")
 
     def is_sliced(self) -> bool:
         mode = self.call("nvmlDeviceGetMigMode")
@@ -128,12 +159,15 @@ class NvmlGpu:
         """Calls a pynvml function on this GPU. None if it fails or is unsupported."""
         if function in self._unsupported or not hasattr(pynvml, function):
             return None
+        self._losses.pop(function, None)
         try:
             return getattr(pynvml, function)(self._handle, *arguments)
         except pynvml.NVMLError as error:
             lasting = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
             if error.value in lasting:
                 self._unsupported.add(function)
+            elif error.value in _LOST_ERRORS:
+                self._losses[function] = _LOST_ERRORS[error.value]
             return None
 
 
@@ -155,6 +189,11 @@ def read_driver_version() -> str:
         return ""
 
 
+def hides_set_clock(driver_version: str) -> bool:
+    major = driver_version.partition(".")[0]
+    return major.isdecimal() and int(major) >= _FIRST_DRIVER_WITHOUT_SETTING_BIT
+
+
 def open_gpu(hint: GpuHint, environ: Mapping[str, str]) -> NvmlGpu:
     """The GPU that CUDA names, or else the one that the launcher's variables point to."""
     gpus = list_gpus()
@@ -171,7 +210,11 @@ def open_gpu(hint: GpuHint, environ: Mapping[str, str]) -> NvmlGpu:
         found.info = replace(found.info, provisional=not in_order)
     else:
         found = _by_uuid(name, gpus)
-    found.info = replace(found.info, sliced=found.info.sliced or found.is_sliced())
+    found.info = replace(
+        found.info,
+        sliced=found.info.sliced or found.is_sliced(),
+        hides_set_clock=hides_set_clock(read_driver_version()),
+    )
     return found
 
 
@@ -179,7 +222,7 @@ def _open_index(index: int) -> NvmlGpu | GpuError:
     try:
         return NvmlGpu(pynvml.nvmlDeviceGetHandleByIndex(index))
     except pynvml.NVMLError as error:
-        lost = error.value == pynvml.NVML_ERROR_GPU_IS_LOST
+        lost = error.value in _LOST_ERRORS
         return (GpuLostError if lost else GpuError)(f"NVML can't open GPU {index} ({error})")
 
 
@@ -215,7 +258,7 @@ def _by_uuid(prefix: str, gpus: list[NvmlGpu | GpuError]) -> NvmlGpu:
         gpu = NvmlGpu(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle))
     except pynvml.NVMLError:
         raise GpuError(f"{len(found)} of NVML's GPUs match {prefix!r}") from None
-    gpu.info = replace(gpu.info, uuid=uuid, sliced=True)
+    gpu.info = replace(gpu.info, uuid=uuid, sliced=True, board_uuid=gpu.info.uuid)
     return gpu
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pynvml
 
-from mfu_agent.agent.gpu.backend import GpuActivity, GpuError
+from mfu_agent.agent.gpu.backend import GpuActivity, GpuError, GpuFailingError
 from mfu_agent.wire.signals import SM_ACTIVITY, TENSOR_ACTIVITY, keep_possible
 
 # GPM's id for each row of `wire.signals`, and the factor from its unit: percent, or MiB/s.
@@ -44,7 +44,7 @@ class ActivityReader:
             return self._read_interval()
         except pynvml.NVMLError as error:
             self._sampled_at = None
-            raise GpuError(f"NVML's activity counters (GPM) fail ({error})") from None
+            raise GpuFailingError(f"NVML's activity counters (GPM) fail ({error})") from None
 
     def _prepare(self) -> None:
         self._lasting_problem = self._find_lasting_problem()

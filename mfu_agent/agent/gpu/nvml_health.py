@@ -12,6 +12,8 @@ from mfu_agent.agent.gpu.backend import GpuHealth
 _XID_EVENT = 0x8
 _MOST_XIDS = 32  # In one reading.
 _LINKS = 18
+_MOST_LANES = 32
+_NO_VALUES = (2**32 - 1, 2**64 - 1)  # All ones is how a dead register reads.
 # NVML's field ids, which older releases of pynvml have no names for, with a link where they need
 # one. Blackwell counts its NVLink recoveries in another field.
 _FIELDS = {
@@ -40,14 +42,20 @@ class HealthReader:
 
     def read(self) -> GpuHealth:
         load = self._call("nvmlDeviceGetUtilizationRates")
+        if load is not None and max(load.gpu, load.memory) > 100:
+            load = None
         return GpuHealth(
             xids=self._take_xids(),
             counters=self._read_counters(),
-            pcie_lanes=self._call("nvmlDeviceGetCurrPcieLinkWidth") or 0,
-            max_pcie_lanes=self._call("nvmlDeviceGetMaxPcieLinkWidth") or 0,
+            pcie_lanes=self._read_lanes("nvmlDeviceGetCurrPcieLinkWidth"),
+            max_pcie_lanes=self._read_lanes("nvmlDeviceGetMaxPcieLinkWidth"),
             busy_ratio=None if load is None else load.gpu / 100,
             memory_busy_ratio=None if load is None else load.memory / 100,
         )
+
+    def _read_lanes(self, function: str) -> int:
+        lanes: int = self._call(function) or 0
+        return lanes if lanes <= _MOST_LANES else 0
 
     def _take_xids(self) -> tuple[int, ...]:
         xids: list[int] = []
@@ -63,8 +71,7 @@ class HealthReader:
         answers = self._call("nvmlDeviceGetFieldValues", self._fields) if self._fields else None
         for field, answer in zip(list(self._fields), answers or (), strict=False):
             if answer.nvmlReturn == pynvml.NVML_SUCCESS and answer.valueType in _VALUE_NAMES:
-                self._values[field] = int(getattr(answer.value, _VALUE_NAMES[answer.valueType]))
-                self._first_values.setdefault(field, self._values[field])
+                self._take_value(field, int(getattr(answer.value, _VALUE_NAMES[answer.valueType])))
             elif answer.nvmlReturn in _LASTING_ERRORS:
                 self._fields.remove(field)
         counters: dict[str, int] = {}
@@ -73,3 +80,11 @@ class HealthReader:
             first = 0 if name == "recovery_action" else self._first_values[field]
             counters[name] = counters.get(name, 0) + value - first
         return counters
+
+    def _take_value(self, field: tuple[int, int], value: int) -> None:
+        """A counter keeps its highest value, so that its return from a misreading is no rise."""
+        if value < 0 or value in _NO_VALUES:
+            return
+        is_counter = _FIELDS[field] != "recovery_action"
+        self._values[field] = max(value, self._values.get(field, 0) * is_counter)
+        self._first_values.setdefault(field, value)

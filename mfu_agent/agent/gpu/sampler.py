@@ -5,10 +5,19 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from mfu_agent.agent.accounting.clocks import Sample
-from mfu_agent.agent.gpu.backend import Gpu, GpuError, GpuHealth, GpuHint, GpuInfo, GpuLostError
+from mfu_agent.agent.gpu.backend import (
+    NO_ACTIVITY,
+    Gpu,
+    GpuActivity,
+    GpuError,
+    GpuHealth,
+    GpuHint,
+    GpuInfo,
+    GpuLostError,
+)
 from mfu_agent.wire import pb, signals
 
 # NVML calls share a driver lock, and fast polling stalls its other users.
@@ -18,6 +27,7 @@ _HEALTH_SECONDS = 5.0
 _KEPT_MEMORY_READINGS = 10
 _RETRY_SECONDS = 10.0
 _STALE_SECONDS = 5.0
+_ACTIVITY_RETRY_SECONDS = 5.0
 
 
 class Sampler:
@@ -30,6 +40,8 @@ class Sampler:
         self._samples: deque[Sample] = deque(maxlen=10_000)
         self._problem = ""
         self._signals: dict[str, float] = {}
+        self._activity: deque[GpuActivity] = deque(maxlen=1000)
+        self._activity_problem, self._activity_due_at = "", 0.0
         self._memory_bytes: deque[float] = deque([0.0], maxlen=_KEPT_MEMORY_READINGS)
         self._health: deque[tuple[str, GpuHealth]] = deque(maxlen=100)  # With the GPU's UUID.
         self._newest_health = GpuHealth()
@@ -54,6 +66,16 @@ class Sampler:
 
     def take_samples(self) -> list[Sample]:
         return [self._samples.popleft() for _ in range(len(self._samples))]
+
+    def take_activity(self) -> list[GpuActivity]:
+        """Each has the tensor cores' and the SMs' activity."""
+        return [self._activity.popleft() for _ in range(len(self._activity))]
+
+    def activity_problem(self, now: float) -> str:
+        """Why there is no activity, as a sentence, or ""."""
+        is_silent = not self.info or now - self._answered > _STALE_SECONDS
+        problem = self.problem(now) if is_silent else self._activity_problem
+        return problem and f"{problem}."
 
     def take_health(self) -> list[tuple[str, GpuHealth]]:
         return [self._health.popleft() for _ in range(len(self._health))]
@@ -90,6 +112,7 @@ class Sampler:
                 gpu = self._open_gpu(self._hint)
                 if self.info and self.info.uuid != gpu.info.uuid:
                     self._samples.clear()
+                    self._activity.clear()
                 self.info = gpu.info
                 self._sample(gpu)
             except Exception as error:
@@ -99,7 +122,7 @@ class Sampler:
                 self._changed.wait(_RETRY_SECONDS)
 
     def _sample(self, gpu: Gpu) -> None:
-        turn, self._health_due_at = 0, 0.0
+        turn, self._health_due_at, self._activity_due_at = 0, 0.0, 0.0
         while not self._changed.is_set():
             try:
                 self._clock_hz, reasons = gpu.read_clock()
@@ -108,7 +131,7 @@ class Sampler:
             except GpuError as error:
                 self._failed(error)
             if turn == 0:
-                self._signals = gpu.read_signals()
+                self._signals = {**gpu.read_signals(), **self._read_activity(gpu)}
                 self._memory_bytes.append(self._signals.get("memory_used_bytes", 0.0))
                 if not self._changed.is_set():
                     self.settled.set()
@@ -121,7 +144,28 @@ class Sampler:
             turn = (turn + 1) % _CLOCKS_PER_SLOW_READING
             time.sleep(CLOCK_PERIOD_SECONDS)
 
+    def _read_activity(self, gpu: Gpu) -> Mapping[str, float]:
+        if time.monotonic() < self._activity_due_at:
+            return {}
+        try:
+            activity = gpu.read_activity()
+        except Exception as error:  # The clock and the other signals must go on.
+            self._activity_problem = _describe(error)
+            self._activity_due_at = time.monotonic() + _ACTIVITY_RETRY_SECONDS
+            return {}
+        if activity is None:
+            return {}
+        is_whole = {signals.TENSOR_ACTIVITY, signals.SM_ACTIVITY} <= activity.signals.keys()
+        self._activity_problem = "" if is_whole else NO_ACTIVITY
+        if is_whole:
+            self._activity.append(activity)
+        return activity.signals
+
     def _failed(self, error: Exception) -> None:
         self._clock_hz = 0.0
-        self._problem = str(error) if isinstance(error, GpuError) else f"NVML failed ({error!r})"
+        self._problem = _describe(error)
         self.lost = self.lost or isinstance(error, GpuLostError)
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, GpuError) else f"NVML failed ({error!r})"

@@ -29,6 +29,9 @@ _LOSS_LABELS = {
     "bubble": "Pipeline bubble",
     "padding": "Padding",
     "rest": "Rest of the step",
+    "gpu_idle": "GPU idle",
+    "non_tensor": "Busy outside the tensor cores",
+    "uncounted_tensor": "Tensor work beyond the count",
     "between_steps": "Between steps",
     "stalled": "Stalled",
 }
@@ -125,6 +128,21 @@ def break_down(
     goodput = timeline.goodput
     if goodput is None or (goodput and not sums.ceiling_flops > 0):
         return []
+    outside = _grant(_claims_outside_steps(timeline))
+    ratios: defaultdict[tuple[str, str], float] = defaultdict(float)
+    for losses, whole in (
+        (break_down_steps(sums, timeline, waiting, waste), goodput),
+        (outside, 1 - goodput),
+    ):
+        for loss in losses:
+            ratios[loss.part, loss.phase] += loss.ratio * whole
+    return [Loss(part, ratio, phase) for (part, phase), ratio in ratios.items()]
+
+
+def break_down_steps(
+    sums: Sums, timeline: Timeline, waiting: float, waste: Mapping[str, float]
+) -> list[Loss]:
+    """As `break_down`, for the time inside steps alone."""
     ceiling = sums.ceiling_flops or 1.0
     slow = min(sums.slow_clock_flops / ceiling, 1.0)
     per_second = (1 - slow) / (timeline.step_seconds or 1.0)
@@ -140,14 +158,16 @@ def break_down(
         *(Loss("phase", seconds * per_second, name) for name, seconds in phases.items()),
         Loss("rest", 1.0),
     ]
-    ratios: defaultdict[tuple[str, str], float] = defaultdict(float)
-    for claims, whole in ((in_steps, goodput), (_claims_outside_steps(timeline), 1 - goodput)):
-        left = 1.0
-        for claim in claims:
-            share = max(min(claim.ratio, left), 0.0)
-            ratios[claim.part, claim.phase] += share * whole
-            left -= share
-    return [Loss(part, ratio, phase) for (part, phase), ratio in ratios.items()]
+    return _grant(in_steps)
+
+
+def _grant(claims: list[Loss]) -> list[Loss]:
+    """Each claim in turn gets no more than is left of the whole."""
+    granted, left = [], 1.0
+    for claim in claims:
+        granted.append(Loss(claim.part, max(min(claim.ratio, left), 0.0), claim.phase))
+        left -= granted[-1].ratio
+    return granted
 
 
 def _claims_outside_steps(timeline: Timeline) -> list[Loss]:

@@ -14,6 +14,9 @@ _GROW_WITH_TIME = (
     "step_seconds",
     "ceiling_flops",
     "slow_clock_flops",
+    "activity_seconds",
+    "activity_peak_flops",
+    "sm_idle_flops",
     *(f"available_{basis}_flops" for basis in BASES),
 )
 
@@ -45,6 +48,10 @@ class Sums(NamedTuple):
     fp4_flops: float = 0.0
     energy_joules: float = 0.0
     padding_tokens: float = 0.0
+    activity_seconds: float = 0.0
+    activity_peak_flops: float = 0.0
+    tensor_active_flops: float = 0.0
+    sm_idle_flops: float = 0.0
 
     @property
     def real_tokens(self) -> float:

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from mfu_agent.aggregator.causes.accounts import CauseAccounts
 from mfu_agent.aggregator.causes.pipeline import Pipeline
+from mfu_agent.aggregator.figures.activity import Activity
 from mfu_agent.aggregator.figures.ratios import Figures
 from mfu_agent.aggregator.figures.step_accounts import StepAccounts
 from mfu_agent.aggregator.figures.sums import Sums
@@ -38,6 +39,7 @@ class AttemptSnapshot:
     pipeline: Pipeline | None = None
     busy_ratio: float = 1.0  # The share of step time that no measured cause has taken.
     padding_ratio: float = 0.0  # Of the tokens.
+    activity: Activity = field(default_factory=Activity)
 
 
 @dataclass

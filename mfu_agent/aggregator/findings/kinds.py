@@ -11,6 +11,7 @@ from mfu_agent.aggregator.findings.detectors import (
     drops,
     hardware,
     measurement,
+    mismatch,
     precision,
     stall,
     straggler,
@@ -44,7 +45,8 @@ _NEW_OR_ADVICE = "warning if it began later and slowed the run, else info"
 # Causes come before their effects: detectors run in this order, and findings are listed in it.
 # fmt: off
 _ROWS = (
-    Kind("gpu_lost", absences.LossDetector, "GPU lost", "critical", "NVML says so",
+    Kind("gpu_lost", absences.LossDetector, "GPU lost", "critical",
+         "NVML says that the GPU is lost or needs a reset, or gives only unknown errors for 3 s",
          outlives_attempt=True, explains_drop=True),
     Kind("gpu_fault", hardware.HardwareDetector, "GPU fault",
          "critical, or warning for an Xid that work survives",
@@ -112,6 +114,8 @@ _ROWS = (
          "goodput is 10% under its baseline for 60 s", labels_ranks=False),
     Kind("implausible_mfu", measurement.DoubtDetector, "MFU is too high to be true", "warning",
          "MFU is above 100% of the observed precision's peak"),
+    Kind("flops_mismatch", mismatch.MismatchDetector, "The GPUs contradict the FLOPs", "warning",
+         "the [tensor cores' activity](mfu.md#the-gpus-own-measure) is far from HFU for 30 s"),
     Kind("token_mismatch", measurement.DoubtDetector, "Ranks disagree on tokens", "warning",
          "ranks that share a batch report different tokens"),
     Kind("mfu_unavailable", measurement.SetupDetector, "MFU is missing", "warning",

@@ -10,7 +10,7 @@ from typing import Any
 
 from mfu_agent import __version__
 from mfu_agent.aggregator.figures.history import SERIES
-from mfu_agent.aggregator.figures.ratios import HEADLINES
+from mfu_agent.aggregator.figures.ratios import HEADLINES, Loss
 from mfu_agent.aggregator.findings import Finding
 from mfu_agent.aggregator.findings.kinds import KINDS, title, worst_first
 from mfu_agent.aggregator.http.stack_views import describe_stacks
@@ -57,6 +57,8 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
         "flops_source": profile.flops_source or None,
         "notes": list(profile.notes),
         **{name: getattr(attempt.figures, name) for name in HEADLINES},
+        "tensor_ratio": attempt.activity.tensor_ratio,
+        "tensor_reason": attempt.activity.reason,
         "steady": attempt.steady,
         "gpu_seconds": dict(totals.gpu_seconds) if attempt.is_dt_believed else None,
         "reason": _explain_absence(run, findings, now),
@@ -64,7 +66,8 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
         "findings": [
             {**describe_finding(f, now), "earlier_attempt": id(f) not in own} for f in findings
         ],
-        "losses": [{**dataclasses.asdict(loss), "label": loss.label} for loss in attempt.losses],
+        "losses": [_describe_loss(loss) for loss in attempt.losses],
+        "rest_losses": [_describe_loss(loss) for loss in attempt.rest_losses],
         "precision": dict(attempt.figures.precision),
         "quantized_weight_ratio": groups.quantized_weight_ratio(),
         "phase": "" if attempt.ended_at else attempt.lead.activity.phase,
@@ -137,6 +140,10 @@ def was_open_at_end(attempt: Attempt, closed_at: float | None) -> bool:
         return False
     # The last rank may have left before the ending was judged, or after.
     return closed_at is None or closed_at >= min(attempt.ended_at, attempt.time.reached_at)
+
+
+def _describe_loss(loss: Loss) -> dict[str, Any]:
+    return {**dataclasses.asdict(loss), "label": loss.label}
 
 
 def _rounded(value: float | None, signal: Signal) -> float | None:

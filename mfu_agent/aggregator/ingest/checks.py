@@ -29,6 +29,8 @@ _profile_names = attrgetter(
     "gpu_name",
     "owner",
     "flops_source",
+    "activity_problem",
+    "board_uuid",
 )
 _activity_numbers = attrgetter(
     "step_age_seconds",

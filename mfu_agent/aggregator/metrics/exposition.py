@@ -23,12 +23,13 @@ def render(cluster: Cluster, others: Iterable[Sample] = ()) -> Iterator[bytes]:
     process = [(s, family.documentation) for family in _PROCESS.collect() for s in family.samples]
     page = Page([*METRICS.values(), *(Metric(sample.name, (), text) for sample, text in process)])
     page.add((sample.name, "", sample.value) for sample, _ in process)
+    metered: set[str] = set()
     for run in list(cluster.runs.values()):
         with cluster.guard.around("metrics", run.name):
             page.add(run_series(run, now, unix_now), label("run", run.name))
             ranks = shown_ranks(run, cluster.settings.per_gpu_ranks)
             for start in range(0, len(ranks), _RANKS_PER_PIECE):
-                page.add(gpu_series(run, ranks[start : start + _RANKS_PER_PIECE]))
+                page.add(gpu_series(run, ranks[start : start + _RANKS_PER_PIECE], metered))
                 yield b""
         yield b""
     page.add(cluster_series(cluster))

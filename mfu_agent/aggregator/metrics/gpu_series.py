@@ -29,7 +29,8 @@ def shown_ranks(run: Run, per_gpu_ranks: int) -> list[Rank]:
     )
 
 
-def gpu_series(run: Run, ranks: Sequence[Rank]) -> Iterator[Sample]:
+def gpu_series(run: Run, ranks: Sequence[Rank], metered: set[str]) -> Iterator[Sample]:
+    """`metered` has the boards whose energy this page has given already."""
     throttled = run.current.diagnosis.evidence.throttled
     for rank in ranks:
         if not rank.label_text:
@@ -43,7 +44,8 @@ def gpu_series(run: Run, ranks: Sequence[Rank]) -> Iterator[Sample]:
             yield "mfu_gpu_boost_clock_hertz", own, rank.boost_hz
         if rank.boost_ratio:
             yield "mfu_gpu_boost_ratio", own, rank.boost_ratio
-        if joules := rank.sums.energy_joules:
+        if (joules := rank.sums.energy_joules) and rank.board not in metered:
+            metered.add(rank.board)
             yield "mfu_gpu_energy_joules_total", own, joules - rank.offset.energy_joules
         if rank.number in throttled:
             yield "mfu_gpu_throttled", f"{own},{label('reason', throttled[rank.number])}", 1

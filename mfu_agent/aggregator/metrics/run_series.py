@@ -112,6 +112,8 @@ def _gauges(attempt: Attempt) -> Iterator[Sample]:
     for figure, name in _GAUGES.items():
         if (value := getattr(attempt.figures, figure)) is not None:
             yield name, "", value
+    if attempt.activity.tensor_ratio is not None:
+        yield "mfu_tensor_ratio", "", attempt.activity.tensor_ratio
     if baseline := attempt.diagnosis.evidence.mfu_baseline:
         yield "mfu_baseline_ratio", "", baseline
     for precision, share in attempt.figures.precision.items():
@@ -120,6 +122,8 @@ def _gauges(attempt: Attempt) -> Iterator[Sample]:
         yield "mfu_quantized_weight_ratio", "", stored
     for loss in attempt.losses:
         yield "mfu_loss_ratio", labels({"part": loss.part, "phase": loss.phase}), loss.ratio
+    for loss in attempt.rest_losses:
+        yield "mfu_rest_loss_ratio", label("part", loss.part), loss.ratio
     for state, count in attempt.rank_groups.counts().items():
         yield "mfu_ranks", label("state", state), count
     ratios = sorted(

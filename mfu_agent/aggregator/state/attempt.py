@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from operator import add
 
 from mfu_agent.aggregator.causes.pipeline import Pipeline, read_pipeline
 from mfu_agent.aggregator.errors import ErrorGuard
+from mfu_agent.aggregator.figures.activity import Activity, read_activity, split_rest
 from mfu_agent.aggregator.figures.periods import MeanShare, RecentPeriod
 from mfu_agent.aggregator.figures.ratios import (
     Figures,
     Loss,
     break_down,
+    break_down_steps,
     busy_ratio,
     compute_figures,
     describe_steady,
@@ -238,19 +241,26 @@ class Attempt:
         self._busy_ratio = busy_ratio(timeline)
         self._padding_ratio = min(max(quotient(sums.padding_tokens, sums.tokens) or 0.0, 0.0), 1.0)
         figures, losses, self.steady = Figures(), [], None
+        activity, rest = Activity(), []
         if (
             self.is_dt_believed
             and not self.is_mixed_up
             and (self.ended_at or groups.running or groups.ended)
         ):
             figures = compute_figures(sums, timeline, known_share, balanced)
+            activity = read_activity(sums, groups.stepped)
             if not figures.implausible and (figures.mfu_datasheet is not None or not sums.steps):
                 losses = break_down(sums, timeline, waiting, self._waste())
+            # A peak that the user gave is not the one that activity is a share of.
+            if losses and activity.tensor_ratio is not None and not lead.profile.peak_given:
+                in_steps = break_down_steps(sums, timeline, waiting, self._waste())
+                rest = split_rest(in_steps, figures.goodput or 0.0, activity, self._padding_ratio)
             if self.state == STALLED:
                 figures = compute_figures(whole_sums, whole, known_share, balanced).stalled()
+                activity = read_activity(whole_sums, groups.stepped).stalled()
             if period := time.steps.steady.period(whole_sums, whole, time.steps.timekeeper or lead):
                 self.steady = describe_steady(period, known_share, balanced)
-        self._publish(figures, losses)
+        self._publish(figures, losses, activity, rest)
 
     def _waste(self) -> dict[str, float]:
         """Shares of the busy time. Only the part that is not idle can be spent on padding."""
@@ -259,8 +269,16 @@ class Attempt:
         padding = self._padding_ratio * (1 - uneven - bubble)
         return {"imbalance": uneven, "bubble": bubble, "padding": padding}
 
-    def _publish(self, figures: Figures, losses: list[Loss]) -> None:
+    def _publish(
+        self,
+        figures: Figures,
+        losses: list[Loss],
+        activity: Activity | None = None,
+        rest: Sequence[Loss] = (),
+    ) -> None:
         self.figures, self.losses = figures, losses
+        self.activity = activity or Activity()
+        self.rest_losses = rest  # The parts of `rest`, where activity is measured.
         # Every rank's answer carries the same figures, so they are serialized once.
         self.figures_message = pb.ReportResponse(figures=figures.headlines()).SerializeToString()
 
@@ -282,4 +300,5 @@ class Attempt:
             pipeline=self._pipeline,
             busy_ratio=self._busy_ratio,
             padding_ratio=self._padding_ratio,
+            activity=self.activity,
         )

@@ -186,6 +186,10 @@ class Rank:
         self.boost_hz, self._cap_hz = profile.boost_hertz, profile.tensor_cap_hertz
         self.stage_weighted = profile.stage_weighted
         self.unavailable_reason = profile.unavailable_reason
+        self.activity_problem = profile.activity_problem
+        # What tells physical GPUs apart. Simulated runs repeat one another's UUIDs.
+        uuid = "" if self.identity.simulated else profile.board_uuid or profile.gpu_uuid
+        self.board = uuid or f"{self.identity.incarnation}/{self.identity.rank}"
         self.label_text = ""  # The rank's labels in /metrics, kept between scrapes.
 
     def _take_gpu(self, gpu: pb.GpuReading) -> None:

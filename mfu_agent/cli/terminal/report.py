@@ -9,7 +9,7 @@ from typing import Any
 from rich.text import Text
 
 from mfu_agent.cli.terminal.cells import amount, columns, count, duration, name, percent
-from mfu_agent.cli.terminal.view import finding_line
+from mfu_agent.cli.terminal.view import finding_line, finest_losses
 from mfu_agent.records.format import UNKNOWN_STATE, Record
 from mfu_agent.records.usage import gpu_hours, steady_figures, word_hours
 
@@ -39,8 +39,9 @@ def report_lines(record: Record) -> list[Text]:
     return [
         *_verdict(record),
         *_section(heading, columns(figures, right=(1,))),
+        *_section(f"As the GPUs measured it{period}", _activity(record)),
         *_section("GPU-hours", _hours(record["gpu_seconds"])),
-        *_section(f"Where the peak went{period}", _losses(record["losses"])),
+        *_section(f"Where the peak went{period}", _losses(finest_losses(record))),
         *_section("Findings", _findings(record) or [Text("None.")]),
         *_section("Attempts", _attempts(record) if record["attempts"] > 1 else []),
         *_section("Set-up", _set_up(record)),
@@ -87,6 +88,13 @@ def _verdict(record: Record) -> list[Text]:
 
 def _section(heading: str, lines: Sequence[Text]) -> list[Text]:
     return [Text(), Text(heading, "bold"), *(Text("  ") + line for line in lines)] if lines else []
+
+
+def _activity(record: Record) -> list[Text]:
+    if record.get("tensor_ratio") is None:
+        return []
+    active = percent(record["tensor_ratio"])
+    return [Text.assemble("Tensor cores active for ", (active, "bold"), " of the step time")]
 
 
 def _hours(parts: Mapping[str, float] | None) -> list[Text]:

@@ -39,6 +39,8 @@ _LOSS_STYLES = {
     "clocks": "yellow",
     "waiting": "red",
     "phase": "magenta",
+    "gpu_idle": "bright_yellow",
+    "uncounted_tensor": "bright_blue",
     **dict.fromkeys(("input", "gc", "compile", "cpu"), "bright_red"),
     **dict.fromkeys(("imbalance", "bubble", "padding"), "green"),
 }
@@ -103,7 +105,7 @@ def run_lines(run: Run, width: int, most_findings: int | None = None) -> list[Te
         Text(),
         *_section("Stacks", stack_lines(run)),
         *_history(run["history"], _rate_label(run), room),
-        *_section("Peak use", _losses(run["losses"], room)),
+        *_section("Peak use", _losses(finest_losses(run), room)),
         *_section("Precision", _precision(run)),
         *_section("Notes", [name(note) for note in run.get("notes", ())]),
         *_section("GPUs", gpu_lines(run, room)),
@@ -154,6 +156,8 @@ def figures(run: Run) -> list[Text]:
     shown = {label: percent(run[key]) for key, label in _RATIOS.items()}
     if run["hfu"] and run["hfu"] > run["mfu"] * 1.001:
         shown["HFU"] = percent(run["hfu"])
+    if run.get("tensor_ratio") is not None:
+        shown["Tensor cores"] = percent(run["tensor_ratio"])
     shown[_rate_label(run)] = amount(run["tokens_per_second"])
     if run.get("real_tokens") not in (None, run["tokens"]):
         shown["Padding"] = percent(1 - run["real_tokens"] / run["tokens"])
@@ -192,6 +196,16 @@ def _history(history: Mapping[str, Sequence[Any]], rate_label: str, width: int) 
             label, [Text.assemble((marks, "blue"), (f" {span}, at most {write(top)}", "dim"))]
         )
     return lines
+
+
+def finest_losses(run: Run) -> list[Mapping[str, Any]]:
+    """The loss breakdown, with `rest` split where the GPUs measure their activity."""
+    split = run.get("rest_losses")
+    return [
+        part
+        for loss in run["losses"]
+        for part in (split if split and loss["part"] == "rest" else [loss])
+    ]
 
 
 def _losses(losses: Sequence[Mapping[str, Any]], width: int) -> list[Text]:

@@ -32,7 +32,8 @@ class LossDetector(Detector):
             named = "; ".join(rank.describe() for rank in lost[:_MAX_NAMED])
             named += f" and {len(lost) - _MAX_NAMED} more" if len(lost) > _MAX_NAMED else ""
             message = (
-                f"{named}: NVML says that the GPU is lost. Drain the node and read its Xid log."
+                f"{named}: NVML says that the GPU is lost, or needs a reset. Drain the node and "
+                "read its Xid log."
             )
             finding = finding_for_ranks("gpu_lost", "critical", message, lost)
             yield replace(finding, blame="node", advice="Restart the run on other nodes.")

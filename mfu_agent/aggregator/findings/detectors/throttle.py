@@ -130,7 +130,7 @@ class ThrottleDetector(SlowRankDetector):
             swings=self._swings(key, shown_hz, now),
             busy_clock_hz=remembered and min(remembered, clock),
             power_limit_watts=median_high([rank.signal("power_limit_watts") for rank in sample]),
-            mostly_set=sum(1 for rank in sample if rank.reasons & CLOCKS_SETTING) > len(sample) / 2,
+            mostly_set=sum(1 for rank in sample if _is_set(rank)) > len(sample) / 2,
             mostly_limited=len(limited) > len(sample) / 2,
         )
 
@@ -164,8 +164,10 @@ class ThrottleDetector(SlowRankDetector):
             # The driver's own thermal regulation is ordinary, as long as the GPU keeps up.
             hardware = bool(reasons & HARDWARE_REASONS & ~SW_THERMAL) or gap > peer_gap
             mild = not hardware and not behind and clock > boost * (1 - 2 * peer_gap)
-        elif behind and reasons & CLOCKS_SETTING and not group.mostly_set:
+        elif behind and _is_set(rank) and not group.mostly_set:
             reason, why = "clocks_setting", "clocks_setting, which its peers don't have"
+            if not reasons:
+                why = "steady and with no reason from NVML, as a clock that was set is"
         elif behind and 0 < limit_watts < group.power_limit_watts * (1 - _SETTING_GAP):
             reason, peers_watts = "power_cap", group.power_limit_watts
             why = f"a power limit of {limit_watts:.0f} W against its peers' {peers_watts:.0f}"
@@ -197,3 +199,15 @@ class ThrottleDetector(SlowRankDetector):
         if as_designed and (keeps_up or 0 < default_watts < _SMALL_BOARD_WATTS):
             return self.settings.throttle_floor / 2
         return self.settings.throttle_floor
+
+
+def _is_set(rank: Rank) -> bool:
+    """Where the driver does not say so, a set clock shows as a low, steady one with no reason."""
+    if rank.reasons:
+        return bool(rank.reasons & CLOCKS_SETTING)
+    clock_hz = rank.step_clock_hz
+    return (
+        clock_hz < rank.boost_hz * AT_BOOST_RATIO
+        and math.isclose(clock_hz, rank.signal("sm_clock_hertz"), rel_tol=1e-3)
+        and rank.profile.hides_set_clock
+    )

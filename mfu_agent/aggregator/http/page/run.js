@@ -29,6 +29,9 @@ const LOSS_HINTS = {
   bubble: "an estimate, from the schedule",
   padding: "an estimate, from the tokens",
   rest: "communication, memory-bound kernels",
+  gpu_idle: "launch gaps, exposed communication",
+  non_tensor: "memory-bound kernels",
+  uncounted_tensor: "tile padding, masked attention",
   phase: "a named phase",
   between_steps: "unnamed pauses: data, logging",
 };
@@ -144,6 +147,8 @@ function showFigures(run) {
       late && `, last ${age(lastStep)} ago`,
     ]),
     figure("goodput", "Goodput", percent(run.goodput), "wall time inside steps"),
+    run.tensor_ratio != null &&
+      figure("tensor", "Tensor cores", percent(run.tensor_ratio), "active, says the GPU"),
   );
 }
 
@@ -253,14 +258,18 @@ function shares(parts) {
 }
 
 function showLosses(run) {
+  const split = run.rest_losses ?? [];
   const parts = run.losses
+    .flatMap((loss) => (loss.part === "rest" && split.length ? split : loss))
     .filter(({ part, ratio }) => part === "useful" || ratio >= 0.0005)
     .map((loss) => ({ ...loss, colour: loss.part, hint: LOSS_HINTS[loss.part] }));
   const why =
     run.state === "stalled"
       ? "All of it is lost while the run is stalled."
       : "This shows once the run has an MFU of at most 100%.";
-  fill(byId("losses"), parts.length ? shares(parts) : note(why));
+  const unmeasured =
+    run.tensor_reason && el("p", { class: "quiet" }, `No tensor activity: ${run.tensor_reason}`);
+  fill(byId("losses"), parts.length ? shares(parts) : note(why), unmeasured);
 }
 
 function showPrecision({ precision, info, quantized_weight_ratio: quantized }) {
