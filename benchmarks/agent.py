@@ -2,7 +2,7 @@
 
 import time
 
-from tests.support.nvml import Nvml, build_library
+from tests.support.nvml import GPM, Nvml, build_library
 from tests.support.servers import Aggregator
 from tests.support.trainers import Trainer
 
@@ -30,7 +30,7 @@ def _watch(trainer, code):
 
 def run(processes):
     aggregator = Aggregator(processes).start()
-    nvml = Nvml(build_library(processes.folder), processes.folder / "nvml").add(1)
+    nvml = Nvml(build_library(processes.folder), processes.folder / "nvml").add(1, **GPM)
     trainer = Trainer(processes, {**aggregator.env, **nvml.env, "MFU_AGENT_FLOPS_PER_TOKEN": 2e10})
     trainer.do("steps(100)")
     core, megabytes = _watch(trainer, "steps(80, dt=0.5)")
