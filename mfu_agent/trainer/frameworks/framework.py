@@ -86,9 +86,9 @@ class Framework:
         """Whether FP8 or FP4 is set up on any stage. None if the framework does not decide that."""
         return None
 
-    def replays_graphs(self, chunks: list[Any]) -> bool:
-        """Whether the framework is set to capture the model's layers in CUDA graphs."""
-        return False
+    def replays_graphs(self, chunks: list[Any]) -> bool | None:
+        """Whether layers are captured in CUDA graphs. None if the framework has no say."""
+        return None
 
     def compute_dtype(self, chunks: list[Any]) -> Any:
         """The dtype that FP32 weights are multiplied in, if the framework decides that."""

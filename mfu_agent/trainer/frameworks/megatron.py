@@ -132,8 +132,9 @@ class Megatron(Framework):
             raise NotVisibleError(f"{self.name} is not a known release")
         return any(getattr(config, name, None) for name in ("fp8", "fp4", "quant_recipe"))
 
-    def replays_graphs(self, chunks: list[Any]) -> bool:
-        config = _settings(chunks)
+    def replays_graphs(self, chunks: list[Any]) -> bool | None:
+        if (config := _settings(chunks)) is None:
+            return None
         if any(getattr(config, name, 0) for name in ("enable_cuda_graph", "external_cuda_graph")):
             return True
         return getattr(config, "cuda_graph_impl", None) not in (None, "none")

@@ -29,7 +29,8 @@ class _Capture(NamedTuple):
 
 class GraphMemory:
     def __init__(self) -> None:
-        self.framework_replays = False  # The framework captures graphs, wherever it keeps them.
+        # Whether the framework captures graphs. With None, each module's parents are searched.
+        self.framework_replays: bool | None = None
         self.captures_seen = 0
         self._captures: weakref.WeakKeyDictionary[Any, _Capture] = weakref.WeakKeyDictionary()
 
@@ -38,6 +39,8 @@ class GraphMemory:
         return partial(self._read, read, Chunks(lineage))
 
     def _read(self, read: Reader, lineage: Chunks, module: Any) -> Products | None:
+        if self.framework_replays is False:
+            return read(module)
         graph = self if self.framework_replays else _find_training_graph(lineage.get())
         if graph is None:
             return read(module)
