@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
-from weakref import WeakSet
 
 from mfu_agent.integrations.callers import callers_use_report_step, find_owners
+from mfu_agent.integrations.rounds import OptimizerRounds
 from mfu_agent.integrations.wrapping import guarded
 from mfu_agent.trainer.api import phase
 from mfu_agent.trainer.frameworks.dtensor import DTensorJob
@@ -15,48 +15,6 @@ from mfu_agent.trainer.frameworks.megatron import Megatron
 from mfu_agent.trainer.inspection.modules import Chunks, is_compiled
 from mfu_agent.trainer.lifecycle import LIFECYCLE
 from mfu_agent.trainer.step_source import StepSource
-
-
-class OptimizerRounds:
-    """Tells when a step ends: once each of the optimizers that take turns has stepped.
-
-    At first that is every optimizer that exists. When one steps again before the others have,
-    those others are taken to be idle, or to step less often, and are not waited for again.
-    """
-
-    def __init__(self) -> None:
-        self._awaited: WeakSet[Any] = WeakSet()
-        self._stepped: WeakSet[Any] = WeakSet()
-        self._has_new_gradients: WeakSet[Any] | None = None  # None until a backward pass is seen.
-        self.known: WeakSet[Any] = WeakSet()
-
-    def add(self, optimizer: Any) -> None:
-        self.known.add(optimizer)
-        self._awaited.add(optimizer)
-        if self._has_new_gradients is not None:
-            self._has_new_gradients.add(optimizer)
-
-    def see_backward(self) -> None:
-        self._has_new_gradients = self.known.copy()
-
-    def has_seen_backward(self) -> bool:
-        return self._has_new_gradients is not None
-
-    def see_step(self, optimizer: Any) -> int:
-        """How many steps have ended. It is two if the first was still waiting for another."""
-        if self._has_new_gradients is not None:
-            if optimizer not in self._has_new_gradients:
-                return 0  # DeepSpeed steps one optimizer once for each group of weights.
-            self._has_new_gradients.discard(optimizer)
-        ended = 0
-        if optimizer in self._stepped:
-            # This is its second turn. Only optimizers that have had a first are awaited now.
-            self._awaited = (self._stepped & self._awaited) or WeakSet([optimizer])
-            self._stepped, ended = WeakSet(), 1
-        self._stepped.add(optimizer)
-        if self._awaited <= self._stepped:
-            self._stepped, ended = WeakSet(), ended + 1
-        return ended
 
 
 class OptimizerSteps(StepSource, DTensorJob):
@@ -145,7 +103,7 @@ class OptimizerSteps(StepSource, DTensorJob):
     def see_step(self, optimizer: Any) -> None:
         if not self._may_report():
             return
-        if optimizer not in self._rounds.known:  # It was unpickled, or copied.
+        if id(optimizer) not in self._rounds.known:  # It was unpickled, or copied.
             self.see_optimizer(optimizer)
         ended = self._rounds.see_step(optimizer)
         if ended and not self.is_left_to_user and self.attach():
@@ -189,7 +147,7 @@ class OptimizerSteps(StepSource, DTensorJob):
     def _find_model(self, optimizer: Any) -> None:
         if self._chunks.get() and _weight_ids([optimizer]) <= self._weight_ids:
             return
-        chunks = find_owners(_weight_ids(self._rounds.known))
+        chunks = find_owners(_weight_ids(one() for one in list(self._rounds.known.values())))
         if not self._chunks.holds(chunks):
             self._chunks = Chunks(chunks)
             self._weight_ids = {id(weight) for chunk in chunks for weight in chunk.parameters()}

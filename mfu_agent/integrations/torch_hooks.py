@@ -52,9 +52,14 @@ def _see_backward(*_: Any, **__: Any) -> None:
     IDLE_WATCH.see_backward()
 
 
-@guarded
-def _see_mode(module: Any, mode: object = True) -> None:
-    STEPS.see_mode(module, mode)
+def _as_mode_change(train: Callable[..., Any]) -> Callable[..., Any]:
+    """Many loops call `train` at each step, and it calls itself for every module."""
+    listening = _listening(STEPS.see_mode)(train)
+
+    def call(self: Any, mode: object = True) -> Any:
+        return (train if getattr(self, "training", mode) is mode else listening)(self, mode)
+
+    return call
 
 
 @guarded
@@ -100,7 +105,7 @@ def hook_optimizers(module: ModuleType) -> None:
         return IDLE_WATCH.explain("following a plain loop needs torch 2.3 or later")
     wrap(module.optim.Optimizer, "__setstate__", _listening(_wrap_step, after=True))
     wrap(module.optim.Optimizer, "__init__", _listening(_see_optimizer, after=True))
-    wrap(module.nn.Module, "train", _listening(_see_mode))
+    wrap(module.nn.Module, "train", _as_mode_change)
     # Both `backward` and `grad` call this. torch.compile knows those two by identity.
     wrap(module.autograd, "_engine_run_backward", _listening(_see_backward))
     wrap(module.amp.GradScaler, "step", _listening(_see_scaled_step, after=True))
@@ -112,8 +117,9 @@ def hook_compiler(dynamo: ModuleType) -> None:
         wrap(eval_frame.OptimizedModule, "__init__", _listening(STEPS.see_compiled, after=True))
     # After a graph break, torch.compile would try to compile our wrappers' own frames.
     if hasattr(eval_frame, "skip_code"):
-        for function in (_listening(print)(print), _as_step(print), untraced):
-            eval_frame.skip_code(function.__code__)
+        for function in (_listening(print), _as_step, _as_mode_change):
+            eval_frame.skip_code(function(print).__code__)
+        eval_frame.skip_code(untraced.__code__)
 
 
 def hook_pipeline_stages(module: ModuleType) -> None:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mfu_agent.integrations.callers import find_owners
-from mfu_agent.integrations.optimizer import OptimizerRounds
+from mfu_agent.integrations.rounds import OptimizerRounds
 
 RUN = (sys.executable, "-m", "mfu_agent", "run")
 

@@ -195,5 +195,5 @@ class StepWork:
         return "samples" if is_known or own_tokens == watched.samples else "tokens"
 
     def _describe(self, **fields: Any) -> None:
-        if any(self._description.get(name) != value for name, value in fields.items()):
+        if not fields.items() <= self._description.items():
             self._description, self.has_changed = {**self._description, **fields}, True
