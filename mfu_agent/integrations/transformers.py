@@ -14,7 +14,7 @@ from mfu_agent.integrations.wrapping import as_phase, call_before, guarded, is_w
 from mfu_agent.trainer.api import latest, phase
 from mfu_agent.trainer.frameworks.frames import outer_variables
 from mfu_agent.trainer.guard import warn_on_rank_zero
-from mfu_agent.trainer.inspection.modules import Chunks
+from mfu_agent.trainer.inspection.modules import Chunks, forward_package
 from mfu_agent.trainer.lifecycle import LIFECYCLE
 from mfu_agent.trainer.step_source import StepSource
 
@@ -101,7 +101,7 @@ def _read_layout(trainer: Any) -> tuple[Layout | None, int]:
 
 def _is_unchanged(trainer: Any) -> bool:
     """Whether transformers' own code computes the loss, on a model that nobody has edited."""
-    methods = ("training_step", "compute_loss")
+    methods = ("training_step", "compute_loss", "_prepare_inputs")
     functions = [getattr(getattr(trainer, name), "__func__", None) for name in methods]
     return (
         functions == [getattr(Trainer, name) for name in methods]
@@ -114,7 +114,7 @@ def _is_stock(module: Any, model: Any) -> bool:
     """accelerate replaces the model's `forward`, and checkpointing hooks the embedding."""
     is_hooked = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()] != []
     return (
-        type(module).forward.__module__.startswith(("transformers.", "torch.", "peft."))
+        forward_package(module) in ("transformers", "torch", "peft")
         and (module is model or "forward" not in vars(module))
         and (not is_hooked or hasattr(module, "num_embeddings"))
     )

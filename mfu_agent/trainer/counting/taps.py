@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary, ref
 
 from mfu_agent.trainer.guard import contained
 from mfu_agent.trainer.inspection.hooks import HiddenHooks, Listener
-from mfu_agent.trainer.inspection.modules import classes, is_compiled
+from mfu_agent.trainer.inspection.modules import classes, forward_package, is_compiled
 
 _INNER_NAMES = ("_orig_mod", "module", "_fsdp_wrapped_module")
 _MAX_ENTRIES = 32
@@ -83,16 +83,10 @@ def find_entries(model: Any, with_parts: bool) -> list[tuple[str, Any]]:
     return [entry for entry in entries if not classes(entry[1], "torch") & unfit][:_MAX_ENTRIES]
 
 
-def find_traced(wrapper: Any, model: Any) -> list[Any]:
-    """The model and what it wraps, if `wrapper` is torch.compile's and will trace their hooks.
-
-    It does so where `forward` is torch's own, as that of `Sequential` or of DDP is.
-    """
-    forward = getattr(type(model), "forward", None)
-    is_torchs = getattr(forward, "__module__", "").startswith("torch.")
-    if not (is_torchs and "OptimizedModule" in classes(wrapper, "torch")):
-        return []
-    return [module for _, module in find_entries(model, with_parts=False)]
+def would_be_traced(model: Any) -> bool:
+    """Whether `torch.compile(model)` would trace the model's hooks, as it does a Sequential's."""
+    is_torchs = forward_package(model) == "torch"
+    return is_torchs and _inner(model) is None and not is_compiled((model,))
 
 
 def find_compiled_wrappers(model: Any) -> list[Any]:

@@ -20,7 +20,7 @@ from mfu_agent.trainer.counting.recording.observer import Observer, Recording
 from mfu_agent.trainer.counting.weights import TrainedWeights
 from mfu_agent.trainer.guard import contained
 from mfu_agent.trainer.inspection.hooks import Listener
-from mfu_agent.trainer.inspection.modules import is_compiled
+from mfu_agent.trainer.inspection.modules import classes, is_compiled
 
 _MAX_CALLS = 20_000  # In one step. More are a loop that has stopped reporting steps.
 
@@ -99,8 +99,11 @@ class ModelWatcher:
         self._process = getpid()
         self._thread: int | None = None
         self._hook(with_parts)
-        modules = sys.modules["torch.nn.modules.module"]
-        self._registrations = modules.register_module_module_registration_hook(self._see_child)
+        self._stop_awaiting_compile: Callable[[], object] = int
+        if any(map(taps.would_be_traced, models)):
+            hooks = sys.modules["torch.nn.modules.module"]
+            handle = hooks.register_module_module_registration_hook(self._see_child)
+            self._stop_awaiting_compile = handle.remove
 
     def trained(self) -> tuple[bytes, ...]:
         """Which parameters are trained in this step."""
@@ -148,7 +151,7 @@ class ModelWatcher:
         return self._latest
 
     def close(self) -> None:
-        self._registrations.remove()
+        self._stop_awaiting_compile()
         self.observer.close()
         for tap, listener in self._taps.values():
             tap.close(listener)
@@ -170,16 +173,14 @@ class ModelWatcher:
                     self._taps[id(module)] = taps.Tap.listen(module, before, self._after), before
 
     def _see_child(self, parent: Any, name: str, child: Any) -> None:
-        """Moves our hooks to torch.compile's wrapper, if they would change the graph."""
-        if name == "_orig_mod":
+        """Moves our hooks to torch.compile's wrapper, where they leave the graph as it is."""
+        if name == "_orig_mod" and id(child) in self._taps:
             with contained("hooking a compiled model"):
-                traced = [one for one in taps.find_traced(parent, child) if id(one) in self._taps]
-                for tap, listener in [self._taps.pop(id(one)) for one in traced]:
+                if "OptimizedModule" in classes(parent, "torch"):
+                    tap, listener = self._taps.pop(id(child))
                     tap.close(listener)
-                    self._taps[id(parent)] = (
-                        taps.Tap.listen(parent, listener, self._after),
-                        listener,
-                    )
+                    moved = taps.Tap.listen(parent, listener, self._after)
+                    self._taps[id(parent)] = moved, listener
 
     def _look_further(self) -> None:
         """The loop calls the model's parts, or a compiled wrapper that swallows our hook."""
@@ -216,6 +217,7 @@ class ModelWatcher:
                 observer.start(is_from_start=False)
             if self._thread is None:
                 self._nodes, self._node_mark = 0, _node_count()
+                self._stop_awaiting_compile()
         if observer.is_recording:
             observer.see_call(len(calls))
         if not call.has_gradients:

@@ -56,6 +56,12 @@ def classes(value: object, package: str) -> frozenset[str]:
     return _classes[key]
 
 
+def forward_package(module: Any) -> str:
+    """The package whose code is the `forward` of the module's class. TorchScript's has none."""
+    forward = getattr(type(module), "forward", None)
+    return str(getattr(forward, "__module__", "")).partition(".")[0]
+
+
 def is_compiled(lineage: tuple[Any, ...]) -> bool:
     """Whether the last module runs as part of a compiled graph, where a hook does not belong."""
     for module in lineage:
