@@ -89,6 +89,12 @@ def would_be_traced(model: Any) -> bool:
     return is_torchs and _inner(model) is None and not is_compiled((model,))
 
 
+def is_compiled_in_place(module: Any) -> bool:
+    """By `Module.compile`, or by `module.forward = torch.compile(module.forward)`."""
+    own = (vars(module).get(name) for name in ("_compiled_call_impl", "forward"))
+    return any(hasattr(function, "_torchdynamo_orig_callable") for function in own)
+
+
 def find_compiled_wrappers(model: Any) -> list[Any]:
     """What torch.compile returned for the model. This searches the heap, so it is a last resort."""
     wrapper_type = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())

@@ -182,6 +182,13 @@ class ModelWatcher:
                     moved = taps.Tap.listen(parent, listener, self._after)
                     self._taps[id(parent)] = moved, listener
 
+    def _unhook_compiled_parts(self, module: Any) -> None:
+        """A module that was compiled in place is about to have the hooks inside it traced."""
+        if taps.is_compiled_in_place(module):
+            for key in self._taps.keys() & {id(one) for one in module.modules()} - {id(module)}:
+                tap, listener = self._taps.pop(key)
+                tap.close(listener)
+
     def _look_further(self) -> None:
         """The loop calls the model's parts, or a compiled wrapper that swallows our hook."""
         self._missed_steps += 1
@@ -218,6 +225,7 @@ class ModelWatcher:
             if self._thread is None:
                 self._nodes, self._node_mark = 0, _node_count()
                 self._stop_awaiting_compile()
+                self._unhook_compiled_parts(module)
         if observer.is_recording:
             observer.see_call(len(calls))
         if not call.has_gradients:

@@ -8,6 +8,7 @@ import dataclasses
 
 import parts
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torchtitan.components import loss, metrics
 from torchtitan.components.dataloader import ParallelAwareDataloader
 from torchtitan.components.validate import BaseValidator
@@ -59,6 +60,7 @@ def count():
 
 
 utils.set_pg_timeouts = lambda **_: None
+FSDPModule.set_gradient_divide_factor = lambda *_: None  # Gloo lacks the reduction that it needs.
 register_train_spec(
     "small_llama",
     dataclasses.replace(
