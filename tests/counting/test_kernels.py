@@ -72,7 +72,7 @@ def loss(model, x):
     return (matrix @ model(x)).sum()
 
 loops.train(model, batches, loss)
-torch.jit.CompilationUnit("def f(x): return torch.sparse_csr_tensor(x, x, x, dtype=torch.float)")
+torch.jit.CompilationUnit("def f(x): return torch.sparse_csr_tensor(x, x, x, dtype=x.dtype)\\n")
 """
 
 
