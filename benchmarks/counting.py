@@ -7,7 +7,7 @@ from time import thread_time
 from tests.support.programs import ROOT
 from tests.support.servers import Aggregator
 
-_STEPS = 24
+_STEPS = 16
 _CHECKS_AN_HOUR = 6  # A step is recorded again every ten minutes.
 _BUDGET_SECONDS = 3.6
 
@@ -15,13 +15,10 @@ _BUDGET_SECONDS = 3.6
 def run(processes):
     env = {**Aggregator(processes).start().env, "PYTHONPATH": ROOT, "OMP_NUM_THREADS": 1}
     output = processes.start(sys.executable, "-m", __name__, env=env).finish()
-    first, recordings, check = map(float, output.partition("RESULT")[2].split()[:3])
-    total = first + _CHECKS_AN_HOUR * check
-    yield "The first steps of 32 layers", f"{first:.2f} s for {recordings:.0f} recordings", None
-    yield "A later recording", f"{check:.2f} s", None
+    total, recordings = map(float, output.partition("RESULT")[2].split()[:2])
     yield (
-        f"An hour's recordings (under {_BUDGET_SECONDS} s, which is 0.1%)",
-        f"{total:.2f} s, {total / 3600:.3%}",
+        f"An hour's recordings of 32 layers (under {_BUDGET_SECONDS} s, which is 0.1%)",
+        f"{total:.2f} s, {total / 3600:.3%}, in {recordings:.0f} recordings",
         total < _BUDGET_SECONDS,
     )
 
@@ -53,18 +50,16 @@ def measure():
     alone = median(timed(train, model, [one], report=False) for one in batches[:8])
     traces, read_trace = [], observer.Trace
     observer.Trace = lambda data: traces.append(len(data)) or read_trace(data)
-    first = timed(mfu_agent.init, model)
-    for one in batches:
+    total = timed(mfu_agent.init, model)
+    for step, one in enumerate(batches):
+        # The last steps stand for the rest of the hour: a check falls due at each of them.
+        if step == _STEPS - _CHECKS_AN_HOUR - 1:
+            work_counter._CHECK_SECONDS = 0
         seconds = timed(train, model, [one])
-        first += (seconds - alone) * LIFECYCLE.recorder._totals.is_slowed
-    totals, recordings = LIFECYCLE.recorder._totals, len(traces)
+        total += (seconds - alone) * LIFECYCLE.recorder._totals.is_slowed
+    totals = LIFECYCLE.recorder._totals
     assert totals.counted_seconds > totals.seconds * 0.999
-
-    work_counter._CHECK_SECONDS, observer._FIRST_BUDGET_SECONDS = 0, 3600
-    train(model, batches[:1])
-    check = median(timed(train, model, [one]) for one in batches[:5]) - alone
-    assert len(traces) == recordings + 5
-    print("RESULT", first, recordings, check)
+    print("RESULT", total, len(traces))
 
 
 if __name__ == "__main__":

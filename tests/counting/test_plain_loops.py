@@ -2,6 +2,7 @@
 
 import copy
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import mfu_agent
+from mfu_agent.trainer.counting import work_counter
 from mfu_agent.trainer.counting.recording import observer
 from mfu_agent.trainer.step_source import StepSource
 from tests.counting import loops
@@ -377,6 +379,18 @@ def test_what_another_thread_multiplies_is_not_the_models_work(reported):
     mfu_agent.init(model, attention="mask")
     train(model, [ids(2, 20)] * 4, loss_of)
     assert reported.flops == pytest.approx(decoder_flops([20] * 8))
+
+
+@pytest.mark.parametrize("make_model", [llama, Decoder])
+def test_steps_that_repeat_are_still_checked_in_time(reported, recordings, monkeypatch, make_model):
+    model = make_model()
+    batches = [text(2, 20) if make_model is llama else ids(2, 20)] * 6
+    mfu_agent.init(model)
+    train(model, batches)
+    before, later = len(recordings), time.monotonic() + 601
+    monkeypatch.setattr(work_counter, "monotonic", lambda: later)
+    train(model, batches)
+    assert len(recordings) == before + 1
 
 
 def test_recordings_stop_when_the_budget_is_spent(reported, recordings, monkeypatch):

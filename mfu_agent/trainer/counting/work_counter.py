@@ -152,7 +152,7 @@ class WorkCounter:
         if not formulas.apply_to(calls):
             return False
         if not formulas.is_settled:
-            can_check = not self._obstacle(known) and self.watcher.observer.can_afford
+            can_check = not self._obstacle(known) and self.watcher.observer.can_afford(1)
             is_given_up = not can_check or self._uncounted_steps >= _PATIENCE_STEPS
             fit = formulas.fit_weights({call.model for call in calls}, is_split)
             if fit and (self._is_plain or is_split or is_given_up):
@@ -230,12 +230,16 @@ class WorkCounter:
 
     def _plan(self, known: Knowledge, is_new_path: bool) -> None:
         """Decides, after a step that was counted, when another is recorded."""
-        by_formula, due = self.status.source == "formula", self._checked_at + _CHECK_SECONDS
+        now, due = monotonic(), self._checked_at + _CHECK_SECONDS
+        by_formula = self.status.source == "formula"
         if by_formula and (self._is_plain or self.layout.model_parallel_size > 1):
             due = inf
         elif is_new_path if by_formula else known.scaling.needs_samples:
             due = -inf
-        self._records_next, self._repeats_until = monotonic() > due, due
+        elif now > due and (self._obstacle(known) or not self.watcher.observer.can_afford(2)):
+            # A mere check must leave time for a step of a new kind, so it is put off.
+            self._checked_at, due = now, now + _CHECK_SECONDS
+        self._records_next, self._repeats_until = now > due, due
         self.watcher.reads_labels = (
             not by_formula or known.formulas.needs_labels or self._records_next
         )

@@ -41,13 +41,12 @@ class Observer:
         self._is_from_start = self._was_told_of_compiles = False
         self._part: tuple[bytes | None, int] | None = None  # A recording that has ended early.
 
-    @property
-    def can_afford(self) -> bool:
+    def can_afford(self, recordings: int) -> bool:
         budget = max(_FIRST_BUDGET_SECONDS, _BUDGET_SHARE * (monotonic() - self._created_at))
-        return self._spent_seconds + self._last_cost_seconds <= budget
+        return self._spent_seconds + recordings * self._last_cost_seconds <= budget
 
     def start(self, is_from_start: bool) -> None:
-        if not self.is_recording and self.can_afford and not execution_trace.find_obstacle():
+        if not self.is_recording and self.can_afford(1) and not execution_trace.find_obstacle():
             self._was_told_of_compiles = self.follow_compiles()
             began = thread_time()
             self._trace, self._is_from_start = ExecutionTrace.start(), is_from_start
