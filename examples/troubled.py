@@ -1,0 +1,48 @@
+"""A small job on CPUs that is slow, gets stuck or dies, to try docs/troubleshooting.md on.
+
+It does not import mfu_agent. A CPU has no datasheet, so give it a peak:
+
+    MFU_AGENT_PEAK_TFLOPS=0.05 torchrun --nproc-per-node 2 -m mfu_agent run troubled.py slow
+"""
+
+import argparse
+import queue
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("trouble", choices=["none", "slow", "stuck", "dead"])
+parser.add_argument("--steps", type=int, default=150)
+arguments = parser.parse_args()
+dist.init_process_group("gloo")
+trouble = arguments.trouble if dist.get_rank() == 1 else "none"
+
+
+def read_batch(rows):
+    if trouble == "slow":
+        time.sleep(0.05)  # As a slow disk would.
+    return torch.randint(256, (len(rows), 128))
+
+
+def log_sample(step):
+    if trouble == "stuck" and step == 30:
+        queue.Queue().get()  # Nothing will ever come.
+    if trouble == "dead" and step == 30:
+        with open("/dev/full", "w") as file:
+            file.write("sample")
+
+
+layers = nn.Embedding(256, 256), nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256)
+model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+loader = torch.utils.data.DataLoader(range(8 * arguments.steps), 8, collate_fn=read_batch)
+for step, tokens in enumerate(loader):
+    loss = nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    log_sample(step)
+dist.destroy_process_group()
