@@ -14,6 +14,7 @@ test: .venv/installed
 	.venv/bin/python -m pytest $(PYTEST_ARGS)
 
 test-slow: .venv/installed .cache/ray/installed .cache/trl/installed
+test-slow: .cache/python3.10/bin/python .cache/python3.13/bin/python
 	.ci/install-slurm
 	.venv/bin/python -m pytest -m slow
 
@@ -64,6 +65,10 @@ check-protocol: .cache/protoc/installed
 	.venv/bin/python -m pip install --quiet --upgrade --target .cache/trl 'datasets==5.2.0'
 	.venv/bin/python -m pip install --quiet --upgrade --target .cache/trl --no-deps 'trl==1.20.0'
 	touch $@
+
+# The oldest and the newest Python that the wheel is installed on.
+.cache/python%/bin/python:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.cache/python$* --channel conda-forge python=$*
 
 # Stubs from this release load on protobuf 4.24 to 7. Newer ones refuse older runtimes.
 # It has wheels for Python 3.12 and earlier.

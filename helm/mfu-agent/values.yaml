@@ -70,7 +70,7 @@ alerts:
   labels: {}  # Added to every alert.
   runLabels: []  # More labels of mfu_run_info for alerts to carry, such as label_team.
   runbookUrl: ""  # Where you publish docs/runbook.md. With none, alerts have no runbook_url.
-  floor: 0.15  # MfuBelowFloor's threshold, on the 16-bit basis.
+  floor: 0.15  # MfuBelowFloor's threshold, against the 16-bit peak.
   # A cause fires on for this long, to mute its fading effects and to outlast a restart.
   keepFiringFor: 5m
   # A severity of "finding" is the aggregator's: critical for a hardware fault or a real cost.

@@ -75,9 +75,7 @@ class Agent:
                 if uplink.failing_since and (
                     uplink.refused or time.monotonic() - uplink.failing_since > _PATIENCE_SECONDS
                 ):
-                    self._log.warn_unreachable(
-                        addresses[0], uplink, "Totals are kept until it does."
-                    )
+                    self._log.warn_unreachable(addresses[0], uplink, "No step is lost meanwhile.")
                 elif log_by and not uplink.failing_since:
                     self._announce(addresses[0])
                 self._trainer.wait(TICK_SECONDS)

@@ -114,7 +114,7 @@ class Uplink:
             except grpc.RpcError as error:
                 failures.append(describe_error(error))
             except Exception as error:  # If this thread ended, the rank would never report again.
-                log.debug("The uplink failed", exc_info=True)
+                log.debug("Sending a report failed", exc_info=True)
                 failures.append(Failure(f"the agent had an internal error, {error!r}"))
             if self._answered:
                 break

@@ -121,7 +121,7 @@ class Server:
                 await collect_in_turns(self.cluster.review())
                 await collect_in_turns(self.outputs.follow())
         except Exception:
-            log.exception("Runs are not being reviewed after an internal error, so /healthz fails")
+            log.exception("An internal error keeps the figures from updating, so /healthz fails")
             self._review_died.set()
 
 

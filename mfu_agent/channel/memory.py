@@ -63,7 +63,7 @@ class Mailbox(Generic[Message]):
     def write(self, message: Message) -> None:
         body = marshal.dumps(_encode(message))
         if _HEADER.size + len(body) > _SLOT_BYTES:
-            raise ValueError(f"{len(body)} bytes don't fit a mailbox")
+            raise ValueError(f"{len(body)} bytes are too many to pass to the agent")
         self._version = version = self._version + 1
         self._message = message
         data = _HEADER.pack(version, len(body), crc32(body, version & 0xFFFFFFFF)) + body

@@ -3,6 +3,7 @@
 import re
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -21,8 +22,8 @@ for _ in range(5):
 _SUMMARY = "finished: 5 steps, 5,000 tokens, 20,000 tokens/s, steady MFU 40.0%"
 
 
-def install(processes, folder, *requirements):
-    processes.start(sys.executable, "-m", "venv", "--without-pip", folder).finish()
+def install(processes, folder, *requirements, python=sys.executable):
+    processes.start(python, "-m", "venv", "--without-pip", folder).finish()
     pip = (sys.executable, "-m", "pip", "--python", folder / "bin/python")
     processes.start(*pip, "install", "--quiet", "--no-compile", *requirements).finish(seconds=400)
 
@@ -44,12 +45,23 @@ def run_demo_and_job(processes, folder):
     return job.output
 
 
-def test_the_wheel_runs_the_demo_the_page_and_a_job_outside_the_checkout(processes, tmp_path):
+@pytest.mark.parametrize(
+    "version", ["", *(pytest.param(v, marks=pytest.mark.slow) for v in ("3.10", "3.13"))]
+)
+def test_the_wheel_runs_the_demo_the_page_and_a_job_outside_the_checkout(
+    processes, tmp_path, version
+):
+    python = ROOT / f".cache/python{version}/bin/python" if version else Path(sys.executable)
+    assert python.exists(), "`make test-slow` installs this Python"
     build = (sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
     processes.start(*build).finish()
     [wheel] = tmp_path.glob("*.whl")
     assert "mfu_agent/py.typed" in zipfile.ZipFile(wheel).namelist()
-    install(processes, tmp_path / "venv", wheel)
+    install(processes, tmp_path / "venv", wheel, python=python)
+    doctor = (tmp_path / "venv/bin/mfu-agent", "doctor")
+    checks = processes.start(*doctor, env={"MFU_AGENT_PEAK_TFLOPS": 1}).finish()
+    assert f"on Python {version}" in checks
+    assert "py-spy can read" in checks
     run_demo_and_job(processes, tmp_path / "venv")
 
 

@@ -124,7 +124,7 @@ _ROWS = (
     Kind("duplicate_run", measurement.SetupDetector, "Two jobs share a name", "warning",
          "two live jobs have one name"),
     Kind("agent_unreachable", absences.SilenceDetector, "Ranks have gone quiet", "warning",
-         "an agent went quiet with no ending. Training may be going on.",
+         "an agent stopped reporting without notice. Training may be going on.",
          explains_missing_mfu=True),
     Kind("ending_unknown", absences.LossDetector, "The ending is not known", "info",
          "all ranks were [killed at once](#endings), and none reported a fault"),

@@ -99,7 +99,7 @@ def make_app(
     app.router.add_get("/api/v1/record", with_token(record))
     if cluster.is_embedded:
         app.router.add_get("/api/v1/final", with_token(final))
-    app.router.add_get("/healthz", _probe(review_died, "runs are not being reviewed"))
+    app.router.add_get("/healthz", _probe(review_died, "the figures are no longer updated"))
     app.router.add_get("/readyz", _probe(stopping, "stopping"))
     app.router.add_get("/", _serve(PAGE / "index.html"))
     for file in PAGE.iterdir():

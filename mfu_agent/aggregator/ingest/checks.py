@@ -56,7 +56,9 @@ def check_numbers(numbers: Sequence[float], problem: str) -> None:
 
 def check_identity(identity: pb.Identity) -> None:
     if not (identity.run and identity.incarnation):
-        raise RefusedError("invalid", "a stream's first report must name its run and incarnation")
+        raise RefusedError(
+            "invalid", "a stream's first report must identify its run and its process"
+        )
     check_names((*_identity_names(identity), identity.master))
     if not identity.rank < identity.world_size <= limits.MAX_WORLD_SIZE:
         raise RefusedError(

@@ -61,7 +61,7 @@ class Cluster:
         if known := self._roster.find(identity):
             rank, attempt = known
             if (identity.rank, identity.world_size) != (rank.number, attempt.world_size):
-                raise RefusedError("invalid", "an incarnation can't change its rank or world")
+                raise RefusedError("invalid", "a process can't change its rank or world size")
             self.receive(rank, first)
         else:
             rank = Rank(first, now)
@@ -77,7 +77,7 @@ class Cluster:
         """Raises RefusedError."""
         attempt = self.attempt_of(rank)
         if attempt is None:
-            raise RefusedError("superseded", "the aggregator no longer holds this attempt")
+            raise RefusedError("superseded", "the aggregator has forgotten this launch of the run")
         now = self.clock()
         added = rank.take(report, now)
         self.reports += 1

@@ -258,7 +258,7 @@ class StepRecorder:
         try:
             has_new_formula = not work.is_fixed and work.reread_if_frozen()
             if has_new_formula or end >= self._inspection_due:
-                with contained("inspecting the job"):
+                with contained("reading the job's set-up"):
                     self._inspect(tokens)
         finally:  # A signal handler's exception passes through, and must not cost the step.
             scale, before = self._workload.token_scale, self._totals

@@ -141,7 +141,7 @@ class DropDetector(Detector):
     def _mfu_drop(self, reason: str, fall: Fall, causes: Sequence[Finding]) -> Finding:
         verb = "decayed" if fall.gradual else "fell"
         message = (
-            f"MFU (16-bit basis) {verb} by {fall.cost:.0%}, from {fall.was:.1%} to "
+            f"16-bit MFU {verb} by {fall.cost:.0%}, from {fall.was:.1%} to "
             f"{fall.low:.1%}{_recurrence(fall)}. "
         )
         cause = self._find_cause(fall, causes, outside_steps=False)

@@ -101,8 +101,8 @@ def _advise_on_cpu(delay: Delay) -> Advice:
         return Advice(text, "code", "quota")
     count = cpu.allowed_cpus
     text = (
-        f"Rank {delay.worst.number} may run on {count} CPU{'s' * (count != 1)}, which other work "
-        "takes: ask for more CPUs, check its pinning, or lower OMP_NUM_THREADS and the loader's "
+        f"Rank {delay.worst.number} shares its {count} CPU{'s' * (count != 1)} with other "
+        "work: ask for more CPUs, check its pinning, or lower OMP_NUM_THREADS and the loader's "
         "workers."
     )
     return Advice(text, "node" if delay.is_one_hosts else "unknown", "contention")

@@ -90,7 +90,8 @@ class Inventory:
         elif "FusedOperation" not in names and _multiplies(module):
             unread = torchao.unread_class(module, _matrices(module))
             if unread or names or "FP8" in type(module).__name__.upper():
-                raise UnknownPrecisionError(f"{unread or type(module).__name__} has no reader")
+                name = unread or type(module).__name__
+                raise UnknownPrecisionError(f"mfu_agent can't tell what {name} computes in")
             self._add(module, _read_plain, group, lineage)
         elif _matrices(module) and _weight_precision(module) == FLOAT32:
             self._in_fp32.append((False, 0, lineage))  # For want of a linear.
