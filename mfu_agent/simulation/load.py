@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import grpc
 
 from mfu_agent.agent.accounting.clocks import Sample
+from mfu_agent.agent.gpu.backend import GpuActivity
 from mfu_agent.agent.host.trainer_process import Death
 from mfu_agent.agent.uplink import backoff_seconds, describe_error
 from mfu_agent.channel.messages import StepTotals
@@ -145,6 +146,8 @@ class Load:
             clock_hz = _CLOCK_HZ * (1 + (rank.number * 7 % 11 - 5) / 250)
             count = int((records[-1].ended_at - last.ended_at) / 4) + 1
             times = (last.ended_at + 0.5 + 4 * n for n in range(count))
+            activity = GpuActivity(last.ended_at, records[-1].ended_at, workload.ACTIVITY)
+            rank.ledger.activity.extend([activity])
             rank.advance((Sample(when, clock_hz, POWER_CAP) for when in times), records, now)
         if now >= self._ends:
             rank.died = Death(self._ends, 0)

@@ -46,7 +46,7 @@ class SimulatedRank:
         gpu = GpuInfo(workload.uuid(self.number), gpu_name)
         self._peaks = make_peak_model(setup, gpu, catalogue)
         self._profile = make_profile(setup, gpu, self._peaks)
-        self._profile.activity_problem = "A simulated fleet does not measure its steps' activity."
+        self._profile.activity_problem = "This simulation leaves out the GPUs' activity counters."
         self.ledger = Ledger(world_size, now)
         self.gpu = pb.GpuReading(
             power_watts=690,

@@ -284,11 +284,11 @@ def test_a_straggler_is_slower_than_its_clock_explains(mhz, times, named):
 def test_one_slow_gpu_among_1024_shows_as_waiting_and_not_as_the_rest():
     fleet = Fleet(Layout(ranks=1024, interval_seconds=10, noise=0))
     fleet.run(50)
-    before = {loss.part: loss.ratio for loss in fleet.cluster.runs[RUN].current.losses}
+    before = {loss.part: loss.ratio for loss in fleet.cluster.runs[RUN].current.measured.losses}
     gpu = fleet.gpus[37]
     gpu.clock_hz, gpu.reasons, gpu.watched = 1110e6, 0x48, True
     fleet.run(80)
-    after = {loss.part: loss.ratio for loss in fleet.cluster.runs[RUN].current.losses}
+    after = {loss.part: loss.ratio for loss in fleet.cluster.runs[RUN].current.measured.losses}
     assert fleet.findings[0].ranks == (37,)
     assert fleet.findings[0].cost == pytest.approx(1 - 1110 / 1690, abs=0.01)
     assert (before["waiting"], after["waiting"]) == pytest.approx((0, 1 - 1110 / 1690), abs=0.02)

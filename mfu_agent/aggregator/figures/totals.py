@@ -16,6 +16,7 @@ from mfu_agent.aggregator.state.rank_groups import RankGroups
 from mfu_agent.wire import pb
 
 _MAX_RUN_PHASES = 64  # Over all of a run's attempts. Further phases are counted as "other".
+_work = attrgetter("steps", "dropped_steps", "tokens", "padding_tokens", "model_flops")
 
 
 @dataclass
@@ -86,17 +87,15 @@ class AttemptTotals:
 
 
 def _count(ranks: Sequence[Sums | pb.Totals], lead: Rank) -> RunTotals:
-    def work(name: str) -> float:
-        values = map(attrgetter(name), ranks)
-        whole = lead.reports_whole_batch
-        return float(max(values)) if whole else math.fsum(values) / lead.identity.world_size
+    steps, dropped_steps, tokens, padding_tokens, model_flops = zip(*map(_work, ranks), strict=True)
+
+    def whole(values: Sequence[float]) -> float:
+        if lead.reports_whole_batch:
+            return float(max(values))
+        return math.fsum(values) / lead.identity.world_size
 
     return RunTotals(
-        steps=max(rank.steps for rank in ranks),
-        dropped_steps=max(rank.dropped_steps for rank in ranks),
-        tokens=work("tokens"),
-        padding_tokens=work("padding_tokens"),
-        model_flops=work("model_flops"),
+        max(steps), max(dropped_steps), whole(tokens), whole(padding_tokens), whole(model_flops)
     )
 
 

@@ -112,17 +112,17 @@ def _gauges(attempt: Attempt) -> Iterator[Sample]:
     for figure, name in _GAUGES.items():
         if (value := getattr(attempt.figures, figure)) is not None:
             yield name, "", value
-    if attempt.activity.tensor_ratio is not None:
-        yield "mfu_tensor_ratio", "", attempt.activity.tensor_ratio
+    if attempt.measured.activity.tensor_ratio is not None:
+        yield "mfu_tensor_ratio", "", attempt.measured.activity.tensor_ratio
     if baseline := attempt.diagnosis.evidence.mfu_baseline:
         yield "mfu_baseline_ratio", "", baseline
     for precision, share in attempt.figures.precision.items():
         yield "mfu_precision_ratio", label("precision", precision), share
     if (stored := attempt.rank_groups.quantized_weight_ratio()) is not None:
         yield "mfu_quantized_weight_ratio", "", stored
-    for loss in attempt.losses:
+    for loss in attempt.measured.losses:
         yield "mfu_loss_ratio", labels({"part": loss.part, "phase": loss.phase}), loss.ratio
-    for loss in attempt.rest_losses:
+    for loss in attempt.measured.rest_losses:
         yield "mfu_rest_loss_ratio", label("part", loss.part), loss.ratio
     for state, count in attempt.rank_groups.counts().items():
         yield "mfu_ranks", label("state", state), count

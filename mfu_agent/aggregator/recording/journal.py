@@ -127,7 +127,7 @@ class Journal:
             },
             "gpu_seconds": dict(totals.gpu_seconds) if attempt.is_dt_believed else None,
             "phase_seconds": dict(totals.phase_seconds),
-            "steady": attempt.steady,
+            "steady": attempt.measured.steady,
             "findings": [self._finding(attempt, *pair) for pair in found],
         }
 

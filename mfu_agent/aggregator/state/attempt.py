@@ -3,23 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from operator import add
 
 from mfu_agent.aggregator.causes.pipeline import Pipeline, read_pipeline
 from mfu_agent.aggregator.errors import ErrorGuard
-from mfu_agent.aggregator.figures.activity import Activity, read_activity, split_rest
+from mfu_agent.aggregator.figures.measurement import Measurement, Meter
 from mfu_agent.aggregator.figures.periods import MeanShare, RecentPeriod
-from mfu_agent.aggregator.figures.ratios import (
-    Figures,
-    Loss,
-    break_down,
-    break_down_steps,
-    busy_ratio,
-    compute_figures,
-    describe_steady,
-)
-from mfu_agent.aggregator.figures.sums import Sums, quotient, read_sums
+from mfu_agent.aggregator.figures.sums import Sums, read_sums
 from mfu_agent.aggregator.figures.time_accounts import TimeAccounts
 from mfu_agent.aggregator.figures.totals import AttemptTotals
 from mfu_agent.aggregator.findings.detector import AttemptSnapshot
@@ -66,11 +56,9 @@ class Attempt:
         self.raw_sums = Sums()  # As the ranks reported them, since this aggregator has known them.
         self.time = TimeAccounts()
         self.recent = RecentPeriod(settings.window_seconds)
-        self.steady: dict[str, float | None] | None = None
         self._pipeline: Pipeline | None = None
-        self._busy_ratio, self._padding_ratio = 1.0, 0.0
         self.diagnosis = Diagnosis(settings, guard)
-        self._publish(Figures(), [])
+        self._publish(Measurement())
 
         self._settings, self._guard = settings, guard
         self._resumed = self._in_order = False
@@ -192,7 +180,7 @@ class Attempt:
                 self._measure(now)
             self.failing_since = None
         if self.failing_since is not None:
-            self._publish(Figures(), [])
+            self._publish(Measurement())
 
     def _count(self, now: float, final: bool) -> None:
         self.changed = False
@@ -226,61 +214,28 @@ class Attempt:
         hold = self.is_rejoining and not self.ended_at
         self.accounts.update(groups, lead, time, resumed=self._resumed, hold=hold)
         self.recent.slide(time, self.interval_seconds, now)
-        whole_sums, whole = time.whole()
-        sums, timeline = self.recent.sums, self.recent.timeline
-        if self.ended_at:
-            sums, timeline = whole_sums, whole
-        waiting = self._waiting.follow(self.diagnosis.evidence.waiting_share, whole.step_seconds)
-        if not self.ended_at:
-            waiting = self.diagnosis.evidence.waiting_share
-        token_share = 1.0 if lead.reports_whole_batch or self.is_rejoining else groups.coverage
-        known_share = None if lead.profile.tokens_unknown else token_share
-        balanced = groups.stages_balanced
+        whole = time.whole()
         pipeline = self._pipeline = read_pipeline(groups.stepped, lead)
         time.steps.causes.slack_by_stage = pipeline.slack_by_stage() if pipeline else {}
-        self._busy_ratio = busy_ratio(timeline)
-        self._padding_ratio = min(max(quotient(sums.padding_tokens, sums.tokens) or 0.0, 0.0), 1.0)
-        figures, losses, self.steady = Figures(), [], None
-        activity, rest = Activity(), []
-        if (
-            self.is_dt_believed
-            and not self.is_mixed_up
-            and (self.ended_at or groups.running or groups.ended)
-        ):
-            figures = compute_figures(sums, timeline, known_share, balanced)
-            activity = read_activity(sums, groups.stepped)
-            if not figures.implausible and (figures.mfu_datasheet is not None or not sums.steps):
-                losses = break_down(sums, timeline, waiting, self._waste())
-            # A peak that the user gave is not the one that activity is a share of.
-            if losses and activity.tensor_ratio is not None and not lead.profile.peak_given:
-                in_steps = break_down_steps(sums, timeline, waiting, self._waste())
-                rest = split_rest(in_steps, figures.goodput or 0.0, activity, self._padding_ratio)
-            if self.state == STALLED:
-                figures = compute_figures(whole_sums, whole, known_share, balanced).stalled()
-                activity = read_activity(whole_sums, groups.stepped).stalled()
-            if period := time.steps.steady.period(whole_sums, whole, time.steps.timekeeper or lead):
-                self.steady = describe_steady(period, known_share, balanced)
-        self._publish(figures, losses, activity, rest)
+        waiting = self.diagnosis.evidence.waiting_share
+        mean_waiting = self._waiting.follow(waiting, whole[1].step_seconds)
+        has_ranks = self.ended_at or groups.running or groups.ended
+        if self.is_mixed_up or not (self.is_dt_believed and has_ranks):
+            return self._publish(Measurement())
+        token_share = 1.0 if lead.reports_whole_batch or self.is_rejoining else groups.coverage
+        known_share = None if lead.profile.tokens_unknown else token_share
+        meter = Meter(
+            groups, lead, pipeline, known_share, mean_waiting if self.ended_at else waiting
+        )
+        sums, timeline = whole if self.ended_at else (self.recent.sums, self.recent.timeline)
+        measured = meter.measure(sums, timeline, time)
+        self._publish(meter.stalled(measured, time) if self.state == STALLED else measured)
 
-    def _waste(self) -> dict[str, float]:
-        """Shares of the busy time. Only the part that is not idle can be spent on padding."""
-        pipeline = self._pipeline
-        uneven, bubble = (pipeline.imbalance_share, pipeline.bubble_share) if pipeline else (0, 0)
-        padding = self._padding_ratio * (1 - uneven - bubble)
-        return {"imbalance": uneven, "bubble": bubble, "padding": padding}
-
-    def _publish(
-        self,
-        figures: Figures,
-        losses: list[Loss],
-        activity: Activity | None = None,
-        rest: Sequence[Loss] = (),
-    ) -> None:
-        self.figures, self.losses = figures, losses
-        self.activity = activity or Activity()
-        self.rest_losses = rest  # The parts of `rest`, where activity is measured.
+    def _publish(self, measured: Measurement) -> None:
+        self.measured, self.figures = measured, measured.figures
         # Every rank's answer carries the same figures, so they are serialized once.
-        self.figures_message = pb.ReportResponse(figures=figures.headlines()).SerializeToString()
+        headlines = self.figures.headlines()
+        self.figures_message = pb.ReportResponse(figures=headlines).SerializeToString()
 
     def _snapshot(self, name: str, now: float, final: bool) -> AttemptSnapshot:
         settled = now - self.first_step_at > _SETTLE_SECONDS + 2 * self.interval_seconds
@@ -298,7 +253,7 @@ class Attempt:
             is_mixed_up=self.is_mixed_up,
             causes=self.time.steps.causes,
             pipeline=self._pipeline,
-            busy_ratio=self._busy_ratio,
-            padding_ratio=self._padding_ratio,
-            activity=self.activity,
+            busy_ratio=self.measured.busy_ratio,
+            padding_ratio=self.measured.padding_ratio,
+            activity=self.measured.activity,
         )

@@ -77,7 +77,7 @@ class Cluster:
         """Raises RefusedError."""
         attempt = self.attempt_of(rank)
         if attempt is None:
-            raise RefusedError("superseded", "the aggregator has forgotten this launch of the run")
+            raise RefusedError("superseded", "the aggregator no longer holds this attempt")
         now = self.clock()
         added = rank.take(report, now)
         self.reports += 1

@@ -113,7 +113,7 @@ class Run:
     def verdict(self, now: float) -> list[VerdictItem]:
         counted = self.current.accounts.counters
         return reach_verdict(
-            self.findings(now), self.current.losses, counted.steps, counted.step_seconds
+            self.findings(now), self.current.measured.losses, counted.steps, counted.step_seconds
         )
 
     def info(self) -> dict[str, str]:
