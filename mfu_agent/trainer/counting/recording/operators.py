@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-_HEADER = re.compile(rb'"id": (\d+), "name": "([^\n]*)", "ctrl_deps": (\d+),')
+_HEADER = re.compile(rb'"id": (\d+), "name": "([^\n]*)", "ctrl_deps": ')
+_COLLECTIVE = re.compile(r"\w+:\w+")  # As "gloo:all_reduce".
 _SCHEMA = re.compile(rb'"op_schema", "type": "string", "value": "[^("]*\(([^\n]*?)\) ->')
 _SEQUENCE = re.compile(rb'"seq_id", "type": "int64", "value": (-?\d+)')
 _THREAD = re.compile(rb'"tid", "type": "uint64", "value": (\d+)')
@@ -22,14 +23,13 @@ class Operator:
 
     def __init__(self, trace: Trace, number: int) -> None:
         self.number, self._trace = number, trace
-        self.name, self._parent, self._offset = trace.headers[number]
+        self.name, self._offset = trace.headers[number]
 
     def ancestors(self) -> Iterator[tuple[int, str]]:
         """The number and the name of each operator that this one ran inside, innermost first."""
-        headers, number, parent = self._trace.headers, self.number, self._parent
-        while parent < number and parent in headers:
-            yield parent, headers[parent][0]
-            number, parent = parent, headers[parent][1]
+        trace, number = self._trace, self.number
+        while number := trace.parents.get(number, 0):
+            yield number, trace.headers[number][0]
 
     @cached_property
     def shapes(self) -> list[Any]:
@@ -87,14 +87,28 @@ class Operator:
 
 
 class Trace:
+    """Operators are numbered as they begin and written as they end, which tells how they nest.
+
+    The parents that torch writes can't be used. A collective that runs in the background, as DDP's
+    do, is put on its caller's stack, and shifts the parents of whatever runs meanwhile.
+    """
+
     def __init__(self, data: bytes) -> None:
         self.data = data
-        self.headers: dict[int, tuple[str, int, int]] = {}  # The name, the parent and the offset.
+        self.headers: dict[int, tuple[str, int]] = {}  # The name and the offset.
+        self.parents: dict[int, int] = {}
         self.numbers: dict[str, list[int]] = {}  # By name.
+        orphans: dict[bytes | None, list[int]] = {}  # By thread.
         for header in _HEADER.finditer(data):
             number, name = int(header[1]), header[2].decode(errors="replace")
-            self.headers[number] = name, int(header[3]), header.start()
+            self.headers[number] = name, header.start()
             self.numbers.setdefault(name, []).append(number)
+            if not _COLLECTIVE.fullmatch(name):
+                thread = _THREAD.search(data, header.end())
+                ended = orphans.setdefault(thread and thread[1], [])
+                while ended and ended[-1] > number:
+                    self.parents[ended.pop()] = number
+                ended.append(number)
 
     def find(self, pattern: re.Pattern[str]) -> list[Operator]:
         """The operators whose whole names match, in order."""
