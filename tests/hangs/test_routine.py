@@ -1,11 +1,15 @@
 """The trainer learns its usual collectives, and the agent places a stack among them."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 from mfu_agent.agent.host.frames import compare_with_routine
 from mfu_agent.agent.host.py_spy import RawFrame
-from mfu_agent.channel.messages import Routine
-from mfu_agent.trainer.recording.routine import learn
+from mfu_agent.channel.memory import Channel
+from mfu_agent.channel.messages import Routine, StepTotals
+from mfu_agent.trainer.recording.routine import RoutineReader, learn
 
 C10D = "/x/torch/distributed/distributed_c10d.py"
 
@@ -64,3 +68,18 @@ def test_a_reading_imports_nothing_of_torch(processes):
         "assert len(_read_recorders()[0]) == 1 and set(sys.modules) == before"
     )
     processes.python(code).finish()
+
+
+def test_the_recorder_is_not_read_while_a_cuda_graph_is_captured(monkeypatch):
+    channel, readings, reader = Channel(), [], RoutineReader()
+    for step in (1, 2, 3):
+        channel.write_step(StepTotals(step))
+    cuda = SimpleNamespace(is_initialized=lambda: True)
+    monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+    read = "mfu_agent.trainer.recording.routine._read_recorders"
+    monkeypatch.setattr(read, lambda: readings.append(cuda.is_current_stream_capturing()) or [])
+    for is_capturing in (True, False):
+        cuda.is_current_stream_capturing = lambda answer=is_capturing: answer
+        reader.follow(channel)
+    assert readings == [False]

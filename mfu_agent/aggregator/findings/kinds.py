@@ -74,8 +74,8 @@ _ROWS = (
          titles_by_reason=throttle.TITLES, per_host=True, explains_drop=True),
     Kind("straggler", straggler.StragglerDetector, "Slower than its peers",
          "critical with a cost of 5%, else warning from 40% longer and info below",
-         "a rank's [timed module](megatron.md) takes 20% longer than its stage's, three samples "
-         "running, and its clock does not explain that",
+         "a rank's [timed module](causes.md#the-straggler-timer) takes 20% longer than its "
+         "stage's, three samples running, and its clock does not explain that",
          per_host=True, explains_drop=True, flags_gpus=True),
     Kind("precision_fallback", precision.FallbackDetector, "Precision fell back", "warning",
          "FP8 or FP4 was requested, or ran earlier, and no rank runs it", explains_drop=True),

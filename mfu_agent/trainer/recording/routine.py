@@ -16,6 +16,7 @@ from mfu_agent.channel.memory import Channel
 from mfu_agent.channel.messages import Routine
 from mfu_agent.channel.process import stacks_are_on
 from mfu_agent.limits import MAX_STEP_COLLECTIVES
+from mfu_agent.trainer.cuda_events import is_capturing
 
 # A reading takes up to 0.1 s. The later ones find the collectives that only some steps call.
 _READING_STEPS = (3, 100, 2000)
@@ -32,6 +33,9 @@ class RoutineReader:
         """Called between steps."""
         if not self._due_steps or (step := channel.newest_step(0)) < self._due_steps[0]:
             return
+        cuda = sys.modules.get("torch.cuda")
+        if cuda is not None and cuda.is_initialized() and is_capturing():
+            return  # NCCL's recorder polls its CUDA events as it is read.
         self._due_steps = [due for due in self._due_steps if due > step]
         before, last = channel.read_slot(step - 1), channel.read_slot(step)
         if before and last:
