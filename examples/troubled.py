@@ -18,19 +18,19 @@ parser.add_argument("trouble", choices=["none", "slow", "stuck", "dead"])
 parser.add_argument("--steps", type=int, default=150)
 arguments = parser.parse_args()
 dist.init_process_group("gloo")
-trouble = arguments.trouble if dist.get_rank() == 1 else "none"
 
 
 def read_batch(rows):
-    if trouble == "slow":
+    if arguments.trouble == "slow":
         time.sleep(0.05)  # As a slow disk would.
     return torch.randint(256, (len(rows), 128))
 
 
 def log_sample(step):
-    if trouble == "stuck" and step == 30:
+    trouble = arguments.trouble if (dist.get_rank(), step) == (1, 30) else "none"
+    if trouble == "stuck":
         queue.Queue().get()  # Nothing will ever come.
-    if trouble == "dead" and step == 30:
+    if trouble == "dead":
         with open("/dev/full", "w") as file:
             file.write("sample")
 

@@ -193,6 +193,16 @@ def test_steady_figures_leave_out_a_late_step_that_any_rank_recorded(recorder):
     assert figures == approx((0.4, 0.1, 20_000))
 
 
+def test_steady_speed_and_step_time_agree_when_ranks_end_their_warm_ups_apart():
+    job = Schedule(2, random.Random(0))
+    for step in range(1, 31):
+        job.step(0.12 if step < 15 else 0.1)
+        records = job.ranks[1].records
+        records[-1] = records[-1]._replace(is_slowed=step == 14)
+    steady = job.end()["steady"]
+    assert steady["tokens_per_second"] * steady["step_seconds"] == approx(2 * TOKENS)
+
+
 def test_the_gap_between_attempts_is_restart_time():
     first = Schedule(2, random.Random(0))
     train(first, 20)

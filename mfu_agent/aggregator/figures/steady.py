@@ -76,6 +76,9 @@ class SteadySteps:
             kept_seconds = sums.step_seconds * seconds / all_seconds
             sums = Sums._make(value * steps / all_steps for value in sums)
             sums = sums.shortened_by(sums.step_seconds - kept_seconds)
+        if sums.timed_tokens > 0 and sums.steps > 0:
+            # Each rank ends its own warm-up, so a step is timed over the same steps as the rates.
+            seconds = steps * sums.step_seconds / sums.timed_tokens * sums.tokens / sums.steps
         return SteadyPeriod(sums, Timeline(seconds, seconds, steps), self._spread(warm_up.steps))
 
     def _spread(self, warm_up_steps: float) -> float | None:
