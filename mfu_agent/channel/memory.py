@@ -79,7 +79,9 @@ class Channel:
     def __init__(self, fd: int | None = None) -> None:
         self.fd = _create_file() if fd is None else fd
         self._owned_fd = self.fd if fd is None else None
-        self.memory = mmap.mmap(self.fd, _BYTES)
+        # Mapping every page now spares the first steps their page faults.
+        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+        self.memory = mmap.mmap(self.fd, _BYTES, flags)
         # The trainer writes the first two, and the agent the others.
         self.setup = Mailbox(self.memory, 0, RankSetup())
         self.status = Mailbox(self.memory, 1, TrainerStatus())

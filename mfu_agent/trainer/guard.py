@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 from mfu_agent.trainer.inspection.placement import find_placement
@@ -40,9 +41,28 @@ def untraced(function: Function) -> Function:
     """Hides `function` from torch.compile, which would otherwise compile a hundred frames."""
     if function not in _untraced and "torch._dynamo" in sys.modules:
         disable = getattr(getattr(sys.modules.get("torch"), "compiler", None), "disable", None)
-        _untraced[function] = disable(function) if disable else function
+        # The marking is hidden too, since torch.compile may be tracing this very call.
+        if disable and not disable(_mark_as_disabled)(function):
+            _untraced[function] = disable(function)
+        _untraced.setdefault(function, function)
     hidden: Function = _untraced.get(function, function)
     return hidden
+
+
+def _mark_as_disabled(function: Any) -> bool:
+    """Marks a plain function as torch's own `skip` does, which spares each call a wrapper."""
+    if can_mark := isinstance(function, FunctionType) and run_uncompiled(function.__code__):
+        vars(function)["_torchdynamo_disable"] = True
+    return can_mark
+
+
+def run_uncompiled(code: CodeType) -> bool:
+    """Keeps torch.compile from compiling `code` and what it calls. False if torch is too old."""
+    frames: Any = sys.modules.get("torch._C._dynamo.eval_frame")
+    if can_skip := hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    return can_skip
 
 
 def swallow(error: Exception, doing: str) -> None:

@@ -6,10 +6,9 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from types import CodeType
 from typing import Any
 
-from mfu_agent.trainer.guard import swallow
+from mfu_agent.trainer.guard import run_uncompiled, swallow
 
 Listener = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
 
@@ -64,16 +63,9 @@ def _hook(listener: Listener, argument_count: int) -> Callable[..., None]:
         except Exception as error:
             swallow(error, "running a module hook")
 
-    _run_uncompiled(hook.__code__)
+    # torch.compile calls a model's hooks outside its graph, but would compile each on its own.
+    run_uncompiled(hook.__code__)
     return hook
-
-
-def _run_uncompiled(code: CodeType) -> None:
-    """torch.compile calls a model's hooks outside its graph, but would compile each on its own."""
-    frames: Any = sys.modules.get("torch._C._dynamo.eval_frame")
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
 def _hide(table: Any, keys: set[int]) -> None:
