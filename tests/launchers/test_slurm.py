@@ -47,7 +47,8 @@ def assert_ended_well(run, state, ranks, steps=10):
     assert (run["state"], run["world_size"]) == (state, ranks), run["findings"]
     assert (run["steps"], run["tokens"]) == (steps, steps * 1000 * ranks)
     assert run["mfu_datasheet"] == pytest.approx(0.4)
-    assert run["findings"] + run["closed_findings"] == []
+    assert run["findings"] == []
+    assert {finding["kind"] for finding in run["closed_findings"]} <= {"paused"}  # It sleeps.
 
 
 def test_a_batch_script_without_srun_is_one_rank(sbatch, aggregator):

@@ -24,6 +24,7 @@ for _ in range(10):
 if ending == "crash" and rank == 1:
     raise MemoryError
 if ending != "finish" and "SLURM_RESTART_COUNT" not in os.environ:
-    time.sleep(600)
+    with mfu_agent.phase("eval"):  # An unnamed wait this long would rightly be a stall.
+        time.sleep(600)
 if uses_torchrun:
     torch.distributed.destroy_process_group()

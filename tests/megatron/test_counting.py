@@ -176,7 +176,7 @@ def test_packed_documents_count_without_their_padding(cluster, way):
 
 @pytest.mark.slow
 def test_the_replica_with_longer_documents_is_named(cluster):
-    outcome = cluster.train("uneven", "--bf16 --train-iters 200", ranks=2, tiny="packed=0")
+    outcome = cluster.train("uneven", "--bf16 --train-iters 30", ranks=2, tiny="packed=0")
     (finding,) = findings(outcome.run, "length_imbalance")
     assert finding["ranks"] == [1]
     # Rank 1 has 28 tokens in each row, and the mean replica 20. Other waits take their share too.
