@@ -1,64 +1,85 @@
-"""What all default signals cost the training thread in a real loop, beside traceml-ai's."""
+"""What all default signals cost the training thread in a real loop, beside traceml-ai's.
+
+BENCH_TRACEML names the `traceml` program of an environment that also has torch, transformers and
+accelerate. BENCH_LOOPS picks some of the loops, and BENCH_ROUNDS is how often each is run.
+"""
 
 import json
 import os
 import sys
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 from tests.support.nvml import Nvml, build_library
 from tests.support.programs import ROOT
 from tests.support.servers import Aggregator
 
-_BUDGET_MICROSECONDS = {"plain": 25, "trainer": 100, "cold": 25}
+_SCRIPT = ROOT / "benchmarks/jobs/timed_loop.py"
+_TOOLS = {
+    "tiny": ("report_step", "run", "prometheus"),
+    "larger": ("report_step", "run", "prometheus"),
+    "empty": ("report_step", "prometheus"),
+    "trainer": ("callback",),
+    "padded": ("callback",),
+}
+_BUDGET_MICROSECONDS = {"report_step": 25, "run": 100, "callback": 100}
 _TIMES_CHEAPER = 5
 
 
 def run(processes):
-    """BENCH_TRACEML names the `traceml` program of an environment that has torch."""
     folder, aggregator = processes.folder, Aggregator(processes).start()
-    nvml, script = (
-        Nvml(build_library(folder), folder / "nvml").add(1),
-        "benchmarks/jobs/timed_loop.py",
-    )
+    nvml = Nvml(build_library(folder), folder / "nvml").add(1)
     env = {**aggregator.env, **nvml.env, "PYTHONPATH": f"{ROOT}:{ROOT}/examples"}
-    env.update(HF_HUB_OFFLINE=1, HF_HUB_DISABLE_TELEMETRY=1)
-    rounds = int(os.environ.get("BENCH_ROUNDS", 3))
-    for loop, budget in _BUDGET_MICROSECONDS.items():
-        tools = ("none", "mfu_agent", *(() if loop == "trainer" else ("prometheus",)))
-        commands = {tool: (sys.executable, ROOT / script, loop, tool) for tool in tools}
-        if loop != "trainer" and (traceml := os.environ.get("BENCH_TRACEML")):
-            arguments = ("run", ROOT / script, "--args", loop, "traceml")
-            commands["traceml"] = (Path(traceml).resolve(), *arguments)
-        results = {tool: [] for tool in commands}
-        for _ in range(rounds):  # The tools run side by side, so that all meet the same machine.
-            started = {tool: processes.start(*commands[tool], env=env) for tool in commands}
-            for tool, process in started.items():
-                process.finish(seconds=600)
-                results[tool].append(json.loads((folder / f"{tool}.json").read_text()))
-        base = results.pop("none")
-        costs = {tool: _added(each, base) for tool, each in results.items()}
-        for tool, parts in costs.items():
-            total, listed = sum(parts.values()), ", ".join(f"{p} {c:.1f}" for p, c in parts.items())
-            what = f"{loop} loop, {tool}, median of {rounds}"
-            if tool == "mfu_agent":
-                yield (
-                    f"{what} (under {budget} µs)",
-                    f"{total:.1f} µs a step: {listed}",
-                    total < budget,
-                )
-            elif tool == "prometheus":
-                yield f"{what}: a counter and a histogram, for scale", f"{total:.1f} µs", None
-            else:
-                ratio = total / sum(costs["mfu_agent"].values())
-                figure = f"{total:.0f} µs a step, {ratio:.1f} times ours: {listed}"
-                yield f"{what} ({_TIMES_CHEAPER} times ours)", figure, ratio >= _TIMES_CHEAPER
-        losses = {result["loss"] for result in (*base, *results["mfu_agent"])}
-        yield f"{loop} loop, the loss with and without", ", ".join(losses), len(losses) == 1
+    env.update(HF_HUB_OFFLINE=1, HF_HUB_DISABLE_TELEMETRY=1, OMP_NUM_THREADS=1)
+    for loop in os.environ.get("BENCH_LOOPS", " ".join(_TOOLS)).split():
+        tools = ["none", *_TOOLS[loop], *["traceml"] * ("BENCH_TRACEML" in os.environ)]
+        rounds = [
+            _play(processes, env, loop, tools)
+            for _ in range(int(os.environ.get("BENCH_ROUNDS", 3)))
+        ]
+        yield from _describe(loop, tools[1:], rounds)
 
 
-def _added(results, base):
-    def usual(runs, part):
-        return median(run["microseconds"].get(part, 0.0) for run in runs)
+def _play(processes, env, loop, tools):
+    for path in (*processes.folder.glob("*.ready"), *processes.folder.glob("*.done")):
+        path.unlink()
+    started = []
+    for tool in tools:
+        launcher = (sys.executable, *(("-m", "mfu_agent", "run") if tool == "run" else ()), _SCRIPT)
+        if tool == "traceml":
+            launcher = (Path(os.environ["BENCH_TRACEML"]).resolve(), "run", _SCRIPT, "--args")
+        own_env = {**env, "MFU_AGENT_RUN": f"{loop}-{tool}"}
+        started.append(processes.start(*launcher, loop, tool, len(tools), env=own_env))
+    for process in started:
+        process.finish(seconds=300)
+    return {tool: json.loads((processes.folder / f"{tool}.json").read_text()) for tool in tools}
 
-    return {part: usual(results, part) - usual(base, part) for part in results[0]["microseconds"]}
+
+def _describe(loop, tools, rounds):
+    totals = {}
+    for tool in tools:
+        added = [_added(results[tool]["steps"], results["none"]["steps"]) for results in rounds]
+        totals[tool] = sums = [sum(parts.values()) for parts in added]
+        parts = ", ".join(f"{part} {median(one[part] for one in added):.0f}" for part in added[0])
+        figure = f"{median(sums):.0f} µs a step ({min(sums):.0f} to {max(sums):.0f}): {parts}"
+        if budget := _BUDGET_MICROSECONDS.get(tool):
+            yield f"{loop} loop, {tool} (under {budget} µs)", figure, median(sums) < budget
+        else:
+            yield f"{loop} loop, {tool}", figure, None
+    ours = [tool for tool in tools if tool in _BUDGET_MICROSECONDS]
+    for tool in ours if "traceml" in tools else ():
+        ratio = median(a / b for a, b in zip(totals["traceml"], totals[tool], strict=True))
+        what = f"{loop} loop, traceml over {tool} ({_TIMES_CHEAPER} times)"
+        yield what, f"{ratio:.1f} times", ratio >= _TIMES_CHEAPER
+    losses = {results[tool]["loss"] for results in rounds for tool in ("none", *ours)}
+    yield f"{loop} loop, the loss with and without", ", ".join(losses), len(losses) == 1
+
+
+def _added(steps, bare_steps):
+    """The mean microseconds that a tool adds to each part of a step."""
+
+    def mean(steps, part):
+        return fmean(step.get(part, 0.0) for step in steps) * 1e6
+
+    parts = ("loader", "forward", "backward", "optimizer", "step", "collector")
+    return {part: mean(steps, part) - mean(bare_steps, part) for part in parts}

@@ -1,56 +1,27 @@
-"""Trains a small model, and writes the thread's CPU time for each step outside torch's own work.
-
-Each call that a tool may wrap or hook is timed from outside, and again from inside by a wrapper
-that was put on first. The difference is what lies between: the tool, and these timers themselves.
-"""
+"""Trains a small model with one tool or none, and writes what the stopwatch read at each step."""
 
 import contextlib
 import functools
-import gc
+import importlib
 import json
 import sys
-from collections import Counter
 from pathlib import Path
-from time import thread_time
+from types import SimpleNamespace
 
 import torch
 from torch.utils.data import DataLoader, dataloader
 
-WARM_UP_STEPS, STEPS = 40, 300
-seconds = Counter()
+from benchmarks.jobs.stopwatch import Stopwatch
 
-
-def timed(function, part, sign):
-    @functools.wraps(function)
-    def call(*args, **kwargs):
-        began = thread_time()
-        try:
-            return function(*args, **kwargs)
-        finally:
-            seconds[part] += sign * (thread_time() - began)
-
-    return call
-
-
-def inside(owner, name, part):
-    setattr(owner, name, timed(getattr(owner, name), part, -1))
-
-
-def outside(function, part):
-    return timed(function, part, 1)
-
-
-def time_collector_callbacks():
-    """Puts a callback before and after those that are there."""
-
-    def clock(sign):
-        return lambda *_: seconds.update(collector=sign * thread_time())
-
-    gc.callbacks[:] = [clock(-1), *gc.callbacks, clock(1)]
+WARM_UP_STEPS, STEPS = 40, 600
+ALL_STEPS = WARM_UP_STEPS + STEPS
 
 
 class Descent(torch.optim.Optimizer):
-    def step(self):
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 1e-3})
+
+    def step(self, closure=None):
         self.update()
 
     def update(self):
@@ -58,97 +29,131 @@ class Descent(torch.optim.Optimizer):
             parameter.data.add_(parameter.grad, alpha=-1e-3)
 
 
-def plain_loop(tool, width=16, length=8):
-    from train_gpt import Gpt
+def time_from_inside(model_class):
+    engine = torch.autograd.Variable._execution_engine
+    names = (name for name in dir(engine) if not name.startswith("_"))
+    stand_in = SimpleNamespace(**{name: getattr(engine, name) for name in names})
+    torch.autograd.Variable._execution_engine = stand_in
+    watch.inside(stand_in, "run_backward", "backward")
+    watch.inside(dataloader._BaseDataLoaderIter, "__next__", "loader")
+    watch.inside(model_class, "forward", "forward")
+    watch.inside(Descent, "update", "optimizer")
 
-    inside(Gpt, "forward", "forward")
-    inside(torch.Tensor, "backward", "backward")
-    inside(Descent, "update", "optimizer")
-    model = Gpt(1, width, 2, length)
-    optimizer, step_context, report = Descent(model.parameters(), {}), contextlib.nullcontext, int
-    if tool == "mfu_agent":
-        import mfu_agent
 
-        shape = {
-            "model_type": "gpt2",
-            "n_layer": 1,
-            "n_embd": width,
-            "n_head": 2,
-            "vocab_size": 256,
-        }
-        mfu_agent.init(shape, seq_len=length)
-        report = mfu_agent.report_step
+def time_from_outside(model_class):
+    watch.outside(torch.Tensor, "backward", "backward")
+    watch.outside(model_class, "__call__", "forward")
+    watch.outside(Descent, "step", "optimizer")
+
+
+def attach(tool, model, config, length):
+    """A context for each step, and a function to call with its tokens."""
+    if tool == "report_step":
+        package = importlib.import_module("mfu_agent")
+        package.init(config, seq_len=length)
+        # `mfu-agent run` stands aside for a script whose code names this function.
+        return contextlib.nullcontext, getattr(package, tool)
     if tool == "prometheus":
-        import prometheus_client
+        from prometheus_client import Counter, Histogram
 
-        tokens, lengths = prometheus_client.Counter("a", "."), prometheus_client.Histogram("b", ".")
-
-        def report(count):
-            tokens.inc(count)
-            lengths.observe(0.1)
-
+        tokens, lengths = Counter("tokens", "."), Histogram("seconds", ".")
+        return contextlib.nullcontext, lambda count: (tokens.inc(count), lengths.observe(0.1))
     if tool == "traceml":
         import traceml_ai
 
         traceml_ai.init(mode="auto")
-        step_context = functools.partial(traceml_ai.trace_step, model)
-    batches = iter(DataLoader(torch.randint(256, (4 * (WARM_UP_STEPS + STEPS), length)), 4))
-    for step in range(WARM_UP_STEPS + STEPS):
+        return functools.partial(traceml_ai.trace_step, model), int
+    return contextlib.nullcontext, int
+
+
+def plain_loop(tool, width, length, trains=True):
+    from train_gpt import Gpt
+
+    time_from_inside(Gpt)
+    model, loss = Gpt(1, width, 2, length), torch.zeros(())
+    optimizer = Descent(model)
+    config = {"model_type": "gpt2", "n_layer": 1, "n_embd": width, "n_head": 2, "vocab_size": 256}
+    step_context, report = attach(tool, model, config, length)
+    batches = iter(DataLoader(torch.randint(256, (4 * ALL_STEPS, length)), 4))
+    for step in range(ALL_STEPS):
         if step == WARM_UP_STEPS:
-            time_collector_callbacks()
-            seconds.clear()
-        ids = outside(next, "loader")(batches)
-        context = outside(step_context, "step")()
-        outside(context.__enter__, "step")()
-        optimizer.zero_grad()
-        logits = outside(model, "forward")(ids)
-        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids.flatten())
-        outside(loss.backward, "backward")()
-        outside(optimizer.step, "optimizer")()
-        outside(context.__exit__, "step")(None, None, None)
-        outside(report, "step")(4 * length)
+            time_from_outside(Gpt)
+            watch.start()
+        ids = watch.timed(next, "loader")(batches)
+        context = watch.timed(step_context, "step")()
+        watch.timed(context.__enter__, "step")()
+        if trains:
+            optimizer.zero_grad()
+            loss = torch.nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.flatten())
+            loss.backward()
+            optimizer.step()
+        watch.timed(context.__exit__, "step")(None, None, None)
+        watch.timed(report, "step")(4 * length)
+        if step >= WARM_UP_STEPS:
+            watch.end_step()
+    watch.stop()
     return loss.item()
 
 
-def trainer_loop(tool):
+def trainer_loop(tool, is_padded=False):
     import transformers
 
-    class Stopwatch(transformers.TrainerCallback):
-        def on_step_end(self, args, state, control, **_):
-            if state.global_step == WARM_UP_STEPS:
-                iterator = dataloader._BaseDataLoaderIter
-                iterator.__next__ = outside(iterator.__next__, "loader")
-                trainer.training_step = outside(trainer.training_step, "step")
-                model_class.__call__ = outside(model_class.__call__, "forward")
-                callback.on_step_end = outside(callback.on_step_end, "step")
-                time_collector_callbacks()
-                seconds.clear()
+    def follow_steps(*args, **kwargs):
+        """The Trainer calls this between steps, outside all that is timed."""
+        if trainer.state.global_step == WARM_UP_STEPS:
+            time_from_outside(model_class)
+            watch.outside(dataloader._BaseDataLoaderIter, "__next__", "loader")
+            watch.outside(trainer, "training_step", "step")
+            watch.outside(trainer.callback_handler, "call_event", "step")
+            watch.start()
+        elif trainer.state.global_step > WARM_UP_STEPS:
+            watch.end_step()
+        if trainer.state.global_step == ALL_STEPS:
+            watch.stop()
 
-    callback, model_class = transformers.TrainerCallback(), transformers.GPT2LMHeadModel
-    if tool == "mfu_agent":
+    callbacks, model_class = [], transformers.GPT2LMHeadModel
+    time_from_inside(model_class)
+    watch.inside(transformers.Trainer, "training_step", "step")
+    if tool == "callback":
         from mfu_agent.integrations.transformers import MFUCallback
 
-        callback = MFUCallback()
-    inside(transformers.Trainer, "training_step", "step")
-    inside(model_class, "forward", "forward")
+        callbacks = [MFUCallback()]
+    if tool == "traceml":
+        from traceml_ai.integrations import huggingface
+
+        huggingface.init()
+        callbacks = [huggingface.TraceMLTrainerCallback()]
     model = model_class(transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=256))
-    steps = WARM_UP_STEPS + STEPS
-    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(256, (4 * steps + 4, 32))]
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(256, (4 * ALL_STEPS, 32))]
+    for row in rows if is_padded else ():
+        row["attention_mask"] = (torch.arange(32) < torch.randint(24, 33, ())).long()
     arguments = transformers.TrainingArguments(
-        "out", per_device_train_batch_size=4, max_steps=steps, report_to=[], save_strategy="no"
+        "out",
+        per_device_train_batch_size=4,
+        max_steps=ALL_STEPS,
+        report_to=[],
+        save_strategy="no",
+        disable_tqdm=True,
     )
     trainer = transformers.Trainer(
-        model, arguments, train_dataset=rows, callbacks=[callback, Stopwatch()]
+        model, arguments, train_dataset=rows, callbacks=callbacks, optimizers=(Descent(model), None)
     )
+    trainer._maybe_log_save_evaluate = follow_steps
     return trainer.train().training_loss
 
 
+LOOPS = {
+    "tiny": functools.partial(plain_loop, width=16, length=8),
+    "larger": functools.partial(plain_loop, width=64, length=64),
+    "empty": functools.partial(plain_loop, width=16, length=8, trains=False),
+    "trainer": trainer_loop,
+    "padded": functools.partial(trainer_loop, is_padded=True),
+}
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    inside(dataloader._BaseDataLoaderIter, "__next__", "loader")
-    # The larger model's steps push everything else out of the CPU's caches.
-    cold_loop = functools.partial(plain_loop, width=64, length=64)
-    loop, tool = sys.argv[1:]
-    last_loss = {"plain": plain_loop, "cold": cold_loop, "trainer": trainer_loop}[loop](tool)
-    parts = {part: total / STEPS * 1e6 for part, total in seconds.items()}
-    Path(f"{tool}.json").write_text(json.dumps({"microseconds": parts, "loss": last_loss.hex()}))
+    loop, tool, processes = sys.argv[1:]
+    watch = Stopwatch(int(processes))
+    last_loss = LOOPS[loop](tool)
+    result = {"steps": watch.steps[:STEPS], "loss": last_loss.hex()}
+    Path(f"{tool}.json").write_text(json.dumps(result))
