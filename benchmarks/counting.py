@@ -38,6 +38,10 @@ def measure():
         work(*arguments, **keywords)
         return thread_time() - began
 
+    def totals():
+        channel = LIFECYCLE.recorder.link.channel
+        return channel.read_slot(channel.newest_step(0))
+
     def batch(length):
         tokens = ids(2, length)
         mask = torch.arange(length) < torch.tensor([[length], [5]])
@@ -56,9 +60,8 @@ def measure():
         if step == _STEPS - _CHECKS_AN_HOUR - 1:
             work_counter._CHECK_SECONDS = 0
         seconds = timed(train, model, [one])
-        total += (seconds - alone) * LIFECYCLE.recorder._totals.is_slowed
-    totals = LIFECYCLE.recorder._totals
-    assert totals.counted_seconds > totals.seconds * 0.999
+        total += (seconds - alone) * totals().is_slowed
+    assert totals().counted_seconds > totals().seconds * 0.999
     print("RESULT", total, len(traces))
 
 

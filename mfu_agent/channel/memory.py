@@ -22,6 +22,7 @@ from mfu_agent.channel.messages import (
     AgentState,
     RankSetup,
     RunFigures,
+    StepFields,
     StepTotals,
     TrainerStatus,
 )
@@ -34,8 +35,9 @@ _FILE_NAME = "mfu_agent"
 _WAIT_BYTES = 8 * len(WAIT_CAUSES) * len(WAIT_PLACES)
 _STEP = struct.Struct(f"=Q6d{8 * MAX_PHASES}sd{_WAIT_BYTES}s?d")  # The fields of StepTotals.
 RING_RECORD = struct.Struct(f"={_STEP.size}sI")  # A step, and its CRC-32.
+_RECORD_BYTES = RING_RECORD.size
 RING_SLOTS = 2048
-_RING_BYTES = RING_SLOTS * RING_RECORD.size
+_RING_BYTES = RING_SLOTS * _RECORD_BYTES
 _HEADER = struct.Struct("=QII")  # A message's version, length and CRC-32.
 _SLOT_BYTES = 32 * 1024
 _BYTES = _RING_BYTES + 5 * 2 * _SLOT_BYTES
@@ -89,13 +91,13 @@ class Channel:
         self.figures = Mailbox(self.memory, 3, RunFigures())
         self.presence = Mailbox(self.memory, 4, AgentPresence())
 
-    def write_step(self, totals: StepTotals) -> None:
-        body, offset = _STEP.pack(*totals), totals.steps % RING_SLOTS * RING_RECORD.size
+    def write_step(self, totals: StepFields) -> None:
+        body, offset = _STEP.pack(*totals), totals[0] % RING_SLOTS * _RECORD_BYTES
         RING_RECORD.pack_into(self.memory, offset, body, crc32(body))
 
     def read_slot(self, step: int) -> StepTotals | None:
         """What the slot of step number `step` holds now: that step, or one a lap away."""
-        body, crc = RING_RECORD.unpack_from(self.memory, step % RING_SLOTS * RING_RECORD.size)
+        body, crc = RING_RECORD.unpack_from(self.memory, step % RING_SLOTS * _RECORD_BYTES)
         return StepTotals._make(_STEP.unpack(body)) if crc32(body) == crc else None
 
     def newest_step(self, after: int) -> int:

@@ -27,6 +27,10 @@ class StepTotals(NamedTuple):
     replica_excess_flops: float = 0.0
 
 
+# A StepTotals, or the plain tuple of its fields that the trainer makes in less time.
+StepFields = tuple[int, float, float, float, float, float, float, bytes, float, bytes, bool, float]
+
+
 class Placement(NamedTuple):
     rank: int = 0
     world_size: int = 1

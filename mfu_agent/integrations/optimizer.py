@@ -29,7 +29,7 @@ class OptimizerSteps(StepSource, DTensorJob):
         self._evaluation: phase | None = None
         self._has_stepped = self._is_pipelined = False
         self._open_steps = 0
-        self._returned: list[Any] = []  # The optimizers that have stepped inside the open steps.
+        self._returned: dict[int, Any] = {}  # The optimizers that stepped in the open steps, by id.
         self.is_left_to_user = False  # The script calls `report_step` itself.
         self.running_frameworks = 0  # Each reports its own steps.
 
@@ -78,7 +78,6 @@ class OptimizerSteps(StepSource, DTensorJob):
             self._chunks = Chunks(list(dict.fromkeys(outermost)))
             self.job_changed()
 
-    @guarded
     def see_backward(self) -> None:
         self._rounds.see_backward()
 
@@ -93,10 +92,11 @@ class OptimizerSteps(StepSource, DTensorJob):
     def leave_step(self, optimizer: Any) -> None:
         """`optimizer` is None if its step raised. It may have stepped others inside its own."""
         self._open_steps -= 1
-        self._returned += [] if optimizer is None else [optimizer]
+        if optimizer is not None:
+            self._returned[id(optimizer)] = optimizer
         if not self._open_steps:
-            returned, self._returned = self._returned, []
-            for one in {id(one): one for one in returned}.values():
+            returned, self._returned = self._returned, {}
+            for one in returned.values():
                 self.see_step(one)
 
     @guarded
@@ -142,7 +142,7 @@ class OptimizerSteps(StepSource, DTensorJob):
     def _may_report(self) -> bool:
         if self.is_left_to_user or self.running_frameworks or Megatron.is_training([]):
             return False
-        return LIFECYCLE.source is None or self.is_reporting()
+        return LIFECYCLE.source is None or LIFECYCLE.source is self
 
     def _find_model(self, optimizer: Any) -> None:
         if self._chunks.get() and _weight_ids([optimizer]) <= self._weight_ids:

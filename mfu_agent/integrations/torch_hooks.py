@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from mfu_agent.integrations.idle import IDLE_WATCH
-from mfu_agent.integrations.optimizer import STEPS
+from mfu_agent.integrations.optimizer import STEPS, OptimizerSteps
 from mfu_agent.integrations.torchtitan import follow_calling_trainer
 from mfu_agent.integrations.wrapping import Wrapper, guarded, phase_while, wrap
 from mfu_agent.trainer.guard import untraced
@@ -79,16 +79,16 @@ def _as_step(step: Callable[..., Any]) -> Callable[..., Any]:
 
     torch.compile breaks its graph at an optimizer's step anyway, so these calls add no break.
     """
-    enter, leave = untraced(STEPS.enter_step), untraced(STEPS.leave_step)
+    enter, leave = untraced(OptimizerSteps.enter_step), untraced(OptimizerSteps.leave_step)
 
     def call(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        enter()
+        enter(STEPS)
         try:
             result = step(optimizer, *args, **kwargs)
         except BaseException:
-            leave(None)
+            leave(STEPS, None)
             raise
-        leave(optimizer)
+        leave(STEPS, optimizer)
         return result
 
     return call

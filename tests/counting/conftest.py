@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import mfu_agent
+from mfu_agent.channel.messages import StepTotals
 from mfu_agent.trainer.lifecycle import LIFECYCLE
 from mfu_agent.trainer.recording.agent_process import AgentProcess
 
@@ -13,7 +14,8 @@ class Reported:
 
     @property
     def totals(self):
-        return LIFECYCLE.recorder._totals
+        channel = LIFECYCLE.recorder.link.channel
+        return channel.read_slot(channel.newest_step(0)) or StepTotals()
 
     @property
     def workload(self):

@@ -44,9 +44,9 @@ def build(**sizes):
 
 def inspect(model):
     started = make_inspector(model, seq_len=8, straggler=True)
-    inspection = started.inspect(2, 8)
+    workload = started.inspect(2, 8)
     started.take_timing()
-    return started, as_json(inspection)
+    return started, as_json(started, workload)
 
 
 def timed(model):

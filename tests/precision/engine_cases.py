@@ -72,9 +72,13 @@ class Trial:
 
     def look(self):
         with Operations() as operations:
-            inspection = self.inspector.inspect(1, TOKENS)
+            workload = self.inspector.inspect(1, TOKENS)
         gemms = [(*key, flops) for key, flops in GEMM_FLOPS.items()]
-        return {**as_json(inspection), "gemms": gemms, "operations": sorted(operations.seen)}
+        return {
+            **as_json(self.inspector, workload),
+            "gemms": gemms,
+            "operations": sorted(operations.seen),
+        }
 
 
 @case
@@ -345,7 +349,8 @@ def renamed_attribute():
 @case
 def only_a_config_given():
     Trial().step(fp8())
-    return as_json(make_inspector(flops_per_token=1e9).inspect(1, TOKENS))
+    inspector = make_inspector(flops_per_token=1e9)
+    return as_json(inspector, inspector.inspect(1, TOKENS))
 
 
 def _attention(recipe, environment=()):

@@ -208,7 +208,8 @@ def test_the_model_is_not_kept_alive():
     del model
     gc.collect()
     assert weight() is None
-    assert inspector.inspect(1, 16).flops.per_token
+    inspector.inspect(1, 16)
+    assert inspector.work.rule.per_token
 
 
 @pytest.mark.parametrize(

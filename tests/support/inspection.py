@@ -9,15 +9,14 @@ def make_inspector(model=None, **options):
 
 
 def precision_of(inspector, tokens=16):
-    return inspector.inspect(1, tokens).workload.precision
+    return inspector.inspect(1, tokens).precision
 
 
-def as_json(inspection):
+def as_json(inspector, workload):
     """For an inspection that runs in another process."""
-    workload = inspection.workload
     return {
         **workload.precision._asdict(),
         **workload.layout._asdict(),
         "token_scale": workload.token_scale,
-        "per_token": inspection.flops.per_token,
+        "per_token": inspector.work.rule.per_token,
     }

@@ -62,7 +62,7 @@ def _check_model(given: dict[str, Any], problems: dict[str, str]) -> Iterator[Ch
             f"MFU_AGENT_MODEL can't be used: {error}", "Give the path of the model's config.json."
         )
         return
-    reason = inspector.inspect(find_placement().world_size, None).workload.reason
+    reason = inspector.inspect(find_placement().world_size, None).reason
     if reason and not problems:
         yield warn(
             f"The variables alone give no FLOPs. {reason}",

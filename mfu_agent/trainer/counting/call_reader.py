@@ -45,7 +45,8 @@ class CallReader:
             self._form, self._shapes_only = form, self._read_shapes(inputs, has_gradients, kept)
         call = self._shapes_only
         is_described = len(inputs) > len(call.shapes)
-        if is_described or labels or self._has_decoder:
+        has_labels = labels and ("labels" in inputs or "shift_labels" in inputs)
+        if is_described or has_labels or self._has_decoder:
             return self._read_values(call, inputs, labels)
         return call
 

@@ -200,14 +200,16 @@ class ModelWatcher:
     def _before(
         self, reader: CallReader, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
+        if self._open is not None and self._open[0] != id(module):
+            return  # A part of the model that is running.
         torch = sys.modules["torch"]
         if self._thread not in (None, get_ident()) or torch._C._current_graph_task_id() != -1:
             return  # Another thread's call, or recomputation.
         if self._process != getpid() or torch._C._get_tracing_state():
             return  # A loader's worker, or an export.
-        if self._open is not None and self._open[0] == id(module):
+        if self._open is not None:
             self._after(module)  # Its last call raised.
-        if self._open is not None or self._pauses:
+        if self._pauses:
             return
         has_grad = torch.is_grad_enabled()
         is_evaluated = not (has_grad or module.training or self._is_aid(reader))

@@ -81,9 +81,7 @@ class WorkCounter:
         self._batches: list[Batch] = []
         self._is_split_unseen = self._is_told_of_steps = False
         self._records_next, self._checked_at = False, monotonic()
-        # Until `_repeats_until`, a step that is just like the latest one has the same FLOPs.
-        self._latest: tuple[WatchedStep, float, Layout] | None = None
-        self._latest_flops, self._repeats_until = (0.0, 0.0), -inf
+        self._repeats_until = inf
         self.watcher = ModelWatcher(models, not framework.calls_the_model, self._is_familiar)
         if options.observe:
             execution_trace.prepare()
@@ -111,10 +109,12 @@ class WorkCounter:
         if self._records_next and self._options.observe and self.is_wanted:
             self.watcher.observer.start(is_from_start=True)
 
+    def would_repeat(self) -> bool:
+        """Whether a step just like the latest has the same FLOPs, and needs no `count`."""
+        return monotonic() < self._repeats_until
+
     def count(self, step: WatchedStep, reported: float, seconds: float) -> Counted:
         """`reported` is the replica's tokens. The step's values must have arrived."""
-        if (step, reported, self.layout) == self._latest and monotonic() < self._repeats_until:
-            return Counted(*self._latest_flops, seconds)
         known, is_recorded = self._know(step.trained), step.recording is not None
         is_new_path = step.nodes is not None and known.see_nodes(step.nodes)
         if step.recording is not None:
@@ -125,11 +125,10 @@ class WorkCounter:
             totals = self._count_owed(step, reported)
         if (flops := self._count(step, reported)) is None:
             self._owed = [*self._owed[1 - _MAX_OWED_STEPS :], _Owed(step, reported, seconds)]
-            self._uncounted_steps, self._latest = self._uncounted_steps + 1, None
+            self._uncounted_steps, self._repeats_until = self._uncounted_steps + 1, -inf
             self._plan_for_uncounted(known, has_run=bool(step.calls) or step.nodes != 0)
             return totals
         self._uncounted_steps = 0
-        self._latest, self._latest_flops = (step, reported, self.layout), flops[:2]
         self._plan(known, is_new_path and not is_recorded)
         return totals.plus(flops, seconds)
 

@@ -43,8 +43,10 @@ class Megatron(Framework):
     @staticmethod
     def is_training(chunks: list[Any]) -> bool:
         """Whether Megatron runs this job. Other libraries import it without using it."""
+        if "megatron" not in sys.modules:
+            return False
         groups = _state("core.parallel_state", "_DATA_PARALLEL_GROUP")
-        return "megatron" in sys.modules and (groups or _settings(chunks)) is not None
+        return (groups or _settings(chunks)) is not None
 
     def find_model(self) -> list[Any]:
         """Megatron keeps the chunks in no global, only in its loop's variable `model`."""

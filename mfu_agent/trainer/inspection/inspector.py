@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from mfu_agent.channel.messages import Layout, PipelineStage, Precision, Workload
 from mfu_agent.trainer.frameworks import recognise_framework
@@ -23,11 +23,6 @@ if TYPE_CHECKING:
 _FLOPS_OPTIONS = ("flops_per_token", "seq_len", "peak_tflops", "precision", "attention", "observe")
 _TOKEN_OPTIONS = ("token_scope", "model_parallel_size")
 _NO_MODULES = "mfu_agent.init was not given the model's modules"
-
-
-class Inspection(NamedTuple):
-    flops: FlopsRule  # For the recorder.
-    workload: Workload  # For the agent.
 
 
 class JobInspector:
@@ -59,7 +54,7 @@ class JobInspector:
 
     def inspect(
         self, world_size: int, tokens: float | None, source: Framework | None = None
-    ) -> Inspection:
+    ) -> Workload:
         """Runs on the training thread at the end of a step, every few seconds. It never raises.
 
         `tokens` is what that step reported, or None before any step. `source` is the
@@ -109,7 +104,8 @@ class JobInspector:
             note=" ".join(notes).strip(),
             notes=list(shape.notes) if shape else [],
         )
-        return Inspection(flops, workload)
+        self.work.rule, self.work.token_scale = flops, workload.token_scale
+        return workload
 
     def take_timing(self) -> Timing | None:
         """A new sample of the straggler timer. It is asked for after each inspection."""

@@ -19,8 +19,12 @@ class Chunks:
         self._references = [ref(one) for one in given if isinstance(one, module_type)]
 
     def get(self) -> list[Any]:
-        chunks = [reference() for reference in self._references]
-        return [] if any(chunk is None for chunk in chunks) else chunks
+        chunks = []
+        for reference in self._references:
+            if (chunk := reference()) is None:
+                return []
+            chunks.append(chunk)
+        return chunks
 
     def holds(self, chunks: Iterable[Any]) -> bool:
         return [id(chunk) for chunk in self.get()] == [id(chunk) for chunk in chunks]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from mfu_agent.channel.messages import Layout, Workload
 from mfu_agent.trainer.frameworks.framework import Framework
 from mfu_agent.trainer.frameworks.megatron import Megatron
-from mfu_agent.trainer.guard import contained
+from mfu_agent.trainer.guard import contained, swallow
 from mfu_agent.trainer.inspection.flops_rule import FlopsRule
 from mfu_agent.trainer.inspection.model_flops import ModelFlops
 from mfu_agent.trainer.inspection.modules import Chunks
@@ -21,34 +21,28 @@ if TYPE_CHECKING:
 _DT_MARGIN = 1.1  # A step is reported a little after it has been timed.
 
 
-class ReportedStep(NamedTuple):
-    tokens: float
-    seconds: float
-    lengths: list[int] | None = None
-    squared_lengths: float | None = None
-    flops: float | None = None
-    watched: WatchedStep | None = None
-
-
 # What a step adds to the run's totals: linear FLOPs, score FLOPs, the seconds that those took,
 # and padding. The FLOPs and seconds may include earlier steps that could not be counted at once.
 StepCount = tuple[float, float, float, float]
+UNCOUNTED: StepCount = (0.0, 0.0, 0.0, 0.0)
 
 
 class StepWork:
     def __init__(self, options: Options, model_flops: ModelFlops) -> None:
+        self.rule, self.token_scale = FlopsRule(), 1.0  # As the latest inspection found them.
         self.counter: WorkCounter | None = None  # It exists only while the models are hooked.
+        self.trained: TrainedWeights | None = None  # For a formula that needs no hooks.
         self.is_refused = False  # No count of this job can be right, whatever is seen.
-        self.is_fixed = True  # No model is followed, so the rule alone counts a plain step.
-        self.has_given_flops = False  # `describe` already says that a step brought its `flops`.
         self.has_changed = False  # `describe` has something new to say.
         self._options, self._model_flops = options, model_flops
         self._models, self._source = Chunks(), Framework()
         self._given_source: Framework | None = None
-        self._trained: TrainedWeights | None = None  # For a formula that needs no hooks.
         self._trained_then = b""
         self._replicas, self._missed_steps, self._has_seen_calls = 1.0, 0, False
         self._description: dict[str, Any] = {}
+        # What the latest watched step was counted from, if another such step has the same count.
+        self._repeated: tuple[Any, ...] | None = None
+        self._repeated_count = UNCOUNTED
 
     def follow(self, chunks: list[Any], source: Framework | None, layout: Layout) -> None:
         """Hooks the models if their steps can't be counted otherwise."""
@@ -65,11 +59,10 @@ class StepWork:
         from mfu_agent.trainer.counting.weights import TrainedWeights
         from mfu_agent.trainer.counting.work_counter import WorkCounter
 
-        self.is_fixed = False
         is_split = (self._options.model_parallel_size or layout.model_parallel_size) > 1
         if source is None and self._model_flops.is_complete(models, is_split):
-            self._trained = TrainedWeights(models[0])
-            self._trained_then = self._trained.read()
+            self.trained = TrainedWeights(models[0])
+            self._trained_then = self.trained.read()
         else:
             self.counter = WorkCounter(models, self._source, self._options)
             self.counter.is_wanted = not self._is_stated
@@ -81,7 +74,7 @@ class StepWork:
 
     def reread_if_frozen(self) -> bool:
         """Whether weights have been frozen or thawed under a formula that has no hooks."""
-        if self._trained is None or self._trained_then == (trained := self._trained.read()):
+        if self.trained is None or self._trained_then == (trained := self.trained.read()):
             return False
         self._trained_then = trained
         self._model_flops.follow(self._models.get(), self._source)
@@ -98,11 +91,12 @@ class StepWork:
 
     def end_step(self, now: float, dt: Any) -> WatchedStep | None:
         """`dt` is as the user gave it. It never raises."""
-        with contained("observing a step"):
-            if self.counter is not None:
-                began_at = now - dt * _DT_MARGIN if type(dt) is float else None
-                return self.counter.end_step(began_at)
-        return None
+        try:
+            began_at = now - dt * _DT_MARGIN if type(dt) is float else None
+            return self.counter.end_step(began_at) if self.counter else None
+        except Exception as error:
+            swallow(error, "observing a step")
+            return None
 
     def size_of(self, watched: WatchedStep | None) -> int:
         """The tokens, or else the samples, that went into the model."""
@@ -114,35 +108,45 @@ class StepWork:
         self._has_seen_calls = True
         return steps * (watched.tokens or watched.samples)
 
-    def count(self, step: ReportedStep, rule: FlopsRule, scale: float) -> StepCount:
-        """`scale` turns the step's tokens into the run's."""
-        watched = step.watched if scale else None
-        own_tokens = step.tokens * scale / self._replicas  # This replica's.
-        padding = step.tokens - sum(step.lengths) if step.lengths else 0.0
-        if step.lengths:
-            self._describe(sees_padding=True)
-        if watched is not None and watched.calls:
+    def count(
+        self,
+        tokens: float,
+        seconds: float,
+        lengths: list[int] | None,
+        squares: float | None,
+        flops: float | None,
+        watched: WatchedStep | None,
+    ) -> StepCount:
+        counter, scale = self.counter, self.token_scale
+        if watched is None or counter is None or not scale:
+            padding = self._find_padding(tokens, lengths) if lengths else 0.0
+            return self._by_rule(tokens, seconds, lengths, squares, flops, padding)
+        inputs = tokens, lengths, squares, flops, watched, self.rule, scale, counter.layout
+        if inputs == self._repeated and counter.would_repeat():
+            linear, scores, _, padding = self._repeated_count
+            return linear, scores, seconds, padding
+        own_tokens = tokens * scale / self._replicas  # This replica's.
+        is_whole, padding = own_tokens == watched.tokens, 0.0
+        if watched.calls:
             self._describe(sees_padding=True, unit=self._find_unit(watched, own_tokens))
-            if not step.lengths and watched.tokens and own_tokens != watched.real_tokens:
-                padding = step.tokens * (1 - watched.real_tokens / watched.tokens)
-        is_whole = watched is not None and own_tokens == watched.tokens
-        if watched is not None and (counter := self._wanted_counter(step)):
-            watched = watched.with_lengths(step.lengths) if step.lengths and is_whole else watched
-            linear, scores, seconds = 0.0, 0.0, 0.0
-            with contained("counting a step's FLOPs") as counting:
-                linear, scores, seconds = counter.count(watched, own_tokens, step.seconds)
-            source, reason, notes, _ = counter.status
-            if counting.problem:
-                reason = f"{counting.problem}: set MFU_AGENT_FLOPS_PER_TOKEN."
-            self._describe(flops_source=source, reason=reason, notes=list(notes))
-            return linear * self._replicas, scores * self._replicas, seconds, padding * scale
-        lengths = step.lengths or (watched.lengths() if watched and is_whole else None)
-        counted = rule.count_step(step.tokens, lengths or None, step.squared_lengths, step.flops)
-        if counted is None or not scale:
-            return 0.0, 0.0, 0.0, padding * scale
-        self._describe(flops_source="given" if self._is_given(step) else "formula")
-        self.has_given_flops = step.flops is not None
-        return counted[0] * scale, counted[1] * scale, step.seconds, padding * scale
+        if lengths:
+            padding = self._find_padding(tokens, lengths)
+        elif watched.tokens and own_tokens != watched.real_tokens:
+            padding = tokens * (1 - watched.real_tokens / watched.tokens)
+        # The user's own figures, or lengths and a formula that fits, count the step if they can.
+        has_lengths = lengths is not None and self._model_flops.fits(self._models.get())
+        counter.is_wanted = flops is None and not (
+            has_lengths or self._is_stated or self.is_refused
+        )
+        if counter.is_wanted:
+            watched = watched.with_lengths(lengths) if lengths and is_whole else watched
+            count = self._by_counter(counter, watched, own_tokens, seconds, padding * scale)
+        else:
+            lengths = lengths or (watched.lengths() if is_whole else None)
+            count = self._by_rule(tokens, seconds, lengths, squares, flops, padding)
+        is_counted_alone = count[2] == seconds
+        self._repeated, self._repeated_count = inputs if is_counted_alone else None, count
+        return count
 
     def describe(self, workload: Workload) -> Workload:
         """Adds what counting has found to what the inspection has."""
@@ -164,9 +168,8 @@ class StepWork:
         )
 
     def close(self) -> None:
-        counter, self.counter, self._trained = self.counter, None, None
-        self._models, self._description, self.is_fixed = Chunks(), {}, True
-        self.has_given_flops = False
+        counter, self.counter, self.trained = self.counter, None, None
+        self._models, self._description, self._repeated = Chunks(), {}, None
         if counter is not None:
             counter.close()
 
@@ -175,17 +178,44 @@ class StepWork:
         """The user has said what to count: the FLOPs of a token, or a config."""
         return bool(self._options.flops_per_token) or self._model_flops.has_config
 
-    def _is_given(self, step: ReportedStep) -> bool:
-        return step.flops is not None or bool(self._options.flops_per_token)
+    def _by_rule(
+        self,
+        tokens: float,
+        seconds: float,
+        lengths: list[int] | None,
+        squares: float | None,
+        flops: float | None,
+        padding: float,
+    ) -> StepCount:
+        counted = self.rule.count_step(tokens, lengths or None, squares, flops)
+        scale = self.token_scale
+        if counted is None or not scale:
+            return 0.0, 0.0, 0.0, padding * scale
+        source = "formula" if flops is None and not self._options.flops_per_token else "given"
+        if source != self._description.get("flops_source"):
+            self._describe(flops_source=source)
+        return counted[0] * scale, counted[1] * scale, seconds, padding * scale
 
-    def _wanted_counter(self, step: ReportedStep) -> WorkCounter | None:
-        """None where the user's own figures, or lengths and a formula that fits, count the step."""
-        if self.counter is None:
-            return None
-        has_lengths = step.lengths is not None and self._model_flops.fits(self._models.get())
-        is_told = self._is_given(step) or has_lengths or self._is_stated
-        self.counter.is_wanted = not (is_told or self.is_refused)
-        return self.counter if self.counter.is_wanted else None
+    def _by_counter(
+        self,
+        counter: WorkCounter,
+        watched: WatchedStep,
+        own_tokens: float,
+        seconds: float,
+        padding: float,
+    ) -> StepCount:
+        linear = scores = counted_seconds = 0.0
+        with contained("counting a step's FLOPs") as counting:
+            linear, scores, counted_seconds = counter.count(watched, own_tokens, seconds)
+        source, reason, notes, _ = counter.status
+        if counting.problem:
+            reason = f"{counting.problem}: set MFU_AGENT_FLOPS_PER_TOKEN."
+        self._describe(flops_source=source, reason=reason, notes=list(notes))
+        return linear * self._replicas, scores * self._replicas, counted_seconds, padding
+
+    def _find_padding(self, tokens: float, lengths: list[int]) -> float:
+        self._describe(sees_padding=True)
+        return tokens - sum(lengths)
 
     def _find_unit(self, watched: WatchedStep, own_tokens: float) -> str:
         """A user may report an image's patches as tokens, or a text's rows as samples."""

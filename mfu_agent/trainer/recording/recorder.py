@@ -1,4 +1,4 @@
-"""Keeps one rank's running totals, and writes them to the channel at each step."""
+"""Takes one rank's steps and phases in order, each once its values have come from the GPU."""
 
 from __future__ import annotations
 
@@ -7,17 +7,18 @@ from collections.abc import Callable
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mfu_agent.channel.messages import Ending, StepTotals
+from mfu_agent.channel.messages import Ending
 from mfu_agent.trainer.cuda_events import mark_stream
 from mfu_agent.trainer.frameworks.framework import Framework, PackedSums
 from mfu_agent.trainer.guard import contained, swallow, warn_once
 from mfu_agent.trainer.inspection.inspector import JobInspector
 from mfu_agent.trainer.inspection.placement import find_placement
-from mfu_agent.trainer.inspection.step_work import ReportedStep, StepCount, StepWork
+from mfu_agent.trainer.inspection.step_work import UNCOUNTED, StepWork
 from mfu_agent.trainer.recording import values
 from mfu_agent.trainer.recording.agent_link import AgentLink, departing_links, reap_departed_agents
 from mfu_agent.trainer.recording.phases import PhaseSpan
-from mfu_agent.trainer.recording.values import MAX_FLOPS, MAX_SECONDS, MAX_TOKENS, BadValueError
+from mfu_agent.trainer.recording.totals import RunningTotals
+from mfu_agent.trainer.recording.values import BadValueError
 
 if TYPE_CHECKING:
     from mfu_agent.trainer.counting.watcher import WatchedStep
@@ -47,14 +48,14 @@ class StepRecorder:
         self._before_agent = before_agent
         self.destination = inspector.options.destination
         self._lock = RLock()
-        self._totals = StepTotals()
+        self._totals = RunningTotals()
         self._waiting: list[_WaitingStep | PhaseSpan] = []  # In the order that they happened.
         self._clock_started_at: float | None = None  # For a step that comes without a `dt`.
         self._phase_seconds_at_start = 0.0
         self._training_thread: int | None = None
         self._inspector, self._source, self._inspection_due = inspector, source, 0.0
         self.work: StepWork = inspector.work
-        self._flops, self._workload = inspector.inspect(find_placement().world_size, None)
+        self._workload = inspector.inspect(find_placement().world_size, None)
         self.link = AgentLink(inspector, self._workload)
         self._is_idle = True  # No step has been reported yet, or the loop has finished.
         self.set_source(source)
@@ -82,11 +83,11 @@ class StepRecorder:
             if tokens is None and (work.counter or self._source):
                 tokens = work.size_of(watched)
             is_ready = watched is None or watched.has_arrived()
-            if self._waiting or not is_ready or not values.are_plain(tokens, dt, seq_lens, flops):
+            if is_ready and not self._waiting and values.are_ready(tokens, dt, seq_lens, flops):
+                self._write(tokens, dt, seq_lens, flops, squared_lengths, started_at, now, watched)
+            else:
                 given = [tokens, dt, seq_lens, flops]
                 self._queue(_WaitingStep(given, squared_lengths, started_at, now, watched))
-            else:
-                self._write(tokens, dt, seq_lens, flops, squared_lengths, started_at, now, watched)
             if work.counter:
                 work.counter.begin_step()
 
@@ -95,12 +96,11 @@ class StepRecorder:
         with self._lock:
             replicas = self.link.placement.world_size // self._workload.layout.model_parallel_size
             whole, part = (
-                self._flops.count_step(sums.tokens, None, sums.squared_lengths, None)
+                self.work.rule.count_step(sums.tokens, None, sums.squared_lengths, None)
                 for sums in (batch, own)
             )
             if whole and part:
-                excess = self._totals.replica_excess_flops + sum(part) * replicas - sum(whole)
-                self._totals = self._totals._replace(replica_excess_flops=excess)
+                self._totals.replica_excess_flops += sum(part) * replicas - sum(whole)
 
     def start_agent(self) -> None:
         with self._lock:
@@ -224,81 +224,52 @@ class StepRecorder:
                 is_ready = first.watched is None or first.watched.has_arrived()
                 if not (is_ready and values.has_arrived(first.values)):
                     return self._waiting.insert(0, first)
+                tokens, dt, lengths, flops = values.read_step(*first.values)
             except Exception as error:
                 self._drop(error)
             else:
-                tokens, dt, seq_lens, flops = first.values
                 squares, start, end = first.squared_lengths, first.started_at, first.ended_at
-                self._write(tokens, dt, seq_lens, flops, squares, start, end, first.watched)
+                self._write(tokens, dt, lengths, flops, squares, start, end, first.watched)
 
     def _write(
         self,
-        tokens: Any,
-        dt: Any,
-        seq_lens: Any,
-        flops: Any,
+        tokens: float,
+        dt: float | None,
+        lengths: list[int] | None,
+        flops: float | None,
         squares: float | None,
         start: float,
         end: float,
         watched: WatchedStep | None,
     ) -> None:
-        """Every step takes this path. Only a bad value keeps a step from being written."""
-        phases, work = self.link.phases, self.work
-        waits, is_timed_here = self.link.waits.clock, dt is None
+        """Every step takes this path, and is written whatever fails on it."""
+        link, work = self.link, self.work
+        phase_seconds, waits = link.phases.total_seconds, link.waits.clock
         if dt is None:
-            dt = max(end - start - (phases.total_seconds - self._phase_seconds_at_start), 1e-9)
-        self._phase_seconds_at_start = phases.total_seconds
+            dt = end - start - (phase_seconds - self._phase_seconds_at_start)
+            dt = dt if dt > 0.0 else 1e-9
+        else:
+            start = end - dt
+        self._phase_seconds_at_start = phase_seconds
         try:
-            tokens = values.read_number("tokens", tokens, MAX_TOKENS, True)
-            dt = values.read_number("dt", dt, MAX_SECONDS, False)
-            lengths = None if seq_lens is None else values.read_lengths(seq_lens, tokens)
-            flops = None if flops is None else values.read_number("flops", flops, MAX_FLOPS, True)
-        except Exception as error:
-            return self._drop(error)
-        try:
-            has_new_formula = not work.is_fixed and work.reread_if_frozen()
-            if has_new_formula or end >= self._inspection_due:
+            if (work.trained and work.reread_if_frozen()) or end >= self._inspection_due:
                 with contained("reading the job's set-up"):
                     self._inspect(tokens)
         finally:  # A signal handler's exception passes through, and must not cost the step.
-            scale, before = self._workload.token_scale, self._totals
-            linear = scores = seconds = padding = 0.0
+            count = UNCOUNTED
             try:
-                is_news = flops is not None and not work.has_given_flops
-                if is_news or lengths is not None or squares is not None or not work.is_fixed:
-                    step = ReportedStep(tokens, dt, lengths, squares, flops, watched)
-                    linear, scores, seconds, padding = self._count(step)
-                elif scale and (counted := self._flops.count_step(tokens, None, None, flops)):
-                    linear, scores, seconds = counted[0] * scale, counted[1] * scale, dt
+                count = work.count(tokens, dt, lengths, squares, flops, watched)
+                if work.has_changed:
+                    self._publish_setup()
             except Exception as error:
                 swallow(error, "counting a step's FLOPs")
             if waits.ended:
                 try:
-                    waits.settle(start if is_timed_here else end - dt, end, before.steps + 1)
+                    waits.settle(start, end, self._totals.steps + 1)
                 except Exception as error:
                     swallow(error, "adding up a step's waits")
-            totals = (
-                before.steps + 1,
-                before.tokens + tokens * scale,
-                before.seconds + dt,
-                before.counted_seconds + seconds,
-                before.linear_flops + linear,
-                before.score_flops + scores,
-                end,
-                phases.packed_seconds,
-                before.padding_tokens + padding,
-                waits.packed_seconds,
-                watched is not None and watched.is_slowed,
-                before.replica_excess_flops,
-            )
-            self._totals = tuple.__new__(StepTotals, totals)  # Twice as quick as a call.
-            self.link.channel.write_step(self._totals)
-
-    def _count(self, step: ReportedStep) -> StepCount:
-        count = self.work.count(step, self._flops, self._workload.token_scale)
-        if self.work.has_changed:
-            self._publish_setup()
-        return count
+            is_slowed = watched is not None and watched.is_slowed
+            self._totals.add_step(link, tokens * work.token_scale, dt, count, end, is_slowed)
 
     def _publish_setup(self) -> None:
         with contained("describing the job to the agent"):
@@ -323,7 +294,7 @@ class StepRecorder:
             self.start_agent()
             reap_departed_agents()
         world_size = self.link.placement.world_size
-        self._flops, self._workload = inspector.inspect(world_size, tokens, self._source)
+        self._workload = inspector.inspect(world_size, tokens, self._source)
         if inspector.is_unsettled:
             self.inspect_soon()
         self._publish_setup()

@@ -8,9 +8,10 @@ from typing import Any
 from mfu_agent.trainer.cuda_events import HostCopy, has_passed, is_capturing
 from mfu_agent.trainer.interruptions import pass_on_interruption
 
-MAX_TOKENS = 1e13
-MAX_SECONDS = 1e7
-MAX_FLOPS = 1e27
+_MAX_TOKENS = 10**13
+_MAX_SECONDS = 1e7
+_MAX_FLOPS = 1e27
+_NUMBERS = (int, float)
 _PLAIN = frozenset({int, float, type(None)})
 
 
@@ -18,15 +19,18 @@ class BadValueError(Exception):
     """Carries the name of the argument that is wrong, and a message."""
 
 
-def are_plain(tokens: Any, dt: Any, seq_lens: Any, flops: Any) -> bool:
-    """Whether a step holds nothing that might have to be copied from the GPU."""
+def are_ready(tokens: Any, dt: Any, seq_lens: Any, flops: Any) -> bool:
+    """Whether a step holds only good plain numbers, which `read_step` would leave as they are."""
     return (
-        seq_lens is None and type(tokens) in _PLAIN and type(dt) in _PLAIN and type(flops) in _PLAIN
+        seq_lens is None
+        and (type(tokens) in _NUMBERS and 0 <= tokens < _MAX_TOKENS)
+        and (dt is None or (type(dt) in _NUMBERS and 0.0 < dt < _MAX_SECONDS))
+        and (flops is None or (type(flops) in _NUMBERS and 0.0 <= flops < _MAX_FLOPS))
     )
 
 
 def capture(name: str, value: Any) -> Any:
-    """`value` as it is now, in a form that `has_arrived` and the readers below take."""
+    """`value` as it is now, in a form that `has_arrived` and `read_step` take."""
     if isinstance(value, list | tuple):
         if _PLAIN.issuperset(map(type, value)):
             return tuple(value)
@@ -55,7 +59,20 @@ def has_arrived(value: Any) -> bool:
     return not isinstance(value, HostCopy) or has_passed(value.event)
 
 
-def read_number(name: str, value: Any, limit: float, zero_ok: bool) -> float:
+def read_step(
+    tokens: Any, dt: Any, seq_lens: Any, flops: Any
+) -> tuple[float, float | None, list[int] | None, float | None]:
+    """Raises BadValueError for a wrong value."""
+    tokens = _read_number("tokens", tokens, _MAX_TOKENS, zero_ok=True)
+    return (
+        tokens,
+        None if dt is None else _read_number("dt", dt, _MAX_SECONDS, zero_ok=False),
+        None if seq_lens is None else _read_lengths(seq_lens, tokens),
+        None if flops is None else _read_number("flops", flops, _MAX_FLOPS, zero_ok=True),
+    )
+
+
+def _read_number(name: str, value: Any, limit: float, zero_ok: bool) -> float:
     if (type(value) is int or type(value) is float) and 0 < value < limit:
         return value
     items = flatten(value)
@@ -74,10 +91,10 @@ def read_number(name: str, value: Any, limit: float, zero_ok: bool) -> float:
     return number
 
 
-def read_lengths(value: Any, tokens: float) -> list[int]:
+def _read_lengths(value: Any, tokens: float) -> list[int]:
     items = flatten(value, drop_zeros=True)
     for item in items:
-        if type(item) not in (int, float) or not 0 <= item < MAX_TOKENS or item % 1:
+        if type(item) not in _NUMBERS or not 0 <= item < _MAX_TOKENS or item % 1:
             message = f"seq_lens must be whole numbers, zero or more, not {_show([item])}"
             raise BadValueError("seq_lens", message)
     lengths = [int(item) for item in items if item]

@@ -74,12 +74,13 @@ class WaitClock:
 
     def settle(self, step_began_at: float, step_ended_at: float, steps: int) -> None:
         """Adds the waits that have ended to the totals, as step number `steps` ends."""
-        step_seconds = step_ended_at - step_began_at
-        self._least_seconds = min(_LEAST_STEP_RATIO * step_seconds, _LEAST_SECONDS)
-        totals, was_interrupted = self._seconds[:], False
+        least = _LEAST_STEP_RATIO * (step_ended_at - step_began_at)
+        self._least_seconds = least if least < _LEAST_SECONDS else _LEAST_SECONDS
+        ended, totals = self.ended, [*self._seconds]
+        was_interrupted = False
         # A step whose values came late from the GPU is written after later waits have ended.
-        while self.ended and self.ended[0][2] <= step_ended_at:
-            cause, start, end, phase, interrupted, marks, thread = self.ended.popleft()
+        while ended and ended[0][2] <= step_ended_at:
+            cause, start, end, phase, interrupted, marks, thread = ended.popleft()
             if thread != self.thread or interrupted == COMPILE:
                 continue
             # Waits in a phase that most steps lack, such as an evaluation, are that phase's.
@@ -94,11 +95,11 @@ class WaitClock:
                 if marks.end is None or not has_passed(marks.end):
                     continue  # Earlier work still runs, so the GPU never waited.
                 seconds = min(marks.start.elapsed_time(marks.end) / 1000, seconds)
+            place, in_step = _IN_GAP, end - step_began_at
             if phase:
                 self.input_phase = phase if cause == INPUT else self.input_phase
                 place, in_step = _IN_PHASE, 0.0
-            else:
-                place, in_step = _IN_GAP, min(max(end - step_began_at, 0.0), seconds)
+            in_step = seconds if in_step > seconds else in_step if in_step > 0.0 else 0.0
             totals[cause * _PLACES + _IN_STEP] += in_step
             totals[cause * _PLACES + place] += seconds - in_step
             if interrupted is not None:
