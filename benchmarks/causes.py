@@ -1,7 +1,8 @@
 """Injects faults into real gloo jobs, and scores each finding's kind, ranks and cost.
 
-A cost is compared with the gain that is measured when that one fault is removed. BENCH_SEED is the
-first seed, and BENCH_FAULTY, BENCH_STARVED and BENCH_HEALTHY are the numbers of runs.
+A cost is compared with the gain that is measured when the same steps are played without that one
+fault. BENCH_SEED is the first seed, and BENCH_FAULTY, BENCH_STARVED and BENCH_HEALTHY are the
+numbers of runs.
 """
 
 import json
@@ -20,7 +21,7 @@ from tests.support.servers import Aggregator
 JOBS_AT_ONCE = 5
 _KINDS = ("input_wait", "gc_pauses", "length_imbalance", "recompiling")
 _LEAST_GAIN = 0.05  # A fault that hides behind another need not be named.
-_HEALTHY_SECONDS, _FAULTY_SECONDS, _STARVED_SECONDS, _MENDED_SECONDS = 10, 16, 32, 6
+_HEALTHY_SECONDS, _FAULTY_SECONDS, _STARVED_SECONDS = 10, 16, 32
 
 
 def plan_fault(kind, rng, work_seconds):
@@ -41,7 +42,7 @@ def plan_trial(seed, kinds):
     is_late = bool(kinds) and rng.random() < 0.5
     stages = [([], _HEALTHY_SECONDS)] * is_late
     stages += [(kinds, _STARVED_SECONDS if is_starved else _FAULTY_SECONDS)]
-    stages += [([other for other in kinds if other != kind], _MENDED_SECONDS) for kind in kinds]
+    stages += [([other for other in kinds if other != kind], None) for kind in kinds]
     return {
         "run": f"seed-{seed}",
         "seed": seed,

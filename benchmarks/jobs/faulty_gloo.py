@@ -33,7 +33,7 @@ class SlowToFree:
 class Trial:
     def __init__(self, plan):
         self.plan, self.rank = plan, dist.get_rank()
-        self.rng = random.Random(plan["seed"])  # The same on all ranks.
+        self.rng, self.timed_steps = random.Random(), 0
         self.step, self.size, self.faults, self.spinners = 0, 2, {}, []
         self.batches = iter(torch.utils.data.DataLoader(range(10**6), collate_fn=self.load))
         self.compiled = None
@@ -61,6 +61,9 @@ class Trial:
         return graph
 
     def play_stage(self, kinds, seconds):
+        """With no `seconds` it plays the last timed stage's steps again, for a fair comparison."""
+        self.step = 0
+        self.rng.seed(self.plan["seed"])  # The same on all ranks.
         self.faults = {f["kind"]: f for f in self.plan["faults"] if f["kind"] in kinds}
         cpus = os.sched_getaffinity(0)
         if self.own("cpu_starved"):
@@ -68,9 +71,12 @@ class Trial:
             self.spinners = [subprocess.Popen([sys.executable, "-c", _SPINNER]) for _ in range(2)]
         began, work, is_over = time.monotonic(), 0.0, torch.zeros(1)
         while not is_over:
-            is_over[0] = self.rank == 0 and time.monotonic() - began > seconds
+            is_last = (
+                time.monotonic() - began > seconds if seconds else self.step + 1 == self.timed_steps
+            )
+            is_over[0] = self.rank == 0 and is_last
             work += self.play_step(is_over)
-        ended = time.monotonic()
+        ended, self.timed_steps = time.monotonic(), self.step
         for spinner in self.spinners:
             spinner.send_signal(signal.SIGKILL)
             spinner.wait()
