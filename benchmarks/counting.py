@@ -40,7 +40,7 @@ def measure():
 
     def totals():
         channel = LIFECYCLE.recorder.link.channel
-        return channel.read_slot(channel.newest_step(0))
+        return channel.read_slot(channel.written_steps)
 
     def batch(length):
         tokens = ids(2, length)

@@ -77,6 +77,7 @@ class Channel:
     """A nameless file that both processes map. It disappears when both have ended."""
 
     _owned_fd: int | None = None
+    written_steps = 0  # Only the writer knows this. A reader asks `newest_step`.
 
     def __init__(self, fd: int | None = None) -> None:
         self.fd = _create_file() if fd is None else fd
@@ -92,8 +93,9 @@ class Channel:
         self.presence = Mailbox(self.memory, 4, AgentPresence())
 
     def write_step(self, totals: StepFields) -> None:
-        body, offset = _STEP.pack(*totals), totals[0] % RING_SLOTS * _RECORD_BYTES
-        RING_RECORD.pack_into(self.memory, offset, body, crc32(body))
+        body, steps = _STEP.pack(*totals), totals[0]
+        RING_RECORD.pack_into(self.memory, steps % RING_SLOTS * _RECORD_BYTES, body, crc32(body))
+        self.written_steps = steps
 
     def read_slot(self, step: int) -> StepTotals | None:
         """What the slot of step number `step` holds now: that step, or one a lap away."""

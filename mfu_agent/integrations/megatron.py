@@ -25,7 +25,7 @@ from mfu_agent.trainer import options
 from mfu_agent.trainer.api import latest
 from mfu_agent.trainer.frameworks.frames import outer_variables
 from mfu_agent.trainer.frameworks.framework import PackedSums
-from mfu_agent.trainer.frameworks.megatron import Megatron, batch_sequences
+from mfu_agent.trainer.frameworks.megatron import Megatron, batch_sequences, own_length_sums
 from mfu_agent.trainer.guard import warn_on_rank_zero
 from mfu_agent.trainer.inspection.modules import Chunks
 from mfu_agent.trainer.lifecycle import LIFECYCLE
@@ -87,11 +87,12 @@ class MegatronLoop(StepSource, Megatron):
         if self._step is not None and self._step.has_run:
             self.finish()
         self._step = None  # One that never ended was cut short by a restart.
-        STEPS.stand_aside()  # The script may have made an optimizer before it set Megatron up.
+        if STEPS.is_reporting():  # The script made an optimizer before it set Megatron up.
+            STEPS.stand_aside()
         if self.attach():
-            chunks = Chunks(model)
-            if not self._chunks.holds(chunks.get()):  # The first step, or the first of a restart.
-                self._chunks = chunks
+            is_same = type(model) is list and self._chunks.holds(model)
+            if not (is_same or self._chunks.holds(Chunks(model).get())):
+                self._chunks = Chunks(model)  # The first step, or the first of a restart.
                 self.job_changed()
             self._step = _Step(monotonic())
 
@@ -115,10 +116,8 @@ class MegatronLoop(StepSource, Megatron):
     @guarded
     def see_own_lengths(self) -> None:
         """Megatron-LM is about to add up the replicas' packed lengths, and to wait for the sum."""
-        state = vars(sys.modules[LOOPS[0]])
-        is_own = state.get("_seqlen_stats_active") and not state.get("_seqlen_stats_are_global")
-        if self._step is not None and is_own:
-            self._step.own_sums = values.capture("lengths", state["_seqlen_stats_in_iteration"])
+        if self._step is not None and (sums := own_length_sums()) is not None:
+            self._step.own_sums = values.capture("lengths", sums)
 
     @guarded
     def count(self, *args: Any, **kwargs: Any) -> None:
@@ -130,10 +129,8 @@ class MegatronLoop(StepSource, Megatron):
             self._seq_len = length if isinstance(length, int) else None
             batch_size = _number(kwargs.get("batch_size", args[1] if len(args) > 1 else None))
             step.sequences = step.sequences if batch_size is None else batch_size
-            step.tokens, step.squared_lengths = (
-                next((_number(kwargs[name]) for name in names if name in kwargs), None)
-                for names in (_TOKENS, _SQUARES)
-            )
+            step.tokens = _number(kwargs.get(_TOKENS[0], kwargs.get(_TOKENS[1])))
+            step.squared_lengths = _number(kwargs.get(_SQUARES[0], kwargs.get(_SQUARES[1])))
 
     @guarded
     def finish(self, *_: Any, **__: Any) -> None:
@@ -177,7 +174,7 @@ class MegatronLoop(StepSource, Megatron):
 
 
 def _number(value: Any) -> float | None:
-    return value if isinstance(value, int | float) else None  # A tensor is never read.
+    return value if isinstance(value, (int, float)) else None  # A tensor is never read.
 
 
 def _as_step(train_step: Callable[..., Any]) -> Callable[..., Any]:

@@ -140,9 +140,9 @@ class OptimizerSteps(StepSource, DTensorJob):
         return has_counted
 
     def _may_report(self) -> bool:
-        if self.is_left_to_user or self.running_frameworks or Megatron.is_training([]):
+        if LIFECYCLE.source is not None and LIFECYCLE.source is not self:
             return False
-        return LIFECYCLE.source is None or LIFECYCLE.source is self
+        return not (self.is_left_to_user or self.running_frameworks or Megatron.is_training([]))
 
     def _find_model(self, optimizer: Any) -> None:
         if self._chunks.get() and _weight_ids([optimizer]) <= self._weight_ids:

@@ -15,7 +15,7 @@ class Reported:
     @property
     def totals(self):
         channel = LIFECYCLE.recorder.link.channel
-        return channel.read_slot(channel.newest_step(0)) or StepTotals()
+        return channel.read_slot(channel.written_steps) or StepTotals()
 
     @property
     def workload(self):

@@ -393,6 +393,29 @@ def test_steps_that_repeat_are_still_checked_in_time(reported, recordings, monke
     assert len(recordings) == before + 1
 
 
+def test_a_repeated_step_is_counted_once_and_any_change_anew(reported, monkeypatch):
+    def step(length, dt, **given):
+        train(model, [ids(2, length)], report=False)
+        mfu_agent.report_step(2 * length, dt, **given)
+
+    model, counted, count = Decoder(), [], work_counter.WorkCounter.count
+    mfu_agent.init(model, attention="mask")
+    for length in (20, 12, 16, 20, 20, 20):
+        step(length, 10.0)  # Equal times, so that no earlier step's can pass for a later one's.
+    before = reported.flops
+    monkeypatch.setattr(
+        work_counter.WorkCounter, "count", lambda *a: counted.append(1) or count(*a)
+    )
+    step(20, 11.0)
+    step(20, 12.0)
+    assert not counted
+    step(20, 10.0, flops=1e6)
+    step(20, 10.0)
+    step(12, 10.0)
+    assert reported.flops - before == pytest.approx(decoder_flops([20] * 6 + [12] * 2) + 1e6)
+    assert reported.totals.seconds == 113
+
+
 def test_recordings_stop_when_the_budget_is_spent(reported, recordings, monkeypatch):
     monkeypatch.setattr(observer, "_FIRST_BUDGET_SECONDS", 1e-6)
     monkeypatch.setattr(observer, "_BUDGET_SHARE", 0)

@@ -61,12 +61,7 @@ class Megatron(Framework):
         return _arguments()
 
     def sequence_length(self, chunks: list[Any]) -> int | None:
-        for holder in (_arguments(), _settings(chunks)):
-            for name in ("seq_length", "encoder_seq_length", "max_seq_length_per_sample"):
-                length = getattr(holder, name, None)
-                if isinstance(length, int) and length > 0:
-                    return length
-        return None
+        return _read_length(_arguments()) or _read_length(_settings(chunks))
 
     def packed_sums(self) -> PackedSums | None:
         if _state("training.training", "_seqlen_stats_in_iteration") is None:
@@ -210,6 +205,21 @@ def match_batch(
         f"{reported} neither one Megatron replica's batch ({replica}) nor the global batch "
         f"({whole}): set MFU_AGENT_TOKEN_SCOPE, or init's token_scope, to replica or global.",
     )
+
+
+def own_length_sums() -> Any:
+    """Megatron-LM's tensor of this replica's packed tokens and squared lengths, or None."""
+    state = vars(sys.modules["megatron.training.training"])
+    is_own = state.get("_seqlen_stats_active") and not state.get("_seqlen_stats_are_global")
+    return state["_seqlen_stats_in_iteration"] if is_own else None
+
+
+def _read_length(settings: Any) -> int | None:
+    for name in ("seq_length", "encoder_seq_length", "max_seq_length_per_sample"):
+        length = getattr(settings, name, None)
+        if isinstance(length, int) and length > 0:
+            return length
+    return None
 
 
 def _state(module: str, name: str) -> Any:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from _weakref import ref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from operator import is_
 from typing import Any
 
 _classes: dict[tuple[type, str], frozenset[str]] = {}
@@ -26,8 +27,9 @@ class Chunks:
             chunks.append(chunk)
         return chunks
 
-    def holds(self, chunks: Iterable[Any]) -> bool:
-        return [id(chunk) for chunk in self.get()] == [id(chunk) for chunk in chunks]
+    def holds(self, chunks: Sequence[Any]) -> bool:
+        own = self.get()
+        return len(own) == len(chunks) and all(map(is_, own, chunks))
 
 
 def walk(chunks: Iterable[Any]) -> Iterator[tuple[tuple[str, ...], tuple[Any, ...]]]:

@@ -135,7 +135,7 @@ class AgentLink:
         self.ending = ending
         self.waits.close()
         self.publish_status()
-        is_in_use = self.channel.newest_step(0) or not self.channel.presence.read().has_withdrawn
+        is_in_use = self.channel.written_steps or not self.channel.presence.read().has_withdrawn
         if self.agent.was_started and is_in_use:
             self.agent.keep_alive()
             self.agent.wake()

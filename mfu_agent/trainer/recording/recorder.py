@@ -134,6 +134,8 @@ class StepRecorder:
     def replace_inspector(self, inspector: JobInspector) -> None:
         with self._lock:
             self._inspector.close()
+            # The old rule stands until an inspection succeeds.
+            inspector.work.rule, inspector.work.token_scale = self.work.rule, self.work.token_scale
             self._inspector, self.work = inspector, inspector.work
             self.follow_job()
 

@@ -31,7 +31,7 @@ class RoutineReader:
 
     def follow(self, channel: Channel) -> None:
         """Called between steps."""
-        if not self._due_steps or (step := channel.newest_step(0)) < self._due_steps[0]:
+        if not self._due_steps or (step := channel.written_steps) < self._due_steps[0]:
             return
         cuda = sys.modules.get("torch.cuda")
         if cuda is not None and cuda.is_initialized() and is_capturing():
