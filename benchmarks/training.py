@@ -10,17 +10,23 @@ import sys
 from pathlib import Path
 from statistics import fmean, median
 
+from tests.megatron.harness import machine, wheels
+from tests.megatron.training import ARGUMENTS
 from tests.support.nvml import Nvml, build_library
+from tests.support.processes import free_port
 from tests.support.programs import ROOT
 from tests.support.servers import Aggregator
 
 _SCRIPT = ROOT / "benchmarks/jobs/timed_loop.py"
+_MEGATRON_SCRIPT = _SCRIPT.with_name("timed_megatron.py")
+_MEGATRON_FLAGS = f"{ARGUMENTS} --bf16 --num-layers 1 --global-batch-size 2".split()
 _TOOLS = {
     "tiny": ("report_step", "run", "prometheus"),
     "larger": ("report_step", "run", "prometheus"),
     "empty": ("report_step", "prometheus"),
     "trainer": ("callback",),
     "padded": ("callback",),
+    "megatron": ("run",),
 }
 _BUDGET_MICROSECONDS = {"report_step": 25, "run": 100, "callback": 100}
 _TIMES_CHEAPER = 5
@@ -32,7 +38,9 @@ def run(processes):
     env = {**aggregator.env, **nvml.env, "PYTHONPATH": f"{ROOT}:{ROOT}/examples"}
     env.update(HF_HUB_OFFLINE=1, HF_HUB_DISABLE_TELEMETRY=1, OMP_NUM_THREADS=1)
     for loop in os.environ.get("BENCH_LOOPS", " ".join(_TOOLS)).split():
-        tools = ["none", *_TOOLS[loop], *["traceml"] * ("BENCH_TRACEML" in os.environ)]
+        tools = ["none", *_TOOLS[loop]]
+        if "BENCH_TRACEML" in os.environ and loop != "megatron":  # It has no Megatron integration.
+            tools.append("traceml")
         rounds = [
             _play(processes, env, loop, tools)
             for _ in range(int(os.environ.get("BENCH_ROUNDS", 3)))
@@ -43,16 +51,23 @@ def run(processes):
 def _play(processes, env, loop, tools):
     for path in (*processes.folder.glob("*.ready"), *processes.folder.glob("*.done")):
         path.unlink()
-    started = []
-    for tool in tools:
-        launcher = (sys.executable, *(("-m", "mfu_agent", "run") if tool == "run" else ()), _SCRIPT)
-        if tool == "traceml":
-            launcher = (Path(os.environ["BENCH_TRACEML"]).resolve(), "run", _SCRIPT, "--args")
-        own_env = {**env, "MFU_AGENT_RUN": f"{loop}-{tool}"}
-        started.append(processes.start(*launcher, loop, tool, len(tools), env=own_env))
+    started = [_start(processes, env, loop, tool, len(tools)) for tool in tools]
     for process in started:
         process.finish(seconds=300)
     return {tool: json.loads((processes.folder / f"{tool}.json").read_text()) for tool in tools}
+
+
+def _start(processes, env, loop, tool, count):
+    env = {**env, "MFU_AGENT_RUN": f"{loop}-{tool}"}
+    if loop == "megatron":
+        env.update(machine.variables(wheels.CURRENT), RANK=0, LOCAL_RANK=0, WORLD_SIZE=1)
+        env.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
+        command = (sys.executable, "-m", "tests.megatron.harness.launch", _MEGATRON_SCRIPT)
+        return processes.start(*command, tool, count, *_MEGATRON_FLAGS, env=env)
+    command = (sys.executable, *(("-m", "mfu_agent", "run") if tool == "run" else ()), _SCRIPT)
+    if tool == "traceml":
+        command = (Path(os.environ["BENCH_TRACEML"]).resolve(), "run", _SCRIPT, "--args")
+    return processes.start(*command, loop, tool, count, env=env)
 
 
 def _describe(loop, tools, rounds):
@@ -62,6 +77,8 @@ def _describe(loop, tools, rounds):
         totals[tool] = sums = [sum(parts.values()) for parts in added]
         parts = ", ".join(f"{part} {median(one[part] for one in added):.0f}" for part in added[0])
         figure = f"{median(sums):.0f} µs a step ({min(sums):.0f} to {max(sums):.0f}): {parts}"
+        slowest = median(max(map(_seconds, results[tool]["steps"])) for results in rounds)
+        figure += f"; the slowest step {slowest * 1e3:.1f} ms"
         if budget := _BUDGET_MICROSECONDS.get(tool):
             yield f"{loop} loop, {tool} (under {budget} µs)", figure, median(sums) < budget
         else:
@@ -76,10 +93,15 @@ def _describe(loop, tools, rounds):
 
 
 def _added(steps, bare_steps):
-    """The mean microseconds that a tool adds to each part of a step."""
+    """The mean microseconds that a tool adds to each part of a step, without the slowest step."""
+    steps, bare_steps = (sorted(each, key=_seconds)[:-1] for each in (steps, bare_steps))
 
     def mean(steps, part):
         return fmean(step.get(part, 0.0) for step in steps) * 1e6
 
     parts = ("loader", "forward", "backward", "optimizer", "step", "collector")
     return {part: mean(steps, part) - mean(bare_steps, part) for part in parts}
+
+
+def _seconds(step):
+    return sum(step.values())

@@ -13,6 +13,7 @@ from collections import Counter
 from pathlib import Path
 from time import perf_counter
 
+WARM_UP_STEPS, STEPS = 40, 600
 _STEPS_IN_TURN = 50
 
 

@@ -11,9 +11,8 @@ from types import SimpleNamespace
 import torch
 from torch.utils.data import DataLoader, dataloader
 
-from benchmarks.jobs.stopwatch import Stopwatch
+from benchmarks.jobs.stopwatch import STEPS, WARM_UP_STEPS, Stopwatch
 
-WARM_UP_STEPS, STEPS = 40, 600
 ALL_STEPS = WARM_UP_STEPS + STEPS
 
 
@@ -155,5 +154,5 @@ if __name__ == "__main__":
     loop, tool, processes = sys.argv[1:]
     watch = Stopwatch(int(processes))
     last_loss = LOOPS[loop](tool)
-    result = {"steps": watch.steps[:STEPS], "loss": last_loss.hex()}
+    result = {"steps": watch.steps, "loss": last_loss.hex()}
     Path(f"{tool}.json").write_text(json.dumps(result))
