@@ -15,7 +15,7 @@ def flops(length):
     return LINEAR * length + 3 * 4 * 16 * length * (length + 1) / 2
 
 
-@pytest.mark.parametrize("batching", ["padded", "packed"])
+@pytest.mark.parametrize("batching", ["padded", pytest.param("packed", marks=pytest.mark.slow)])
 def test_accumulated_steps_are_counted_once_and_exactly(processes, aggregator, nvml, batching):
     env = {**aggregator.env, **nvml.add().env}
     output = processes.start(sys.executable, trainer_job.__file__, batching, env=env).finish()

@@ -155,6 +155,7 @@ def test_waiting_for_the_last_asynchronous_save_is_a_checkpoint(cluster):
     assert restarted(cluster).run["phase_seconds"]["checkpoint"] >= 2 * 0.1
 
 
+@pytest.mark.slow
 def test_schedules_skipped_steps_and_restarts_are_followed(cluster):
     outcome = restarted(cluster)
     result = outcome.job.result()
@@ -183,6 +184,7 @@ def test_the_replica_with_longer_documents_is_named(cluster):
     assert 0.1 < finding["cost"] < 1 - 20 / 28 + 0.02
 
 
+@pytest.mark.slow
 def test_tokens_that_match_no_batch_give_no_mfu_and_one_line(cluster):
     outcome = cluster.train("unpadded", "--bf16", ranks=2, how=(), tiny="line=unpadded")
     assert (outcome.run["steps"], outcome.run["mfu"]) == (ITERATIONS, None)
@@ -191,6 +193,7 @@ def test_tokens_that_match_no_batch_give_no_mfu_and_one_line(cluster):
     assert "MFU_AGENT_TOKEN_SCOPE" in line
 
 
+@pytest.mark.slow
 def test_the_megatron_core_example_is_counted_under_tensor_parallelism(cluster):
     example = wheels.ROOT / "examples" / "megatron_core_loop.py"
     argv = [example, "--tensor-parallel", 2, "--steps", 3, "--backend", "gloo"]

@@ -65,7 +65,10 @@ def test_the_wheel_runs_the_demo_the_page_and_a_job_outside_the_checkout(
     run_demo_and_job(processes, tmp_path / "venv")
 
 
-@pytest.mark.parametrize("version", ["4.24.4", "5.29.5", "6.33.0"])
+@pytest.mark.parametrize(
+    "version",
+    ["4.24.4", *(pytest.param(one, marks=pytest.mark.slow) for one in ("5.29.5", "6.33.0"))],
+)
 def test_a_job_runs_on_an_older_protobuf(processes, tmp_path, version):
     pip = (sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile")
     processes.start(*pip, "--target", tmp_path / "old", f"protobuf=={version}").finish()

@@ -66,6 +66,7 @@ def test_each_run_of_a_process_gets_its_own_exact_summary(processes, world_size,
     assert not any(others)
 
 
+@pytest.mark.slow
 def test_ranks_that_meet_by_an_init_method_find_their_own_aggregator(processes):
     jobs = {}
     for tokens, method in (

@@ -76,7 +76,9 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize(("method", "name"), [("fork", None), ("spawn", "job")])
+@pytest.mark.parametrize(
+    ("method", "name"), [("fork", None), pytest.param("spawn", "job", marks=pytest.mark.slow)]
+)
 def test_the_parent_of_workers_is_no_rank_and_workers_that_all_raise_have_failed(
     processes, env, aggregator, tmp_path, method, name
 ):

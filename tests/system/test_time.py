@@ -74,6 +74,7 @@ mfu_agent.shutdown()
 """
 
 
+@pytest.mark.slow
 def test_under_gloo_a_slow_loader_that_changes_rank_at_every_step_is_the_data_phase(
     processes, aggregator, tmp_path
 ):

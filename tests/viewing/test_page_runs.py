@@ -11,7 +11,7 @@ from tests.support.reports import job
 from tests.support.trainers import MEASURABLE, Trainer
 from tests.viewing.scenes import HOSTILE, hot_job, overheat
 
-pytestmark = pytest.mark.xdist_group("chromium")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("chromium")]
 
 
 def kill_rank_one(served, scripts):
