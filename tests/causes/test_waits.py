@@ -160,6 +160,12 @@ def test_uneven_lengths_are_seen_step_by_step_though_the_totals_are_even():
     assert job.losses()["imbalance"] == approx(1 / 3, abs=0.05)
 
 
+@pytest.mark.parametrize(("heavier_steps", "ranks"), [(15, [0, 1]), (19, [0]), (20, [0])])
+def test_a_replica_is_named_alone_only_if_it_nearly_always_has_the_most_work(heavier_steps, ranks):
+    job = Job().train(40, loads=lambda n: [1.5, 0.5] if n % 20 < heavier_steps else [0.5, 1.5])
+    assert job.findings()["length_imbalance"]["ranks"] == ranks
+
+
 def test_a_wait_is_free_in_the_steps_in_which_its_rank_has_less_work():
     job = Job().train(
         20, waits={1: {"input": 0.04}}, loads=lambda n: [[1.5, 0.5], [0.5, 1.5]][n % 2]

@@ -25,6 +25,7 @@ from mfu_agent.aggregator.settings import Settings
 from mfu_agent.aggregator.state.rank import Rank
 
 _NAMED_RATIO = 0.4  # A rank is named if it loses this much of what the worst rank does.
+_STEADY_RATIO = 0.85  # The named replicas must account for this much of what unevenness loses.
 _OVERLAP_TO_MENTION = 0.02
 _MOST_COST = 0.99
 
@@ -152,11 +153,19 @@ class WaitDetector(Detector):
             own = {rank: seconds.get(rank.number, 0.0) for rank in attempt.ranks.stepped}
             if most := max(own.values(), default=0.0):
                 named = [rank for rank in own if own[rank] >= _NAMED_RATIO * most]
-                # Only a step's heaviest replica is counted. If that moves about, any may be next.
-                if cause.part == "imbalance" and most < sum(own.values()) / 2:
+                if cause.part == "imbalance" and _moves_about(own, named):
                     named = list(own)
                 delay = Delay(attempt, named, max(own, key=own.__getitem__), episode.window)
                 yield _describe(cause, delay, episode.grew_at)
+
+
+def _moves_about(seconds: dict[Rank, float], named: list[Rank]) -> bool:
+    """Only a step's heaviest replica is counted. If that changes, any may be next."""
+    total = sum(seconds.values())
+    return (
+        max(seconds.values()) < total / 2
+        or sum(map(seconds.__getitem__, named)) < _STEADY_RATIO * total
+    )
 
 
 def _describe(cause: Cause, delay: Delay, grew_at: float | None) -> Finding:
