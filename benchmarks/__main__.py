@@ -13,6 +13,7 @@ from tests.support.processes import Processes
 NAMES = (
     "hot_path",
     "training",
+    "inspection",
     "counting",
     "causes",
     "causes_megatron",

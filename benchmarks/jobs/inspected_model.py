@@ -1,7 +1,4 @@
-"""Measures what looking at a 96-layer FP8 model costs the training thread, on the harness.
-
-python -m pytest -m slow -s tests/megatron/test_cost.py
-"""
+"""Measures what looking at a 96-layer FP8 model costs the training thread, on the harness."""
 
 import json
 import statistics
