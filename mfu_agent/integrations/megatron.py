@@ -129,8 +129,8 @@ class MegatronLoop(StepSource, Megatron):
             self._seq_len = length if isinstance(length, int) else None
             batch_size = _number(kwargs.get("batch_size", args[1] if len(args) > 1 else None))
             step.sequences = step.sequences if batch_size is None else batch_size
-            step.tokens = _number(kwargs.get(_TOKENS[0], kwargs.get(_TOKENS[1])))
-            step.squared_lengths = _number(kwargs.get(_SQUARES[0], kwargs.get(_SQUARES[1])))
+            step.tokens = _named_number(kwargs, *_TOKENS)
+            step.squared_lengths = _named_number(kwargs, *_SQUARES)
 
     @guarded
     def finish(self, *_: Any, **__: Any) -> None:
@@ -175,6 +175,10 @@ class MegatronLoop(StepSource, Megatron):
 
 def _number(value: Any) -> float | None:
     return value if isinstance(value, (int, float)) else None  # A tensor is never read.
+
+
+def _named_number(kwargs: dict[str, Any], name: str, other_name: str) -> float | None:
+    return _number(kwargs.get(name, kwargs.get(other_name)))
 
 
 def _as_step(train_step: Callable[..., Any]) -> Callable[..., Any]:

@@ -125,25 +125,7 @@ class StepWork:
         if inputs == self._repeated and counter.would_repeat():
             linear, scores, _, padding = self._repeated_count
             return linear, scores, seconds, padding
-        own_tokens = tokens * scale / self._replicas  # This replica's.
-        is_whole, padding = own_tokens == watched.tokens, 0.0
-        if watched.calls:
-            self._describe(sees_padding=True, unit=self._find_unit(watched, own_tokens))
-        if lengths:
-            padding = self._find_padding(tokens, lengths)
-        elif watched.tokens and own_tokens != watched.real_tokens:
-            padding = tokens * (1 - watched.real_tokens / watched.tokens)
-        # The user's own figures, or lengths and a formula that fits, count the step if they can.
-        has_lengths = lengths is not None and self._model_flops.fits(self._models.get())
-        counter.is_wanted = flops is None and not (
-            has_lengths or self._is_stated or self.is_refused
-        )
-        if counter.is_wanted:
-            watched = watched.with_lengths(lengths) if lengths and is_whole else watched
-            count = self._by_counter(counter, watched, own_tokens, seconds, padding * scale)
-        else:
-            lengths = lengths or (watched.lengths() if is_whole else None)
-            count = self._by_rule(tokens, seconds, lengths, squares, flops, padding)
+        count = self._count_watched(counter, watched, tokens, seconds, lengths, squares, flops)
         is_counted_alone = count[2] == seconds
         self._repeated, self._repeated_count = inputs if is_counted_alone else None, count
         return count
@@ -177,6 +159,35 @@ class StepWork:
     def _is_stated(self) -> bool:
         """The user has said what to count: the FLOPs of a token, or a config."""
         return bool(self._options.flops_per_token) or self._model_flops.has_config
+
+    def _count_watched(
+        self,
+        counter: WorkCounter,
+        watched: WatchedStep,
+        tokens: float,
+        seconds: float,
+        lengths: list[int] | None,
+        squares: float | None,
+        flops: float | None,
+    ) -> StepCount:
+        scale = self.token_scale
+        own_tokens = tokens * scale / self._replicas  # This replica's.
+        is_whole, padding = own_tokens == watched.tokens, 0.0
+        if watched.calls:
+            self._describe(sees_padding=True, unit=self._find_unit(watched, own_tokens))
+        if lengths:
+            padding = self._find_padding(tokens, lengths)
+        elif watched.tokens and own_tokens != watched.real_tokens:
+            padding = tokens * (1 - watched.real_tokens / watched.tokens)
+        # The user's own figures, or lengths and a formula that fits, count the step if they can.
+        has_lengths = lengths is not None and self._model_flops.fits(self._models.get())
+        is_told = flops is not None or has_lengths or self._is_stated
+        counter.is_wanted = not (is_told or self.is_refused)
+        if counter.is_wanted:
+            watched = watched.with_lengths(lengths) if lengths and is_whole else watched
+            return self._by_counter(counter, watched, own_tokens, seconds, padding * scale)
+        lengths = lengths or (watched.lengths() if is_whole else None)
+        return self._by_rule(tokens, seconds, lengths, squares, flops, padding)
 
     def _by_rule(
         self,

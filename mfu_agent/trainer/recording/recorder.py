@@ -208,7 +208,7 @@ class StepRecorder:
             step.values[:] = map(values.capture, ("tokens", "dt", "seq_lens", "flops"), step.values)
             self._waiting.append(step)
         except Exception as error:
-            self._drop(error)
+            self._drop(error, is_oldest=not self._waiting)
         self._write_arrived()
 
     def _write_arrived(self) -> None:
@@ -228,7 +228,7 @@ class StepRecorder:
                     return self._waiting.insert(0, first)
                 tokens, dt, lengths, flops = values.read_step(*first.values)
             except Exception as error:
-                self._drop(error)
+                self._drop(error, is_oldest=True)
             else:
                 squares, start, end = first.squared_lengths, first.started_at, first.ended_at
                 self._write(tokens, dt, lengths, flops, squares, start, end, first.watched)
@@ -278,7 +278,9 @@ class StepRecorder:
             workload = self.work.describe(self._workload)
             self.link.publish_setup(self._inspector, workload, has_stepped=True)
 
-    def _drop(self, error: Exception) -> None:
+    def _drop(self, error: Exception, is_oldest: bool) -> None:
+        if is_oldest:  # The phases so far were this step's, and are not the next one's.
+            self._phase_seconds_at_start = self.link.phases.total_seconds
         if isinstance(error, BadValueError):
             key, message = error.args
             warn_once(key, f"report_step dropped a step: {message}. More like it are only counted.")

@@ -99,6 +99,7 @@ class WaitClock:
             if phase:
                 self.input_phase = phase if cause == INPUT else self.input_phase
                 place, in_step = _IN_PHASE, 0.0
+            # With cold caches, `min` and `max` would take several microseconds each.
             in_step = seconds if in_step > seconds else in_step if in_step > 0.0 else 0.0
             totals[cause * _PLACES + _IN_STEP] += in_step
             totals[cause * _PLACES + place] += seconds - in_step
