@@ -166,6 +166,19 @@ def test_a_replica_is_named_alone_only_if_it_nearly_always_has_the_most_work(hea
     assert job.findings()["length_imbalance"]["ranks"] == ranks
 
 
+@pytest.mark.parametrize("seconds_before", [0.35, 1, 3])
+@pytest.mark.parametrize("offset", [0.1, 0.3])
+def test_one_slow_step_does_not_hide_what_uneven_lengths_cost(seconds_before, offset):
+    def loads(number):
+        own = (0.1, 0.2, -0.3, -0.1, -0.2, 0.3)[number % 6]
+        return [1 + own, 1 - own]
+
+    job = Job().train(seconds_before, loads=loads)
+    job.train(0.1, busy=0.8, loads=lambda _: [1 + offset, 1 - offset]).train(15, loads=loads)
+    # The heavier replica has 1.2 times the mean's work, on average.
+    assert job.findings()["length_imbalance"]["cost"] == approx(0.2 / 1.2, abs=0.015)
+
+
 def test_a_wait_is_free_in_the_steps_in_which_its_rank_has_less_work():
     job = Job().train(
         20, waits={1: {"input": 0.04}}, loads=lambda n: [[1.5, 0.5], [0.5, 1.5]][n % 2]

@@ -8,7 +8,7 @@ from operator import add, sub
 from typing import NamedTuple
 
 from mfu_agent.aggregator.causes.critical_path import WAIT_PARTS, RankWaits, StepDelays
-from mfu_agent.aggregator.causes.slopes import Slope
+from mfu_agent.aggregator.causes.slopes import OutlierFilter, Slope
 from mfu_agent.aggregator.figures.reported_steps import ReportedSteps, StepTime
 from mfu_agent.aggregator.figures.timeline import LostTime
 from mfu_agent.wire import pb
@@ -56,6 +56,7 @@ class CauseAccounts:
         self._means: dict[int, _RankMeans] = {}  # Of each rank's last report.
         self._unlisted_step = self._booked_step = 0
         self._flops_slope, self._cpu_slope = Slope(), Slope()
+        self._usual_steps = OutlierFilter()
         self._seconds_per_flop = 0.0  # As far as steps are seen to grow with their FLOPs.
         self._cpu_exposure = 0.0  # On a GPU, the share of CPU delay that is seen to lengthen steps.
 
@@ -149,7 +150,8 @@ class CauseAccounts:
         lead = busy * (1 - delays.mean_flops / delays.most_flops + _OTHERS_WAIT_RATIO)
         if delays.longest_wait_seconds - sum(waits.values()) > lead:
             return
-        line.add(delays.most_flops, busy)
+        for flops, seconds in self._usual_steps.admit(delays.most_flops, busy):
+            line.add(flops, seconds)
         if line.is_ready:
             slope, proportional = line.estimate(), line.mean_seconds / line.mean_quantity
             self._seconds_per_flop = proportional if slope is None else min(slope, proportional)

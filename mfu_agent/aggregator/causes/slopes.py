@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import deque
+from statistics import median
 
 _MEMORY = 200  # Samples. Older ones fade.
 _LEAST_SAMPLES = 8
 _LEAST_VARIATION = 0.03  # The quantity's standard deviation, over its mean.
+_NEIGHBOURS = 15  # The recent samples that tell what is usual.
+_OUTLIER_RATIO = 1.25
 
 
 class Slope:
@@ -40,3 +44,27 @@ class Slope:
         unexplained = max(self._seconds_variance - slope * self._covariance, 0.0)
         standard_error = math.sqrt(unexplained / variance / (min(self.count, _MEMORY) - 2))
         return slope if slope > 3 * standard_error else 0.0
+
+
+class OutlierFilter:
+    """Drops a step that something else held up. One of those can swamp a least-squares line."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[float, float]] = deque(maxlen=_NEIGHBOURS)
+        self._unjudged: list[tuple[float, float]] = []
+
+    def admit(self, work: float, seconds: float) -> list[tuple[float, float]]:
+        """The samples to learn from now. The first few are held until they can be compared."""
+        self._recent.append((work, seconds))
+        self._unjudged.append((work, seconds))
+        if len(self._recent) < _LEAST_SAMPLES:
+            return []
+        usual_seconds = median(seconds for _, seconds in self._recent)
+        usual_rate = median(seconds / work for work, seconds in self._recent)
+        samples, self._unjudged = self._unjudged, []
+        # An outlier is too long both if time is constant and if it is in proportion to the work.
+        return [
+            (work, seconds)
+            for work, seconds in samples
+            if seconds <= _OUTLIER_RATIO * max(usual_seconds, usual_rate * work)
+        ]
