@@ -45,9 +45,8 @@ def run_demo_and_job(processes, folder):
     return job.output
 
 
-@pytest.mark.parametrize(
-    "version", ["", *(pytest.param(v, marks=pytest.mark.slow) for v in ("3.10", "3.13"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["", "3.10", "3.13"])
 def test_the_wheel_runs_the_demo_the_page_and_a_job_outside_the_checkout(
     processes, tmp_path, version
 ):
