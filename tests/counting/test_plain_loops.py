@@ -401,7 +401,7 @@ def test_a_repeated_step_is_counted_once_and_any_change_anew(reported, monkeypat
     model, counted, count = Decoder(), [], work_counter.WorkCounter.count
     mfu_agent.init(model, attention="mask")
     for length in (20, 12, 16, 20, 20, 20):
-        step(length, 10.0)  # Equal times, so that no earlier step's can pass for a later one's.
+        step(length, 10.0)  # With equal times, an earlier step's count looks like this one's.
     before = reported.flops
     monkeypatch.setattr(
         work_counter.WorkCounter, "count", lambda *a: counted.append(1) or count(*a)

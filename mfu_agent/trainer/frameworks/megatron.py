@@ -209,9 +209,9 @@ def match_batch(
 
 def own_length_sums() -> Any:
     """Megatron-LM's tensor of this replica's packed tokens and squared lengths, or None."""
-    state = vars(sys.modules["megatron.training.training"])
-    is_own = state.get("_seqlen_stats_active") and not state.get("_seqlen_stats_are_global")
-    return state["_seqlen_stats_in_iteration"] if is_own else None
+    loop = "training.training"
+    is_own = _state(loop, "_seqlen_stats_active") and not _state(loop, "_seqlen_stats_are_global")
+    return _state(loop, "_seqlen_stats_in_iteration") if is_own else None
 
 
 def _read_length(settings: Any) -> int | None:

@@ -31,12 +31,12 @@ class StepWork:
     def __init__(self, options: Options, model_flops: ModelFlops) -> None:
         self.rule, self.token_scale = FlopsRule(), 1.0  # As the latest inspection found them.
         self.counter: WorkCounter | None = None  # It exists only while the models are hooked.
-        self.trained: TrainedWeights | None = None  # For a formula that needs no hooks.
         self.is_refused = False  # No count of this job can be right, whatever is seen.
         self.has_changed = False  # `describe` has something new to say.
         self._options, self._model_flops = options, model_flops
         self._models, self._source = Chunks(), Framework()
         self._given_source: Framework | None = None
+        self._trained: TrainedWeights | None = None  # For a formula that needs no hooks.
         self._trained_then = b""
         self._replicas, self._missed_steps, self._has_seen_calls = 1.0, 0, False
         self._description: dict[str, Any] = {}
@@ -61,8 +61,8 @@ class StepWork:
 
         is_split = (self._options.model_parallel_size or layout.model_parallel_size) > 1
         if source is None and self._model_flops.is_complete(models, is_split):
-            self.trained = TrainedWeights(models[0])
-            self._trained_then = self.trained.read()
+            self._trained = TrainedWeights(models[0])
+            self._trained_then = self._trained.read()
         else:
             self.counter = WorkCounter(models, self._source, self._options)
             self.counter.is_wanted = not self._is_stated
@@ -74,7 +74,7 @@ class StepWork:
 
     def reread_if_frozen(self) -> bool:
         """Whether weights have been frozen or thawed under a formula that has no hooks."""
-        if self.trained is None or self._trained_then == (trained := self.trained.read()):
+        if self._trained is None or self._trained_then == (trained := self._trained.read()):
             return False
         self._trained_then = trained
         self._model_flops.follow(self._models.get(), self._source)
@@ -150,7 +150,7 @@ class StepWork:
         )
 
     def close(self) -> None:
-        counter, self.counter, self.trained = self.counter, None, None
+        counter, self.counter, self._trained = self.counter, None, None
         self._models, self._description, self._repeated = Chunks(), {}, None
         if counter is not None:
             counter.close()

@@ -254,7 +254,7 @@ class StepRecorder:
             start = end - dt
         self._phase_seconds_at_start = phase_seconds
         try:
-            if (work.trained and work.reread_if_frozen()) or end >= self._inspection_due:
+            if work.reread_if_frozen() or end >= self._inspection_due:
                 with contained("reading the job's set-up"):
                     self._inspect(tokens)
         finally:  # A signal handler's exception passes through, and must not cost the step.
