@@ -6,7 +6,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from mfu_agent.agent.host.py_spy import StackError, read_threads
+from mfu_agent.agent.stacks.py_spy import StackError, read_threads
 from tests.hangs.trials import Launcher, plan_jobs
 from tests.megatron.harness import machine, wheels
 from tests.support.nvml import Nvml, build_library

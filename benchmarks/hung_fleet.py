@@ -9,8 +9,8 @@ import time
 import psutil
 
 from mfu_agent.agent.gpu.backend import ClockSample
-from mfu_agent.agent.host.frames import make_stack
-from mfu_agent.agent.host.py_spy import RawFrame
+from mfu_agent.agent.stacks.frames import make_stack
+from mfu_agent.agent.stacks.py_spy import RawFrame
 from mfu_agent.agent.uplink import leave_out_sent_stacks
 from mfu_agent.aggregator.runs.cluster import Cluster
 from mfu_agent.devices import load_catalogue

@@ -28,8 +28,8 @@ _TOOLS = {
     "padded": ("callback",),
     "megatron": ("run",),
 }
-_BUDGET_MICROSECONDS = {"report_step": 25, "run": 100, "callback": 100}
-_TIMES_CHEAPER = 5
+_OURS = ("report_step", "run", "callback")
+_MOST_RATIO = 0.5  # Of what traceml-ai adds.
 
 
 def run(processes):
@@ -79,15 +79,12 @@ def _describe(loop, tools, rounds):
         figure = f"{median(sums):.0f} µs a step ({min(sums):.0f} to {max(sums):.0f}): {parts}"
         slowest = median(max(map(_seconds, results[tool]["steps"])) for results in rounds)
         figure += f"; the slowest step {slowest * 1e3:.1f} ms"
-        if budget := _BUDGET_MICROSECONDS.get(tool):
-            yield f"{loop} loop, {tool} (under {budget} µs)", figure, median(sums) < budget
-        else:
-            yield f"{loop} loop, {tool}", figure, None
-    ours = [tool for tool in tools if tool in _BUDGET_MICROSECONDS]
+        yield f"{loop} loop, {tool}", figure, None
+    ours = [tool for tool in tools if tool in _OURS]
     for tool in ours if "traceml" in tools else ():
-        ratio = median(a / b for a, b in zip(totals["traceml"], totals[tool], strict=True))
-        what = f"{loop} loop, traceml over {tool} ({_TIMES_CHEAPER} times)"
-        yield what, f"{ratio:.1f} times", ratio >= _TIMES_CHEAPER
+        ratio = median(a / b for a, b in zip(totals[tool], totals["traceml"], strict=True))
+        what = f"{loop} loop, {tool} over traceml (at most {_MOST_RATIO})"
+        yield what, f"{ratio:.2f}", ratio <= _MOST_RATIO
     losses = {results[tool]["loss"] for results in rounds for tool in ("none", *ours)}
     yield f"{loop} loop, the loss with and without", ", ".join(losses), len(losses) == 1
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gpu_check.figure import MissingError
 from gpu_check.rig import Rig
-from mfu_agent.cli.doctor_checks.measure import isolate_environment
+from mfu_agent.cli.doctor.measure import isolate_environment
 
 
 def main(module: str, results: str, output: str, *flags: str) -> None:

@@ -21,7 +21,8 @@ def main() -> None:
     else:
         from mfu_agent import cli
 
-        cli.main()
+        # `run` hands the flags on to the script, once it has taken its own options.
+        cli.main([*words[len(flags) :], *flags] if "--profile" in command[:1] else None)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,14 @@ MAX_LABELS = 8
 WARM_UP_STEPS = 20  # A slow step among this many first ones is warm-up.
 MAX_RECENT_STEPS = 256  # In one report.
 # A step's record holds the seconds of each cause in each place, in this order.
-WAIT_CAUSES = ("input", "gc", "compile")
+WAIT_CAUSES = ("input", "gc", "compile", "host")
 WAIT_PLACES = ("step", "gap", "phase")
+STEP_PARTS = ("forward", "backward", "gradient_sync", "optimizer", "outside")
+TIMED_PARTS_FORMAT = "=2Q5d"  # The fields of `TimedParts`.
+MAX_IDLE_WINDOWS = 8  # In one step's record.
+PROFILE_PHASE = "profile"  # What recording steps with torch.profiler has cost.
+NO_GPU_MARK = "mfu_agent: no GPU in use"  # A range in the trace of a job that runs on CPUs.
+EXPLANATION_FILE = "explanation.json"  # Beside the traces of a capture.
 MAX_NOTES = 8  # Of what a count of FLOPs assumes.
 MAX_FRAMES = 32  # In one stack.
 MAX_STEP_COLLECTIVES = 128  # In the order that is kept of one step.

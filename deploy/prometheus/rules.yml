@@ -115,6 +115,19 @@ groups:
     annotations:
       summary: Run {{ .Labels.run }} has stalled{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
       description: 'The run holds its GPUs and takes no steps. The status page has the rank, the line and the stacks.{{ range printf `group by (reason) (mfu_finding{kind="stalled", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
+  - alert: MfuUpdatesSkipped
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding{job="mfu-agent", kind="skipped_updates", severity!="info"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 1m
+    labels:
+      severity: critical
+    annotations:
+      summary: Run {{ .Labels.run }} throws its updates away
+      description: Its gradients are not finite, so it learns little or nothing. Go back to an earlier checkpoint.
   - alert: MfuRanksUnreachable
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (

@@ -11,7 +11,7 @@ from gpu_check.rig import Rig
 from mfu_agent.agent.gpu.backend import GpuActivity, GpuError
 from mfu_agent.agent.gpu.nvml import NvmlGpu, open_gpu
 from mfu_agent.agent.gpu.nvml_activity import LEAST_SECONDS
-from mfu_agent.cli.doctor_checks.matmuls import Load, Matmuls
+from mfu_agent.cli.doctor.matmuls import Load, Matmuls
 from mfu_agent.wire.signals import TENSOR_ACTIVITY
 
 _SETTLING_SECONDS, _SECONDS = 1.0, 3.0

@@ -10,7 +10,7 @@ import mfu_agent
 from gpu_check.figure import Figure
 from gpu_check.rig import Rig
 from mfu_agent.agent.gpu.nvml import read_driver_version
-from mfu_agent.agent.host.py_spy import find_py_spy
+from mfu_agent.agent.stacks.py_spy import find_py_spy
 from mfu_agent.devices import load_catalogue
 
 

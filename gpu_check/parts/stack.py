@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from gpu_check.figure import Figure, MissingError, check
 from gpu_check.rig import Rig
-from mfu_agent.agent.host.py_spy import RawFrame, find_py_spy, read_threads
+from mfu_agent.agent.stacks.py_spy import RawFrame, find_py_spy, read_threads
 from mfu_agent.trainer.link.yama import allow_reader
 
 _KERNEL_SECONDS = 8.0  # Longer than the reader's time limit.

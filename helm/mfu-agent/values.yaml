@@ -85,6 +85,7 @@ alerts:
     MfuLinkDegraded: {enabled: true, for: 1m, severity: warning}
     MfuRankLost: {enabled: true, for: 30s, severity: critical}
     MfuRunStalled: {enabled: true, for: 1m, severity: critical}
+    MfuUpdatesSkipped: {enabled: true, for: 1m, severity: critical}
     MfuRanksUnreachable: {enabled: true, for: 5m, severity: warning}
     MfuGpuThrottled: {enabled: true, for: 1m, severity: finding}
     MfuStraggler: {enabled: true, for: 1m, severity: finding}

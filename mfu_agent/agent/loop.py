@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
+from mfu_agent.agent.captures import CaptureWatch
 from mfu_agent.agent.gpu.backend import Gpu, GpuHint
 from mfu_agent.agent.host.command import describe_command, name_experiment
 from mfu_agent.agent.host.job import Job
@@ -46,8 +47,9 @@ class Agent:
         self._response = pb.ReportResponse()  # The newest.
         self._state = SavedState(channel.agent_state)
         self._log = JobLog(channel.setup.read(), self._state)
+        captures = CaptureWatch(channel, job)
         self._reporter = Reporter(
-            channel, trainer, open_gpu, catalogue, self._state, self._log, trainer_pid
+            channel, trainer, open_gpu, catalogue, self._state, self._log, trainer_pid, captures
         )
 
     @property
@@ -85,6 +87,9 @@ class Agent:
             if self._deliver(addresses[0], uplink) and log_by and not self.has_withdrawn:
                 self._announce(addresses[0])
                 self._log_summary(uplink, log_by())
+            if self._reporter.captures.finish(_PATIENCE_SECONDS):
+                self._reporter.tick(uplink)
+                uplink.flush(1.0)
         finally:
             uplink.close()
             self._reporter.close()

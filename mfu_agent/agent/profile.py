@@ -76,6 +76,8 @@ def make_profile(setup: RankSetup, gpu: GpuInfo | None, peaks: PeakModel) -> pb.
             loader_workers=setup.waits.loader_workers,
             input_phase=clean(setup.waits.input_phase),
             recompile_reason=clean(mask_text(setup.waits.recompile_reason)),
+            parts_problem=setup.waits.parts_problem,
+            debug_switches=setup.waits.debug_switches,
         ),
         labels={name: clean(mask_value(name, text)) for name, text in setup.labels.items()},
     )

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from mfu_agent.agent.accounting.interruptions import DEBUGGER, SUSPENDED
 from mfu_agent.agent.accounting.ledger import Ledger
+from mfu_agent.agent.captures import CaptureWatch
 from mfu_agent.agent.gpu.backend import Gpu, GpuHint, GpuInfo
 from mfu_agent.agent.gpu.sampler import Sampler
 from mfu_agent.agent.host.activity import describe_activity, describe_ending
@@ -42,7 +43,9 @@ class Reporter:
         state: SavedState,
         log: JobLog,
         trainer_pid: int | None,
+        captures: CaptureWatch,
     ) -> None:
+        self.captures = captures
         self.acknowledged_steps = 0
         self.finished_at: float | None = None  # When the trainer's loop returned.
         self._channel, self._trainer, self._catalogue = channel, trainer, catalogue
@@ -93,7 +96,9 @@ class Reporter:
         ledger.add_status(self._channel.status.read(), now)  # It names every phase of these steps.
         ledger.add_steps(records, self._peaks)
         gpu = self._read_gpu(now)
+        has_capture = self.captures.follow(records, status.capture, is_over, now)
         if self._symptoms:
+            self._symptoms.host_code.see_steps(records)
             self._symptoms.watch(self._setup, status, ledger.last_step, is_over, now)
             if self._symptoms.is_at_debugger:
                 ledger.interruptions.add(DEBUGGER, ledger.last_step.ended_at, math.inf)
@@ -101,7 +106,7 @@ class Reporter:
         due = self._schedule.is_due(now, uplink.interval_seconds, gpu) or uplink.failing_since
         # Once the loop has finished there is nothing more to say, until it resumes or crashes.
         finished_at, self.finished_at = self.finished_at, status.finished_at
-        is_news = finished_at != status.finished_at or signalled != self._signalled
+        is_news = finished_at != status.finished_at or signalled != self._signalled or has_capture
         if finished_at and not is_news and not records and not status.ending:
             return ended
         if due or ended or is_news or finished_at:
@@ -133,7 +138,8 @@ class Reporter:
             if delay := self._cpu.measure(self._setup.waits.thread_id, now):
                 report.recent_steps.cpu.CopyFrom(delay)
         if self._symptoms:
-            self._symptoms.fill(report, status, now)
+            self._symptoms.fill(report, self._setup, status, now)
+        self.captures.fill(report.profile)
         report.profile.unavailable_reason = clean(self._explain_absence(now), MAX_REASON_LENGTH)
         report.profile.activity_problem = clean(self._sampler.activity_problem(now))
         report.activity.milestone_step = self._steps.milestone.steps

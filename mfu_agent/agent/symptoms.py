@@ -1,4 +1,4 @@
-"""Adds to reports what only the outside shows: a pause, hardware events and a failure's cause."""
+"""Adds to reports what only the outside shows: a pause, a slow line, hardware events, a failure."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from mfu_agent.agent.gpu.health import HealthWatch, describe_gpu_state
 from mfu_agent.agent.gpu.sampler import Sampler
 from mfu_agent.agent.hardware_log import HardwareLog
 from mfu_agent.agent.host.background import Background
-from mfu_agent.agent.host.frames import make_stack
 from mfu_agent.agent.host.infiniband import PortWatch
 from mfu_agent.agent.host.job import clean
 from mfu_agent.agent.host.memory import MemoryWatch
-from mfu_agent.agent.host.pause import PauseWatch
-from mfu_agent.agent.host.py_spy import RawFrame
+from mfu_agent.agent.stacks.frames import make_stack
+from mfu_agent.agent.stacks.host_code import HostCodeWatch
+from mfu_agent.agent.stacks.pause import PauseWatch
+from mfu_agent.agent.stacks.py_spy import RawFrame
 from mfu_agent.channel.messages import FatalException, RankSetup, StepTotals, TrainerStatus
 from mfu_agent.settings.table import STACKS
 from mfu_agent.wire import pb
@@ -39,6 +40,7 @@ class SymptomReader:
         self._ports = PortWatch(self._hardware, sysfs)
         self._port_reader, self._ports_read_at = Background("InfiniBand's counters"), -math.inf
         self._pause_watch = PauseWatch(pid, STACKS.read(), self._read_gpu_state)
+        self.host_code = HostCodeWatch(pid)
         self._pause: pb.Pause | None = None
         self._has_read_last_health = False
         self._failed_parts: set[str] = set()
@@ -63,6 +65,7 @@ class SymptomReader:
             is_stepping = last_step.steps > 0 and now - last_step.ended_at < _STEPPING_SECONDS
             for uuid, health in self._sampler.take_health():
                 self._health.take(uuid, health, is_stepping, now)
+                self.host_code.see_gpu(health.busy_ratio if is_stepping else None)
             # The ports are the host's, so one of its ranks reads them.
             if not setup.placement.local_rank and now - self._ports_read_at > _PORT_SECONDS:
                 self._ports_read_at = now
@@ -72,7 +75,11 @@ class SymptomReader:
             if not over:
                 self._pause = self._pause_watch.follow(last_step, setup, status, now)
 
-    def fill(self, report: pb.ReportRequest, status: TrainerStatus, now: float) -> None:
+    def fill(
+        self, report: pb.ReportRequest, setup: RankSetup, status: TrainerStatus, now: float
+    ) -> None:
+        with self._contained("the host's code"):
+            self.host_code.fill(report, setup, now)
         if self._pause is not None:
             report.pause.CopyFrom(self._pause)
         report.hardware_events.extend(self._hardware.describe(now))

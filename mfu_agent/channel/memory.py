@@ -1,4 +1,4 @@
-"""The shared memory between a trainer and its agent: a ring of steps, and five mailboxes.
+"""The shared memory between a trainer and its agent: a ring of steps, and some mailboxes.
 
 Each part has one writer, which never waits. Every record carries a checksum, so a reader
 detects a half-written one whatever order the CPU makes stores visible in (Arm reorders them),
@@ -20,27 +20,38 @@ from mfu_agent.channel import messages
 from mfu_agent.channel.messages import (
     AgentPresence,
     AgentState,
+    CaptureRequest,
+    CaptureResult,
     RankSetup,
     RunFigures,
     StepFields,
     StepTotals,
+    TimedParts,
     TrainerStatus,
 )
 from mfu_agent.channel.process import CHANNEL_FD
-from mfu_agent.limits import MAX_PHASES, WAIT_CAUSES, WAIT_PLACES
+from mfu_agent.limits import (
+    MAX_IDLE_WINDOWS,
+    MAX_PHASES,
+    TIMED_PARTS_FORMAT,
+    WAIT_CAUSES,
+    WAIT_PLACES,
+)
 
 Message = TypeVar("Message")
 
 _FILE_NAME = "mfu_agent"
 _WAIT_BYTES = 8 * len(WAIT_CAUSES) * len(WAIT_PLACES)
-_STEP = struct.Struct(f"=Q6d{8 * MAX_PHASES}sd{_WAIT_BYTES}s?d")  # The fields of StepTotals.
+_PARTS_BYTES, _WINDOWS_BYTES = struct.calcsize(TIMED_PARTS_FORMAT), 16 * MAX_IDLE_WINDOWS
+# The fields of StepTotals.
+_STEP = struct.Struct(f"=Q6d{8 * MAX_PHASES}sd{_WAIT_BYTES}s?dQ{_PARTS_BYTES}s{_WINDOWS_BYTES}s")
 RING_RECORD = struct.Struct(f"={_STEP.size}sI")  # A step, and its CRC-32.
 _RECORD_BYTES = RING_RECORD.size
 RING_SLOTS = 2048
 _RING_BYTES = RING_SLOTS * _RECORD_BYTES
 _HEADER = struct.Struct("=QII")  # A message's version, length and CRC-32.
 _SLOT_BYTES = 32 * 1024
-_BYTES = _RING_BYTES + 5 * 2 * _SLOT_BYTES
+CHANNEL_BYTES = _RING_BYTES + 7 * 2 * _SLOT_BYTES
 
 
 class Mailbox(Generic[Message]):
@@ -84,13 +95,16 @@ class Channel:
         self._owned_fd = self.fd if fd is None else None
         # Mapping every page now spares the first steps their page faults.
         flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-        self.memory = mmap.mmap(self.fd, _BYTES, flags)
+        self.memory = mmap.mmap(self.fd, CHANNEL_BYTES, flags)
         # The trainer writes the first two, and the agent the others.
         self.setup = Mailbox(self.memory, 0, RankSetup())
         self.status = Mailbox(self.memory, 1, TrainerStatus())
         self.agent_state = Mailbox(self.memory, 2, AgentState())
         self.figures = Mailbox(self.memory, 3, RunFigures())
         self.presence = Mailbox(self.memory, 4, AgentPresence())
+        self.capture_result = Mailbox(self.memory, 5, CaptureResult())
+        # Only a process of the job's owner on this host can open the file to write this.
+        self.capture_request = Mailbox(self.memory, 6, CaptureRequest())
 
     def write_step(self, totals: StepFields) -> None:
         body, steps = _STEP.pack(*totals), totals[0]
@@ -129,6 +143,11 @@ class Channel:
                 pass  # The user's code has closed all files.
 
 
+def read_timed_parts(record: StepTotals) -> TimedParts:
+    packed = record.timed_parts
+    return TimedParts._make(struct.unpack(TIMED_PARTS_FORMAT, packed)) if packed else TimedParts()
+
+
 def holds_channel(pid: int) -> bool:
     """Whether that process is a trainer or an agent, as far as /proc shows."""
     try:
@@ -165,7 +184,7 @@ def _create_file() -> int:
             fd = os.dup(file.fileno())
     try:
         # Writing claims the pages now, when a shortage is an error. Later it would be a SIGBUS.
-        if os.write(fd, bytes(_BYTES)) != _BYTES:
+        if os.write(fd, bytes(CHANNEL_BYTES)) != CHANNEL_BYTES:
             raise OSError("no room for shared memory")
         # A low number may stand for a standard stream that the user has closed.
         moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, CHANNEL_FD + 1)

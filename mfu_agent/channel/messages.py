@@ -25,10 +25,26 @@ class StepTotals(NamedTuple):
     is_slowed: bool = False  # Observing the model's products took time in the newest step.
     # Under global scope: how far the FLOPs would differ, were every replica like this one.
     replica_excess_flops: float = 0.0
+    skipped_updates: int = 0  # The steps whose update was thrown away.
+    # These two are no sums. The first is a packed TimedParts, of this step or of earlier ones.
+    timed_parts: bytes = b""
+    # Packed doubles: the starts and ends of times in which the GPU waited for the host's own code.
+    idle_windows: bytes = b""
 
 
-# A StepTotals, or the plain tuple of its fields that the trainer makes in less time.
-StepFields = tuple[int, float, float, float, float, float, float, bytes, float, bytes, bool, float]
+StepFields = tuple[Any, ...]  # A StepTotals, or the plain tuple that is made in less time.
+
+
+class TimedParts(NamedTuple):
+    """The seconds of some steps in a row. What the parts leave of `seconds` is `outside`."""
+
+    last_step: int = 0
+    steps: int = 0
+    seconds: float = 0.0
+    forward: float = 0.0
+    backward: float = 0.0
+    gradient_sync: float = 0.0
+    optimizer: float = 0.0
 
 
 class Placement(NamedTuple):
@@ -96,6 +112,8 @@ class WaitNotes(NamedTuple):
     uses_megatron: bool = False
     waits_at_epoch_start: bool = False
     has_persistent_workers: bool = False
+    parts_problem: str = ""
+    debug_switches: list[str] = []
 
 
 class Workload(NamedTuple):
@@ -185,6 +203,33 @@ class Ending(NamedTuple):
     awaits_status: bool = False  # The process is exiting, and can't tell with what status.
 
 
+class CaptureRequest(NamedTuple):
+    """`mfu-agent profile` asks for torch.profiler to record the steps from this one on."""
+
+    first_step: int = 0
+
+
+class CaptureState(NamedTuple):
+    """What has come of a request, once it is over."""
+
+    request: int = 0  # The step that was asked for.
+    first_step: int = 0
+    steps: int = 0
+    path: str = ""  # Of the trace, alone in a private folder. Empty if there is a problem.
+    problem: str = ""
+    cost_seconds: float = 0.0
+
+
+class CaptureResult(NamedTuple):
+    """What the agent has made of a trace, for `mfu-agent profile`."""
+
+    request: int = 0
+    folder: str = ""
+    problem: str = ""
+    is_explained: bool = False  # The folder holds the explanation of the node's traces.
+    aftermath: str = ""  # What the capture cost, once later steps have been timed.
+
+
 class TrainerStatus(NamedTuple):
     """What the trainer does between steps."""
 
@@ -198,6 +243,7 @@ class TrainerStatus(NamedTuple):
     timer_samples: int = 0
     finished_at: float | None = None  # The training loop has returned, and the process lives on.
     ending: Ending | None = None
+    capture: CaptureState = CaptureState()
 
 
 class Overclaim(NamedTuple):
@@ -241,6 +287,7 @@ class AgentPresence(NamedTuple):
 
     pid: int = 0
     has_withdrawn: bool = False  # It has left, because the trainer's children are the ranks.
+    run: str = ""  # The name that it reports under.
 
 
 class RunFigures(NamedTuple):

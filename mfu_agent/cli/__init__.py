@@ -10,7 +10,7 @@ from mfu_agent.version import __version__
 
 COMMANDS = (
     *("aggregator", "compare", "demo", "devices", "doctor", "explain", "flops"),
-    *("report", "run", "runs", "simulate", "top"),
+    *("profile", "report", "run", "runs", "simulate", "top"),
 )
 
 

@@ -13,10 +13,17 @@ from rich.text import Text
 from mfu_agent.cli.params import complain
 from mfu_agent.cli.record_source import RecordSource, source_options
 from mfu_agent.cli.terminal.cells import columns, name, open_console, print_lines
-from mfu_agent.records.comparison import Change, Comparison, compare, differing_set_up, moved_losses
+from mfu_agent.records.comparison import (
+    Change,
+    Comparison,
+    compare,
+    differing_set_up,
+    moved_losses,
+    step_parts,
+)
 from mfu_agent.records.format import Record
-from mfu_agent.wording.figures import word_rates
-from mfu_agent.wording.numbers import percent
+from mfu_agent.wording.figures import PART_LABELS, word_rates
+from mfu_agent.wording.numbers import duration, percent
 
 _SLOWER, _CANNOT_TELL = 1, 2
 
@@ -88,6 +95,7 @@ def _as_json(a: Record, b: Record, found: Comparison, fails: bool | None) -> Rec
         "fails": fails,
         "set_up": found.set_up,
         "changes": {figure: change._asdict() for figure, change in found.changes.items()},
+        "step_parts": step_parts([a, b]),
         "losses": found.losses,
     }
 
@@ -131,6 +139,12 @@ def _lines(
                 Text("  against A", "dim"), ["", *(f"{c.ratio:+.1%}" if c else "" for c in changes)]
             )
     add("Steps", [f"{r['steady']['steps']:,.0f}" if r["steady"] else "-" for r in records])
+    if parts := step_parts(records):
+        section("Parts of a step")
+    for part, seconds in parts.items():
+        change = seconds[1] - seconds[0]
+        growth = f"{'-' if change < 0 else '+'}{duration(abs(change))}"
+        add(PART_LABELS[part], list(map(duration, seconds)), growth)
     if losses := moved_losses(records):
         section("Shares of the peak that moved")
     for label, shares in losses.items():

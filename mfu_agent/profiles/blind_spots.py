@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from mfu_agent.profiles.advice import how_to_record_shapes
 from mfu_agent.profiles.job import JobAccount
+from mfu_agent.profiles.reading.trace import CPU
 
 _LEAST_SHARE = 0.02
 
@@ -44,7 +45,9 @@ def _of_products(job: JobAccount) -> Iterator[str]:
     for name, reason in reasons.items():
         if (share := times[name] / (sum(times.values()) or 1)) >= _LEAST_SHARE:
             yield f"No rate is known for {share:.0%} of the products' time. They {reason}."
-    if job.device is None and has_shapes:
+    if job.gpu.name == CPU:
+        yield "The job runs on CPUs, so its operators stand in for kernels, and there is no peak."
+    elif job.device is None and has_shapes:
         gpu = repr(job.gpu.name) if job.gpu.name else "a GPU that the trace does not name"
         yield f"No peak is known for {gpu}: add the device to a file, and set MFU_AGENT_DEVICES."
 

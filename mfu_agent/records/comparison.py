@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mfu_agent.limits import STEP_PARTS
 from mfu_agent.records.arguments import read_arguments
 from mfu_agent.records.format import Record
 
@@ -124,6 +125,13 @@ def moved_losses(records: Sequence[Record]) -> dict[str, tuple[float, ...]]:
     moves = {name: max(values) - min(values) for name, values in rows.items()}
     ranked = sorted(rows, key=lambda name: -moves[name])
     return {name: rows[name] for name in ranked if moves[name] >= _SMALLEST_MOVE}
+
+
+def step_parts(records: Sequence[Record]) -> dict[str, tuple[float, ...]]:
+    """Each part's seconds in each run. It is empty unless all runs have parts."""
+    timed = [record.get("step_parts") or {} for record in records]
+    rows = {part: tuple(own.get(part, 0.0) for own in timed) for part in STEP_PARTS}
+    return {part: row for part, row in rows.items() if any(row)} if all(timed) else {}
 
 
 def _change(before: float, after: float, margin: float | None) -> Change:

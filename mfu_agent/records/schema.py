@@ -57,6 +57,23 @@ class RecordedLoss(Struct):
     ratio: Number
 
 
+class Unexplained(Struct):
+    cost: Number
+    advice: str
+
+
+class RecordedProfile(Struct, kw_only=True):
+    first_step: int
+    steps: int
+    ranks: int
+    hostname: str
+    folder: str
+    cost_seconds: Number
+    slowdown: Number | None
+    verdict: list[RecordedCause]
+    rest_losses: list[RecordedLoss]
+
+
 class Writer(Struct):
     host: str
     pid: int
@@ -122,6 +139,10 @@ class Whole(Head, kw_only=True):
     real_tokens: Number | None = None
     reason: str | None = None
     verdict: list[RecordedCause] | None = None
+    unexplained: Unexplained | None = None
+    profile: RecordedProfile | None = None
+    step_parts: dict[str, Annotated[float, Meta(ge=0, lt=1e100)]] | None = None
+    step_parts_reason: str | None = None
     findings: list[RecordedFinding]
     losses: list[RecordedLoss]
     rest_losses: list[RecordedLoss] | None = None

@@ -47,6 +47,7 @@ JOB_OPTIONS: tuple[Variable[Any], ...] = (
 
 # `mfu-agent run` sets it to "run:PID", with the id of the command's own process.
 ATTACH = Variable("attach", lambda text: text.startswith("run") or switch(text), False)
+PROFILE = Variable("profile", count, 0)  # The step that `run --profile` names.
 DISABLE = Variable("disable", switch, False, if_wrong=True)
 DEBUG = Variable("debug", switch, False)
 STACKS = Variable("stacks", switch, True, if_wrong=False)  # And the messages of exceptions.

@@ -82,6 +82,7 @@ def _run(channel: Channel, trainer: TrainerProcess, pid: int, handler: logging.H
     earlier_runs = 0 if setup.address else setup.earlier_runs
     init_method = setup.placement.rendezvous
     job = find_job(os.environ, world_size, setup.script, setup.run, pid, init_method, earlier_runs)
+    channel.presence.write(AgentPresence(os.getpid(), run=job.run))
     credentials = read_client_credentials(os.environ)
     try:
         catalogue = load_catalogue()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,25 @@ def backward_task() -> int:
     """The number of the backward pass that is running, or NO_BACKWARD."""
     task: int = sys.modules["torch"]._C._current_graph_task_id()
     return task
+
+
+def call_after_graph(roots: Any, listener: Callable[[], None]) -> Any:
+    """Has the coming backward pass call `listener` before the callbacks that others will queue.
+
+    Returns the handle of a hook, or None. Compiled autograd would trace the hook.
+    """
+    root = roots[0] if isinstance(roots, tuple | list) and roots else roots
+    node, compiler = getattr(root, "grad_fn", None), "torch._dynamo.compiled_autograd"
+    if node is None or getattr(sys.modules.get(compiler), "compiled_autograd_enabled", False):
+        return None
+    engine = sys.modules["torch"].autograd.Variable._execution_engine
+    return node.register_prehook(lambda _: engine.queue_callback(listener))
+
+
+def overflow_flags(scaler: Any) -> list[Any]:
+    """Of a GradScaler that has stepped: tensors that are not zero if the update was skipped."""
+    states = getattr(scaler, "_per_optimizer_states", {}).values()
+    return [flag for state in states for flag in state["found_inf_per_device"].values()]
 
 
 def current_node() -> Any:

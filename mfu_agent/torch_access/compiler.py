@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
+from mfu_agent.safety.guard import swallow
 from mfu_agent.safety.patches import Wrapper
 from mfu_agent.torch_access.modules import classes
 
@@ -58,30 +59,91 @@ def skip_frame(function: Function) -> Function:
 def find_is_compiling() -> Callable[[], bool]:
     """torch's own function, which a trace replaces with True."""
     torch = sys.modules.get("torch")
+    if torch is not None and not hasattr(torch, "compiler"):  # torch is still being imported.
+        return skip_frame(lambda: hasattr(torch, "compiler") and find_is_compiling()())
     older = getattr(getattr(torch, "_utils", None), "is_compiling", bool)
     return getattr(getattr(torch, "compiler", None), "is_compiling", older)
+
+
+def _hidden(listener: Callable[..., Any]) -> Callable[..., Any]:
+    """For a listener that no traced code calls. It costs nothing from torch 2.7 on."""
+    if run_uncompiled(listener.__code__):
+        return listener
+    skip_frame(untraced)
+    return skip_frame(lambda *args, **kwargs: untraced(listener)(*args, **kwargs))
 
 
 def listening(listener: Callable[..., None], *, after: bool = False) -> Wrapper:
     """Hands each call's arguments to `listener`, unless torch.compile is tracing the call."""
 
     def wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
-        is_compiling, _ = find_is_compiling(), skip_frame(untraced)
+        is_compiling, listen = find_is_compiling(), _hidden(listener)
 
         @skip_frame
         def call(*args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return function(*args, **kwargs)
             if not after:
-                untraced(listener)(*args, **kwargs)
+                listen(*args, **kwargs)
             result = function(*args, **kwargs)
             if after:
-                untraced(listener)(*args, **kwargs)
+                listen(*args, **kwargs)
             return result
 
         return call
 
     return wrapper
+
+
+def surrounding(begin: Callable[..., object], end: Callable[..., None]) -> Wrapper:
+    """Gives `begin` each call's positional arguments, and `end` its result, if `begin` was true.
+
+    The result is None if the call raised. The faults of both are contained.
+    """
+
+    def wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
+        is_compiling, before, after = find_is_compiling(), _hidden(begin), _hidden(end)
+
+        @skip_frame
+        def call(*args: Any, **kwargs: Any) -> Any:
+            has_begun = result = None
+            if not is_compiling():
+                try:
+                    has_begun = before(*args)
+                except Exception as error:
+                    swallow(error, "following the training loop")
+            if not has_begun:
+                return function(*args, **kwargs)
+            try:
+                result = function(*args, **kwargs)
+                return result
+            finally:
+                try:
+                    after(result)
+                except Exception as error:
+                    swallow(error, "following the training loop")
+
+        return call
+
+    return wrapper
+
+
+def as_hook(listener: Callable[..., object], argument_count: int = 0) -> Callable[..., None]:
+    """For one of torch's hooks. A call with another number of arguments, if given, is ignored."""
+    is_compiling, listen = find_is_compiling(), _hidden(listener)
+
+    def hook(*arguments: Any) -> None:
+        if is_compiling():  # First, so that a model compiled just now gets no graph break.
+            return
+        if argument_count and len(arguments) != argument_count:
+            return
+        try:
+            listen(*arguments[:3])
+        except Exception as error:
+            swallow(error, "running a hook")
+
+    # torch.compile calls a model's hooks outside its graph, but would compile each on its own.
+    return hook if run_uncompiled(hook.__code__) else skip_frame(hook)
 
 
 def is_compiled(lineage: tuple[Any, ...]) -> bool:
@@ -128,20 +190,20 @@ def inductors_templates() -> list[str]:
 class CompileCallbacks:
     def __init__(self, on_start: Callable[..., None], on_end: Callable[..., None] | None = None):
         self._own = {"start_callbacks": on_start, "end_callbacks": on_end}
+        self._lists: list[tuple[list[Any], Any]] = []  # Dynamo's, each with our callback.
 
     def attach(self) -> None:
-        """Is called again and again, because `torch.compiler.reset` drops all callbacks."""
-        for callbacks, own in self._lists():
+        """Is called again and again, because `torch.compiler.reset` empties the lists."""
+        if not self._lists and (module := sys.modules.get("torch._dynamo.callback")):
+            handler = getattr(module, "callback_handler", None)
+            pairs = self._own.items() if handler else ()
+            self._lists = [(getattr(handler, name), own) for name, own in pairs if own]
+        for callbacks, own in self._lists:
             if own not in callbacks:
                 run_uncompiled(own.__code__)  # Compiled autograd calls it from compiled code.
                 callbacks.append(own)
 
     def close(self) -> None:
-        for callbacks, own in self._lists():
+        for callbacks, own in self._lists:
             if own in callbacks:
                 callbacks.remove(own)
-
-    def _lists(self) -> list[tuple[list[Any], Any]]:
-        handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
-        pairs = self._own.items() if handler else ()
-        return [(getattr(handler, name), own) for name, own in pairs if own]

@@ -5,6 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from mfu_agent.torch_access.modules import classes, walk
+
+_DATA_PARALLEL = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule"}
 _DUMPS = ("_dump_fr_trace", "_dump_nccl_trace")  # NCCL has a recorder of its own.
 
 
@@ -13,6 +16,19 @@ def process_group() -> object | None:
     distributed = sys.modules.get("torch.distributed")
     is_initialized = distributed and getattr(distributed, "is_initialized", bool)()
     return distributed.group.WORLD if distributed and is_initialized else None
+
+
+def exchanges_in_backward(chunks: list[Any]) -> bool:
+    """Whether DDP or FSDP wraps these modules, or is among them."""
+    return any(
+        classes(module, "torch") & _DATA_PARALLEL or "_is_fsdp_managed_module" in vars(module)
+        for _, (*_, module) in walk(chunks)
+    )
+
+
+def is_inside_ddp() -> bool:
+    wrapper = sys.modules["torch"].nn.parallel.DistributedDataParallel
+    return getattr(wrapper, "_active_ddp_module", None) is not None
 
 
 def default_store() -> Any:

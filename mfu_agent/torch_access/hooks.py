@@ -7,17 +7,11 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from traceback import walk_stack
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
-from mfu_agent.safety.guard import contained, swallow
+from mfu_agent.safety.guard import contained
 from mfu_agent.safety.patches import Patches, Target
-from mfu_agent.torch_access.compiler import (
-    find_is_compiling,
-    is_compiled,
-    run_uncompiled,
-    skip_frame,
-    untraced,
-)
+from mfu_agent.torch_access.compiler import as_hook, is_compiled
 
 Listener = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
 
@@ -42,10 +36,11 @@ class HiddenHooks:
         self, module: Any, before: Listener, after: Listener | None = None, is_first: bool = False
     ) -> None:
         """With `is_first`, `before` runs ahead of the other hooks instead."""
-        hook = _hook(before, 3)
+        # torch leaves out `kwargs` while another thread adds or removes the hook.
+        hook = as_hook(before, 3)
         self._handles = [module.register_forward_pre_hook(hook, prepend=is_first, with_kwargs=True)]
         if after is not None:
-            hook = _hook(after, 4)
+            hook = as_hook(after, 4)
             self._handles.append(module.register_forward_hook(hook, prepend=True, with_kwargs=True))
         self._tables = [weakref.ref(getattr(module, name)) for name in _TABLES]
         for name in _TABLES:
@@ -64,6 +59,12 @@ class HiddenHooks:
                         del vars(table)[name]
 
 
+class CallTimer(Protocol):
+    def begin_call(self) -> None: ...
+
+    def end_call(self) -> None: ...
+
+
 class Tap:
     """The one pair of hooks that a module ever gets from us. Listeners come and go.
 
@@ -71,16 +72,33 @@ class Tap:
     is added, so the hooks stay on a compiled module.
     """
 
+    timer: ClassVar[CallTimer | None] = None  # It is told of the calls of every tapped module.
+
     def __init__(self, module: Any) -> None:
+        self._holders = 0  # They keep the hooks on for the timer's sake.
         self._module = weakref.ref(module)
         self._listeners: tuple[Listener, Callable[[Any], None]] | None = None
         self._hooks, self._is_hooked = HiddenHooks(module, self._before, self._after), True
 
     @classmethod
     def listen(cls, module: Any, before: Listener, after: Callable[[Any], None]) -> Tap:
-        tap = _taps.get(module) or _taps.setdefault(module, cls(module))
+        tap = cls.hold(module)
+        tap._holders -= tap._listeners is not None
         tap._listeners = before, after
         return tap
+
+    @classmethod
+    def hold(cls, module: Any) -> Tap:
+        tap = _taps.get(module) or _taps.setdefault(module, cls(module))
+        tap._holders += 1
+        return tap
+
+    def release(self) -> None:
+        self._holders -= 1
+        module = self._module()
+        if not self._holders and module is not None and not is_compiled((module,)):
+            self._hooks.remove()
+            del _taps[module]
 
     @staticmethod
     def is_on(module: Any) -> bool:
@@ -93,16 +111,15 @@ class Tap:
             tap._before(module, args, kwargs)
 
     def close(self, before: Listener) -> None:
-        module = self._module()
         if self._listeners is not None and self._listeners[0] == before:
             self._listeners = None
-            if module is not None and not is_compiled((module,)):
-                self._hooks.remove()
-                del _taps[module]
+            self.release()
 
     def _before(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._listeners is not None:
             self._listeners[0](module, args, kwargs)
+        if Tap.timer is not None:
+            Tap.timer.begin_call()
         is_compiled_call = vars(module).get("_compiled_call_impl") is not None
         if is_compiled_call and self._is_hooked and type(module).__module__.startswith("torch.nn."):
             self._is_hooked = False
@@ -123,6 +140,8 @@ class Tap:
         return call
 
     def _after(self, module: Any, *_: Any) -> None:
+        if Tap.timer is not None:
+            Tap.timer.end_call()
         if self._listeners is not None:
             self._listeners[1](module)
 
@@ -137,26 +156,6 @@ def is_inside_own_call(module: Any) -> bool:
     frames = (frame for frame, _ in walk_stack(sys._getframe()))
     calls = (frame for frame in frames if frame.f_code.co_name == "_call_impl")
     return sum(frame.f_locals.get("self") is module for frame in calls) > 1
-
-
-def _hook(listener: Listener, argument_count: int) -> Callable[..., None]:
-    is_compiling = find_is_compiling()
-
-    def hook(*arguments: Any) -> None:
-        if is_compiling():  # First, so that a model compiled just now gets no graph break.
-            return
-        if len(arguments) != argument_count:
-            return  # torch leaves out `kwargs` while another thread adds or removes the hook.
-        try:
-            listener(*arguments[:3])
-        except Exception as error:
-            swallow(error, "running a module hook")
-
-    # torch.compile calls a model's hooks outside its graph, but would compile each on its own.
-    if run_uncompiled(hook.__code__):
-        return hook
-    listener = untraced(listener)  # torch 2.6 skips only the hook's own frame.
-    return skip_frame(hook)
 
 
 def _hide(table: Any, keys: set[int]) -> None:

@@ -32,7 +32,15 @@ SAVES = [
     Target("torch.distributed.checkpoint.state_dict_saver", "async_save"),
 ]
 JOIN_GROUP = Target("torch.distributed.distributed_c10d", "init_process_group")
+# DDP keeps the hook that it was given, to pickle it, and hands it on through this function.
+REGISTER_COMM_HOOK = Target("torch.distributed", "_register_comm_hook")
 MODULE_MOVE = Target("torch", "nn.Module._apply")  # `to` and `cuda` call it.
+
+RANGE_ENTRY = Target("torch.autograd.profiler", "record_function.__enter__")
+PROFILER_STARTS = [
+    Target("torch.autograd.profiler", path)
+    for path in ("profile._prepare_trace", "emit_nvtx.__enter__", "emit_itt.__enter__")
+]
 
 # transformers' Trainer, accelerate and Lightning all draw their batches through these two.
 LOADER_CALLS = [

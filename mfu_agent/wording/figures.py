@@ -17,6 +17,20 @@ MFUS = {
     "mfu_bf16": ("16-bit MFU", "of the 16-bit peak"),
     "mfu_at_least": ("At least", "a lower bound"),
 }
+PART_LABELS = {
+    "forward": "Forward",
+    "backward": "Backward",
+    "gradient_sync": "Waiting for gradients",
+    "optimizer": "Optimizer",
+    "outside": "Outside the model",
+}
+PART_NAMES = {  # For a sentence.
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "gradient_sync": "the wait for gradients",
+    "optimizer": "the optimizer",
+    "outside": "the code outside the model",
+}
 
 
 class Figure(NamedTuple):
@@ -76,6 +90,21 @@ def word_figures(run: Run) -> dict[str, Figure]:
     if _is_step_late(run):
         remark("step_seconds", f"last {duration(round(run['last_step_age_seconds']))} ago")
     return figures
+
+
+def word_step_parts(run: Run) -> list[dict[str, Any]]:
+    """A job with one rank has no wait for gradients to show."""
+    parts = run.get("step_parts") or {}
+    return [
+        {
+            "part": name,
+            "label": label,
+            "ratio": parts[name] / sum(parts.values()),
+            "value": duration(parts[name]),
+        }
+        for name, label in PART_LABELS.items()
+        if parts.get(name)
+    ]
 
 
 def _is_step_late(run: Run) -> bool:

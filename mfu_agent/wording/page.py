@@ -5,7 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from mfu_agent.records.usage import headline_figures
-from mfu_agent.wording.figures import MFUS, Run, mfu_meaning, unit_of, word_figures, word_period
+from mfu_agent.wording.figures import (
+    MFUS,
+    Run,
+    mfu_meaning,
+    unit_of,
+    word_figures,
+    word_period,
+    word_step_parts,
+)
 from mfu_agent.wording.numbers import amount, word_mfu
 from mfu_agent.wording.run import (
     BLAMES,
@@ -15,6 +23,7 @@ from mfu_agent.wording.run import (
     word_losses,
     word_precision,
 )
+from mfu_agent.wording.verdict import word_capture, word_unexplained
 
 
 def as_row(run: Run) -> dict[str, Any]:
@@ -32,6 +41,9 @@ def in_detail(run: Run, window_seconds: float | None = None) -> dict[str, Any]:
         "figures": {name: figure._asdict() for name, figure in word_figures(run).items()},
         "lines": {name: mfu_meaning(run, name) for name in MFUS},
         "losses": word_losses(run),
+        "step_parts": word_step_parts(run),
+        "unexplained": word_unexplained(run),
+        "profile": word_capture(run["profile"]) if run.get("profile") else "",
         "precision": word_precision(run),
         "precision_remarks": explain_precision(run),
         "blames": BLAMES,

@@ -24,6 +24,8 @@ _LOSS_HINTS = {
     "clocks": "power and heat limits",
     "waiting": "an estimate",
     "input": "the data loader",
+    "host": "the GPU has nothing to do",
+    "gradient_sync": "not hidden behind the backward pass",
     "gc": "Python's collector",
     "compile": "torch.compile",
     "cpu": "ready to run, with no CPU free",
@@ -34,6 +36,11 @@ _LOSS_HINTS = {
     "gpu_idle": "launch gaps, exposed communication",
     "non_tensor": "memory-bound kernels",
     "uncounted_tensor": "tile padding, masked attention",
+    "communication": "from the profile",
+    "memory_bound": "from the profile",
+    "optimizer": "from the profile",
+    "other_kernels": "from the profile",
+    "below_peak": "from the profile",
     "phase": "a named phase",
     "overdue": "no step is ending",
     "between_steps": "unnamed pauses: data, logging",
@@ -81,8 +88,8 @@ def word_reason(run: Run) -> str:
 
 
 def word_losses(run: Run) -> list[dict[str, Any]]:
-    """The parts that are worth showing, with `rest` split where the GPUs measure their activity."""
-    split = run.get("rest_losses")
+    """The parts that are worth showing, with `rest` split by a profile or the GPUs' activity."""
+    split = (run.get("profile") or {}).get("rest_losses") or run.get("rest_losses")
     return [
         {**part, "value": percent(part["ratio"]), "hint": _LOSS_HINTS.get(part["part"], "")}
         for loss in run["losses"]

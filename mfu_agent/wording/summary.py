@@ -8,6 +8,7 @@ from typing import Any
 from mfu_agent.records.run_states import LIVE_STATES
 from mfu_agent.wording.figures import MFUS
 from mfu_agent.wording.numbers import amount, percent
+from mfu_agent.wording.verdict import word_items, word_unexplained
 
 
 def summarise(run: Mapping[str, Any]) -> str:
@@ -41,8 +42,6 @@ def summarise(run: Mapping[str, Any]) -> str:
         parts.append(f"totals over {run['attempts']} attempts")
     state = "left by rank 0" if run["state"] in LIVE_STATES else run["state"]
     line = f"run {run['run']} {state}: {', '.join(parts)}"
-    losses = [
-        f"({place}) {item['label']}, {item['cost']:.0%}: {item['advice']}"
-        for place, item in enumerate(run["verdict"], 1)
-    ]
-    return f"{line}. Largest losses: {' '.join(losses)}" if losses else line
+    losses = run["verdict"] and f"Largest losses: {word_items(run['verdict'])}"
+    remarks = " ".join(filter(None, (losses, word_unexplained(run))))
+    return f"{line}. {remarks}" if remarks else line

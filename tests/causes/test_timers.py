@@ -15,11 +15,12 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from mfu_agent.agent.host.cpu_delay import CpuDelay
+from mfu_agent.channel.messages import Layout
 from mfu_agent.limits import WAIT_CAUSES, WAIT_PLACES
 from mfu_agent.trainer.job.framework import Framework
 from mfu_agent.trainer.timing import collection_timer, wait_clock
+from mfu_agent.trainer.timing.loop_timers import LoopTimers
 from mfu_agent.trainer.timing.phases import PhaseClock
-from mfu_agent.trainer.timing.wait_timers import WaitTimers
 from tests.support.lagging_gpu import LaggingGpu
 
 
@@ -28,7 +29,7 @@ class Loop:
 
     def __init__(self):
         self.now, self.steps, self.phases = 0.0, 0, PhaseClock()
-        self.timers = WaitTimers(self.phases)
+        self.timers = LoopTimers(self.phases)
 
     def sleep(self, seconds):
         self.now += seconds
@@ -44,8 +45,8 @@ class Loop:
 
     def end_step(self, began_at=0.0):
         self.steps += 1
-        self.timers.clock.settle(began_at, self.now, self.steps)
-        totals = array("d", self.timers.clock.packed_seconds)
+        self.timers.waits.settle(began_at, self.now, self.steps)
+        totals = array("d", self.timers.waits.packed_seconds)
         keys = map(" ".join, product(WAIT_CAUSES, WAIT_PLACES))
         return {key: total for key, total in zip(keys, totals, strict=True) if total > 1e-9}
 
@@ -58,7 +59,7 @@ def loop(monkeypatch):
         monkeypatch.setattr(module, "monotonic", lambda: loop.now)
     gc.freeze()  # Collections then take no real time.
     gc.disable()
-    loop.timers.follow(None, Framework())
+    loop.timers.follow(None, Framework(), [], Layout())
     yield loop
     loop.timers.close()
     gc.enable()
@@ -69,7 +70,7 @@ def loop(monkeypatch):
 def gpu(loop, monkeypatch):
     gpu = LaggingGpu(lambda: loop.now, loop.sleep)
     gpu.patch(monkeypatch, torch.cuda)
-    loop.timers.follow(0, Framework())
+    loop.timers.follow(0, Framework(), [], Layout())
     return gpu
 
 
@@ -82,7 +83,7 @@ def test_a_wait_is_split_at_the_start_of_dt(loop):
     assert loop.end_step(began_at) == approx(
         {"input gap": 0.03, "input step": 0.06, "gc step": 0.01}
     )
-    assert loop.timers.follow(None, Framework()).loader_workers == 0
+    assert loop.timers.follow(None, Framework(), [], Layout()).loader_workers == 0
 
 
 @pytest.mark.parametrize(("later_seconds", "is_at_start"), [(0.0, True), (0.2, False)])
@@ -93,7 +94,7 @@ def test_waits_for_each_epochs_first_batch_are_told_apart(loop, later_seconds, i
     for _ in range(3):
         for _ in loader:
             loop.end_step()
-    assert loop.timers.clock.epochs.are_at_start == is_at_start
+    assert loop.timers.waits.epochs.are_at_start == is_at_start
 
 
 def test_short_waits_are_kept_back_and_not_lost(loop):
@@ -127,7 +128,7 @@ def test_no_event_is_recorded_while_a_graph_is_captured(loop, gpu, monkeypatch):
     gpu.launch(1)
     next(loop.loader(0.03))
     loop.collect(0.03)
-    assert loop.timers.clock.open_cause is None
+    assert loop.timers.waits.open_cause is None
 
 
 def test_other_threads_and_rare_phases_are_not_charged(loop):
@@ -141,7 +142,7 @@ def test_other_threads_and_rare_phases_are_not_charged(loop):
             loop.phases.leave(loop.now)
         charged = loop.end_step()
     assert charged == approx({"input phase": 0.19})  # From the second step on.
-    assert loop.timers.follow(None, Framework()).input_phase == "data"
+    assert loop.timers.follow(None, Framework(), [], Layout()).input_phase == "data"
 
 
 def test_loaders_pickle_and_fail_as_before_and_closing_leaves_nothing(loop):
@@ -168,7 +169,7 @@ def test_recompiling_is_timed_with_its_reason_and_no_timer_causes_any(loop):
 
     torch.compiler.reset()
     compiled = torch.compile(double, backend=backend, dynamic=False, fullgraph=True)
-    loop.timers.follow(None, Framework())
+    loop.timers.follow(None, Framework(), [], Layout())
     for size in (2, 3):
         compiled(torch.ones(size))
     threshold = gc.get_threshold()
@@ -182,7 +183,7 @@ def test_recompiling_is_timed_with_its_reason_and_no_timer_causes_any(loop):
         gc.set_threshold(*threshold)
     assert len(graphs) == 2
     assert loop.end_step() == approx({"compile step": 2})
-    reason = loop.timers.follow(None, Framework()).recompile_reason
+    reason = loop.timers.follow(None, Framework(), [], Layout()).recompile_reason
     assert reason.startswith("double: ") and "expected 2, actual 3" in reason
 
 

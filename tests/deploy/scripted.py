@@ -123,6 +123,11 @@ class ScriptedRun:
         totals.throttle_seconds[:] = [
             s + seconds * (reasons >> b & 1) for b, s in enumerate(before)
         ]
+        if not report.recent_steps.wall_seconds or report.recent_steps.parts.steps:
+            parts = pb.StepParts(steps=_STEPS, seconds=seconds, forward_seconds=seconds / 3)
+            report.recent_steps.CopyFrom(
+                pb.RecentSteps(wall_seconds=totals.wall_seconds, parts=parts)
+            )
         totals.phase_seconds["data"] += 0.5
         report.activity.timer_samples += _STEPS
 
@@ -291,6 +296,11 @@ def waiting_for(cause):
     return script
 
 
+def skipped_updates(run, since):
+    for report in run.reports if since >= 0 else ():
+        report.totals.skipped_updates += _STEPS
+
+
 def nodes_gone(run, since):
     run.silent = since >= 0
 
@@ -316,6 +326,7 @@ FAULTS = {
     waiting_for("gc"): ("MfuGcPauses", "MfuDropSudden"),
     waiting_for("compile"): ("MfuRecompiling", "MfuDropSudden"),
     waiting_for("cpu"): ("MfuCpuStarved", "MfuDropSudden"),
+    skipped_updates: ("MfuUpdatesSkipped",),
     implausible: ("MfuImplausible",),
     nodes_gone: ("MfuRanksUnreachable",),
 }

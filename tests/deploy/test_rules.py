@@ -25,6 +25,8 @@ def alert(name, **labels):
         labels = {**GPU, "severity": "critical", **labels}
     if name in ("MfuInputWait", "MfuGcPauses", "MfuRecompiling", "MfuCpuStarved"):
         labels = {"hostname": "node1"}
+    if name == "MfuUpdatesSkipped":
+        labels = {"severity": "critical"}
     if name in WARNINGS:
         labels = GPU
     if name == "MfuLinkDegraded":

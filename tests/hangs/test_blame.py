@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from mfu_agent.agent.host.frames import make_stack
-from mfu_agent.agent.host.py_spy import RawFrame
+from mfu_agent.agent.stacks.frames import make_stack
+from mfu_agent.agent.stacks.py_spy import RawFrame
 from mfu_agent.agent.uplink import Uplink, _QueuedReport
 from mfu_agent.aggregator.views import api
 from mfu_agent.cli.terminal.stacks import stack_lines

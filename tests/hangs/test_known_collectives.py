@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from mfu_agent.agent.host.frames import compare_with_known
-from mfu_agent.agent.host.py_spy import RawFrame
+from mfu_agent.agent.stacks.frames import compare_with_known
+from mfu_agent.agent.stacks.py_spy import RawFrame
 from mfu_agent.channel.memory import Channel
 from mfu_agent.channel.messages import KnownCollectives, StepTotals
 from mfu_agent.trainer.link.collectives import CollectivesReader, learn

@@ -2,10 +2,10 @@
 
 import pytest
 
-from mfu_agent.agent.host import pause
-from mfu_agent.agent.host.progress import Look, find_work
-from mfu_agent.agent.host.py_spy import RawFrame
 from mfu_agent.agent.host.usage import FamilyUsage, Usage
+from mfu_agent.agent.stacks import pause
+from mfu_agent.agent.stacks.progress import Look, find_work
+from mfu_agent.agent.stacks.py_spy import RawFrame
 from mfu_agent.channel.messages import RankSetup, StepTotals, TrainerStatus
 from mfu_agent.trainer.link.yama import allow_reader
 

@@ -9,8 +9,8 @@ import sys
 import psutil
 import pytest
 
-from mfu_agent.agent.host import py_spy
-from mfu_agent.agent.host.frames import NativeWaits
+from mfu_agent.agent.stacks import py_spy
+from mfu_agent.agent.stacks.frames import NativeWaits
 from tests.hangs.trials import FIRST_STEP, Hang, Launcher, plan_jobs
 from tests.support.processes import is_running, wait_for
 from tests.support.servers import Aggregator, findings
@@ -121,7 +121,7 @@ def test_a_py_spy_that_is_older_than_python_is_named(tmp_path, monkeypatch):
 
 
 def test_py_spy_holds_no_file_of_the_job_and_dies_with_its_agent(processes):
-    code = "import os; from mfu_agent.agent.host import py_spy\n"
+    code = "import os; from mfu_agent.agent.stacks import py_spy\n"
     code += "os.dup2(2, 9); py_spy.read_threads(os.getpid(), 600)"
     agent = processes.python(code, fake_py_spy(processes.folder, "exec sleep 600"))
     children = psutil.Process(agent.pid).children
@@ -136,7 +136,7 @@ def test_py_spy_holds_no_file_of_the_job_and_dies_with_its_agent(processes):
 def test_a_process_that_the_kernel_protects_is_said_to_be_denied(processes):
     """It gives up root's rights, and makes itself unreadable as a hardened program does."""
     code = (
-        "import ctypes, os; from mfu_agent.agent.host import py_spy\n"
+        "import ctypes, os; from mfu_agent.agent.stacks import py_spy\n"
         "libc = ctypes.CDLL(None); libc.prctl(24, 19, 0, 0, 0); libc.prctl(4, 0, 0, 0, 0)\n"
         "try: py_spy.read_threads(os.getpid())\n"
         "except py_spy.StackDeniedError as error: print(error)"

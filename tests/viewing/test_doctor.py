@@ -7,8 +7,8 @@ import socket
 import pytest
 import trustme
 
-from mfu_agent.cli.doctor_checks.aggregators import check_aggregators
-from mfu_agent.cli.doctor_checks.variables import known_variables
+from mfu_agent.cli.doctor.aggregators import check_aggregators
+from mfu_agent.cli.doctor.variables import known_variables
 from tests.support.nvml import GPM
 from tests.support.processes import MFU_AGENT, free_port
 from tests.support.programs import ROOT

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from mfu_agent.cli.doctor_checks.matmuls import Load, make_product, precisions_of
-from mfu_agent.cli.doctor_checks.measure import MeasuredRate
-from mfu_agent.cli.doctor_checks.verdict import judge
+from mfu_agent.cli.doctor.matmuls import Load, make_product, precisions_of
+from mfu_agent.cli.doctor.measure import MeasuredRate
+from mfu_agent.cli.doctor.verdict import judge
 from tests.support.processes import MFU_AGENT
 from tests.viewing.doctor import Diagnosis
 
@@ -17,7 +17,7 @@ BRIEFLY = ("--measure", "--seconds", 0.3)
 _ON_A_STAND_IN = """
 import sys, time, types
 from mfu_agent.cli import main
-from mfu_agent.cli.doctor_checks import matmuls
+from mfu_agent.cli.doctor import matmuls
 
 class StandIn:
     name, on_gpu, precisions = "a stand-in", True, ["bf16", "fp8", "fp4"]

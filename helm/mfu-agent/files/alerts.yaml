@@ -41,6 +41,10 @@ alerts:
     cause: true
     summary: "Run {{ .Labels.run }} has stalledWHERE"
     description: The run holds its GPUs and takes no steps. The status page has the rank, the line and the stacks.REASON
+  - name: MfuUpdatesSkipped
+    finding: kind="skipped_updates", severity!="info"
+    summary: "Run {{ .Labels.run }} throws its updates away"
+    description: Its gradients are not finite, so it learns little or nothing. Go back to an earlier checkpoint.
   - name: MfuRanksUnreachable
     finding: kind="agent_unreachable"
     summary: "Run {{ .Labels.run }} does not reportWHERE"

@@ -56,11 +56,17 @@ dashboard:
   panels:
     - <<: *table
       title: Largest losses of $run, and what to do
-      description: The status page has the same advice with the job's own numbers.
+      description: >-
+        The status page has the same advice with the job's own numbers. What is unexplained is
+        the part rest of the loss breakdown, which `mfu-agent profile` explains.
       size: [24, 5]
       options: {showHeader: true, cellHeight: sm, sortBy: [{displayName: cost, desc: true}]}
       targets:
-        - {<<: *rows, expr: 'max by (loss, advice) (mfu_verdict_cost_ratio{run="$run"})'}
+        - <<: *rows
+          expr: >-
+            max by (loss, advice) (mfu_verdict_cost_ratio{run="$run"}) or label_replace(label_replace(
+            max(mfu_loss_ratio{run="$run", part="rest"}), "loss", "Unexplained", "", ""),
+            "advice", "Run mfu-agent profile on one of the nodes.", "", "")
       transformations:
         - id: organize
           options:
@@ -231,7 +237,20 @@ dashboard:
             sum(rate(mfu_step_seconds_sum{run="$run"}[$__rate_interval]))
             / (sum(rate(mfu_step_seconds_count{run="$run"}[$__rate_interval])) > 0)
     - <<: *graph
+      title: Parts of a step
+      description: On the GPU of the rank that waits least for the others.
+      size: [12, 8]
+      fieldConfig:
+        defaults:
+          unit: s
+          min: 0
+          custom: {fillOpacity: 70, lineWidth: 0, stacking: {mode: normal, group: A}}
+        overrides: []
+      targets:
+        - {legendFormat: "{{part}}", expr: 'max by (part) (mfu_step_part_seconds{run="$run"})'}
+    - <<: *graph
       title: Loss breakdown
+      size: [12, 8]
       description: Where the peak over wall time goes. The parts add up to 100%.
       fieldConfig: *shares
       targets:
@@ -241,11 +260,13 @@ dashboard:
           expr: max by (phase) (mfu_loss_ratio{run="$run", part="phase"})
     - <<: *graph
       title: Goodput
+      size: [12, 8]
       description: The share of wall time inside steps.
       fieldConfig: *ratio
       targets: [{legendFormat: goodput, expr: 'max(mfu_goodput_ratio{run="$run"})'}]
     - <<: *graph
       title: Tensor cores against HFU
+      size: [12, 8]
       description: >-
         The GPUs' own measure of their tensor cores' activity in steps, on Hopper and later. It
         should be a little above HFU, which comes from the counted FLOPs.

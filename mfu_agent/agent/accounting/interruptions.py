@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from statistics import median_low
 from typing import NamedTuple
 
+from mfu_agent.channel.memory import read_timed_parts
 from mfu_agent.channel.messages import StepCorrection, StepTotals
 from mfu_agent.limits import AGENTS_PHASES, MAX_PHASES
 
@@ -29,6 +30,7 @@ class Interruptions:
         self.correction = correction  # All that has been taken out so far.
         self._open: list[_Interruption] = []
         self._usual: deque[tuple[float, float]] = deque(maxlen=9)  # A step's dt, and its interval.
+        self._last_interrupted_step = 0
 
     def add(self, name: str, seen_at: float, most_seconds: float) -> None:
         if not any(one.name == name == DEBUGGER for one in self._open):
@@ -43,7 +45,11 @@ class Interruptions:
             for one in ended:
                 self._open.remove(one)
                 self._take_out(one, before, own)
-                own = self._apply(record)
+                own, self._last_interrupted_step = self._apply(record), record.steps
+            if self._last_interrupted_step:
+                parts = read_timed_parts(own)
+                if parts.last_step - parts.steps < self._last_interrupted_step:
+                    own = own._replace(timed_parts=b"")
             if before.steps and not ended:
                 steps = own.steps - before.steps
                 interval = own.ended_at - before.ended_at

@@ -100,6 +100,7 @@ class Ledger:
             self.last_step = record
             self.totals.steps, self.totals.tokens = record.steps, record.tokens
             self.totals.padding_tokens = record.padding_tokens
+            self.totals.skipped_updates = record.skipped_updates
         if not believable:
             self.recent_steps.clear()
         end = record.ended_at

@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from itertools import product, zip_longest
 from typing import NamedTuple
 
-from mfu_agent.channel.messages import StepTotals
+from mfu_agent.channel.memory import read_timed_parts
+from mfu_agent.channel.messages import StepTotals, TimedParts
 from mfu_agent.limits import MAX_RECENT_STEPS, WAIT_CAUSES, WAIT_PLACES
 from mfu_agent.wire import pb
 
 _LEAST_STEPS = 32
 _STEPS_OF_ALL_RANKS = 16_384  # What one report of each rank may cost the aggregator.
 _LEAST_WAIT_RATIO = 0.002  # Of a report's time. Shorter waits are not worth the aggregator's work.
-_MOST_WAITS = 12
+_MOST_WAITS, _MOST_TIMED = 12, 1024
 _WAITS = [
     (cause, f"WAIT_PLACE_{place.upper()}") for cause, place in product(WAIT_CAUSES, WAIT_PLACES)
 ]
@@ -36,8 +37,11 @@ class RecentSteps:
         self.capacity = min(max(wanted, _LEAST_STEPS), MAX_RECENT_STEPS)
         self._steps: deque[_Step] = deque(maxlen=self.capacity)
         self._described = StepTotals()  # The newest step of the report before.
+        self._timed: deque[TimedParts] = deque(maxlen=_MOST_TIMED)  # Since then.
 
     def add(self, before: StepTotals, record: StepTotals) -> None:
+        if (parts := read_timed_parts(record)).steps:
+            self._timed.append(parts)
         if record.steps != before.steps + 1:
             return self._steps.clear()
         seconds = record.seconds - before.seconds
@@ -54,6 +58,7 @@ class RecentSteps:
 
     def clear(self) -> None:
         self._steps.clear()
+        self._timed.clear()
 
     def describe(self, after: int, newest: StepTotals, names: Sequence[str]) -> pb.RecentSteps:
         """The steps after number `after`. `names` are the phases', in the trainer's order."""
@@ -76,7 +81,24 @@ class RecentSteps:
         before, self._described = self._described, newest
         if newest.steps > before.steps:
             message.waits.extend(_describe_waits(steps, before, newest, names))
+        if self._timed:
+            message.parts.CopyFrom(_describe_parts(list(self._timed), self.capacity))
+            self._timed.clear()
         return message
+
+
+def _describe_parts(timed: Sequence[TimedParts], most_listed: int) -> pb.StepParts:
+    whole = TimedParts._make(map(sum, zip(*timed, strict=True)))
+    listed = timed[-most_listed:] if whole.gradient_sync else ()
+    return pb.StepParts(
+        steps=whole.steps,
+        seconds=whole.seconds,
+        forward_seconds=whole.forward,
+        backward_seconds=whole.backward,
+        gradient_sync_seconds=whole.gradient_sync,
+        optimizer_seconds=whole.optimizer,
+        gradient_syncs={one.last_step: one.gradient_sync / one.steps for one in listed},
+    )
 
 
 def _describe_waits(

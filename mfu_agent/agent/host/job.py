@@ -35,6 +35,7 @@ class Job:
     master_host: str  # Where rank 0 is. Empty if the launcher does not say.
     ports: tuple[int, ...]  # For the embedded aggregator, in the order to try them.
     master: str = ""  # As this node spells it. A node that knows of no master names itself.
+    local_ranks: int = 0  # On this node, or 0 if the launcher does not say.
 
 
 def find_job(
@@ -92,6 +93,7 @@ def find_job(
         master_host="127.0.0.1" if is_local else master_host,
         ports=ports if world_size > 1 else (0,),
         master=clean(master_name or master_host or socket.gethostname()),
+        local_ranks=world_size if is_local else int(local_size) if local_size.isdecimal() else 0,
     )
 
 

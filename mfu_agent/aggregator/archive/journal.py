@@ -106,6 +106,7 @@ class Journal:
             attempt.state,
             bool(totals.steps),
             attempt.is_rejoining,
+            attempt.profiled and attempt.profiled.capture,
             attempt.ended_at and ending,
         )
 

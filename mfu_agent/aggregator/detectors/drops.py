@@ -20,8 +20,11 @@ from mfu_agent.aggregator.evidence.baselines import (
 from mfu_agent.aggregator.evidence.detector import AttemptSnapshot, Detector, Evidence
 from mfu_agent.aggregator.evidence.step_speed import Progress
 from mfu_agent.aggregator.model.finding import Finding
+from mfu_agent.aggregator.model.listed_steps import PartSums
 from mfu_agent.aggregator.model.sums import quotient
 from mfu_agent.settings.thresholds import Settings
+from mfu_agent.wording.figures import PART_NAMES
+from mfu_agent.wording.numbers import duration
 
 # Time is cut into epochs, and a drop must fill several in a row. A checkpoint or an evaluation
 # falls into one, however long it takes.
@@ -30,6 +33,7 @@ _WARM_UP_EPOCHS = 2
 _SERIES = ("sudden", "slow", "goodput")
 _SAME_WORK_RATIO = 0.2  # Batches of varying length change a step's FLOPs by less than this.
 _LATE_CAUSE_SECONDS = 30.0  # A cause may be noticed this long after the drop that it made.
+_LEVELS = 50  # Parts are kept for levels of MFU that are one such share of it apart.
 
 
 @dataclass
@@ -41,10 +45,25 @@ class _Baselines:
     slow: SlowFalls
     goodput: SuddenFalls
     step_flops: deque[float] = field(default_factory=lambda: deque(maxlen=30))
+    parts: dict[int, dict[str, float]] = field(default_factory=dict)  # The latest, by MFU's level.
 
     def fit(self, setup: tuple[object, ...], step_flops: float) -> bool:
         usual = median(self.step_flops)
         return setup == self.setup and math.isclose(step_flops, usual, rel_tol=_SAME_WORK_RATIO)
+
+    def word_growth(self, fall: Fall) -> str:
+        """Names the part of a step that has grown most. Empty if steps have no parts."""
+        if len(self.parts) < 2 or fall.low <= 0:
+            return ""
+        before, after = (
+            self.parts[min(self.parts, key=lambda level: abs(level - _level(mfu)))]
+            for mfu in (fall.was, fall.low)
+        )
+        part = max(after, key=lambda name: after[name] - before[name])
+        if after[part] - before[part] < fall.share / 3 * sum(after.values()):
+            return ""
+        growth = f"from {duration(before[part])} to {duration(after[part])} a step"
+        return f"The most time went to {PART_NAMES[part]}, which grew {growth}. "
 
 
 class DropDetector(Detector):
@@ -53,7 +72,7 @@ class DropDetector(Detector):
         self._baselines: _Baselines | None = None  # None during warm-up.
         self._inherited: _Baselines | None = None
         self._epoch = self._warm_up = Progress()
-        self._epoch_count = 0
+        self._epoch_count, self._parts_then = 0, PartSums()
         self._began_at = self._warmed_up_at = math.inf
 
     def inherit(self, earlier: Detector) -> None:
@@ -100,6 +119,8 @@ class DropDetector(Detector):
             return
         self._epoch = Progress()
         self._epoch_count += 1
+        parts = attempt.steps.timeline.parts.since(self._parts_then)
+        self._parts_then = attempt.steps.timeline.parts
         if self._baselines is None:
             if self._epoch_count > 1:  # Not all ranks need have reported in the first epoch.
                 self._warm_up = Progress._make(map(add, self._warm_up, epoch))
@@ -110,6 +131,8 @@ class DropDetector(Detector):
         baselines.step_flops.append(epoch.used_flops / epoch.steps)
         baselines.goodput.add(Epoch(min(epoch.step_seconds / seconds, 1.0), seconds, now))
         if mfu := quotient(epoch.used_flops, epoch.available_flops):
+            if parts.steps >= 1:
+                baselines.parts[_level(mfu)] = parts.by_part(epoch.step_seconds / epoch.steps)
             was_low = baselines.sudden.is_low
             baselines.sudden.add(Epoch(mfu, seconds, now))
             if was_low and baselines.sudden.baseline is None:  # The drop is the new baseline.
@@ -145,6 +168,7 @@ class DropDetector(Detector):
             f"{figure} {verb} by {fall.cost:.0%}, from {fall.was:.1%} to "
             f"{fall.low:.1%}{_recurrence(fall)}. "
         )
+        message += self._baselines.word_growth(fall) if self._baselines else ""
         cause = self._find_cause(fall, causes, outside_steps=False)
         if cause:
             message += f"Likely cause: {cause.kind}: {cause.message}"
@@ -195,6 +219,10 @@ def _explains(cause: Finding, fall: Fall, began_after: float, outside_steps: boo
         return cause.cost * part >= fall.share / 2
     is_in_time = began_at <= fall.noticed_at + _LATE_CAUSE_SECONDS
     return is_in_time and cause.most_cost * part >= fall.share / 2
+
+
+def _level(mfu: float) -> int:
+    return round(_LEVELS * math.log(mfu))
 
 
 def _recurrence(fall: Fall) -> str:

@@ -1,4 +1,4 @@
-"""Finds the ranks that keep the run waiting: for input, the collector, the compiler or a CPU.
+"""Finds the ranks that keep the run waiting: for input, host code, collections, compiling or a CPU.
 
 A replica with more work than the others does the same, and is measured the same way.
 """
@@ -56,6 +56,7 @@ class Advice(NamedTuple):
     text: str
     blame: Blame = "code"
     reason: str = ""
+    seen: str = ""  # A sentence for the finding's message, which the verdict repeats.
 
 
 def _advise_on_input(delay: Delay) -> Advice:
@@ -78,6 +79,15 @@ def _advise_on_input(delay: Delay) -> Advice:
         check = f"Other hosts keep up, so check the storage and CPUs of {delay.worst.hostname}."
         return Advice(f"{check} {text}", "node", "one_host")
     return Advice(text)
+
+
+def _advise_on_host_code(delay: Delay) -> Advice:
+    notes = delay.worst.profile.waits
+    how = "Move that work to a loader's worker or a thread, or do it less often."
+    if notes.host_line:
+        return Advice(how, seen=f"The time is spent at {notes.host_line}.")
+    problem = notes.host_line_problem or "the stack has not been sampled yet"
+    return Advice(how, seen=f"The line is not known: {problem}.")
 
 
 def _advise_on_collections(delay: Delay) -> Advice:
@@ -139,6 +149,8 @@ class Cause(NamedTuple):
 
 CAUSES = (
     Cause("input_wait", "input", "the data loader", _advise_on_input),
+    # Every loop has some code of its own, and on a CPU none of it is hidden.
+    Cause("host_code", "host", "the loop's own code", _advise_on_host_code, least_cost=0.05),
     Cause("gc_pauses", "gc", "Python's garbage collector", _advise_on_collections),
     Cause("recompiling", "compile", "torch.compile to compile again", _advise_on_compiling),
     # Any busy host delays its threads now and then.
@@ -148,15 +160,15 @@ CAUSES = (
 
 
 class WaitDetector(Detector):
+    causes: tuple[Cause, ...] = CAUSES
+
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._episodes = {
             cause: Episode(cause.least_seconds, cause.least_cost, settings.clear_seconds)
-            for cause in CAUSES
+            for cause in self.causes
         }
-        self._last_windows: dict[
-            Cause, CauseTotals
-        ] = {}  # What each cause was like while it lasted.
+        self._last_windows: dict[Cause, CauseTotals] = {}  # What each was like while it lasted.
 
     def detect(self, attempt: AttemptSnapshot, evidence: Evidence) -> Iterator[Finding]:
         for cause, episode in self._episodes.items():
@@ -166,10 +178,12 @@ class WaitDetector(Detector):
                 self._last_windows[cause] = episode.window
             window = whole if attempt.outcome else episode.window or whole
             # The first steps' waits are in the period, but no advice would remove them.
-            lost = min(attempt.period.lost_to(cause.part, *_PLACES), whole.lost_seconds)
+            ever = attempt.steps.timeline.lost_to(cause.part, *_PLACES)
+            ever -= attempt.causes.start_up_seconds[cause.part]
+            lost = min(attempt.period.lost_to(cause.part, *_PLACES), ever)
             share = attempt.period.share_of(lost) if episode.window or attempt.is_long_enough else 0
             is_open = share >= cause.least_cost if attempt.outcome else episode.window is not None
-            if attempt.is_mixed_up or not (is_open or share >= LEAST_COST):
+            if attempt.is_mixed_up or not window.share or not (is_open or share >= LEAST_COST):
                 continue
             if delay := _find_delay(attempt, cause, self._last_windows.get(cause, whole)):
                 finding = _describe(cause, delay, window, episode.grew_at)
@@ -180,6 +194,8 @@ class WaitDetector(Detector):
 
 
 def _find_delay(attempt: AttemptSnapshot, cause: Cause, window: CauseTotals) -> Delay | None:
+    if cause.part == "gradient_sync":  # It takes all ranks equally long.
+        return Delay(attempt, list(attempt.ranks.stepped), attempt.lead, window)
     accounts = attempt.causes
     seconds = (accounts.all_rank_seconds if attempt.outcome else accounts.rank_seconds)[cause.part]
     own = {rank: seconds.get(rank.number, 0.0) for rank in attempt.ranks.stepped}
@@ -217,11 +233,13 @@ def _describe(cause: Cause, delay: Delay, window: CauseTotals, grew_at: float | 
     # An attempt that has ended keeps its advice, and pages nobody.
     is_new = grew_at is not None and delay.attempt.outcome is None
     advice = cause.advise(delay)
+    message = f"{message} {advice.seen}".strip()
     severity = "warning" if is_new else "info"
     return replace(
         finding_for_ranks(cause.kind, severity, message, delay.ranks, advice.reason),
         cost=cost,
         advice=advice.text,
+        seen=advice.seen,
         blame=advice.blame,
         grew_at=grew_at or 0.0,
         outside_ratio=window.outside_seconds / window.lost_seconds,

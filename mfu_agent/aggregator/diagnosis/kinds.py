@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 
 from mfu_agent.aggregator.detectors import (
     absences,
+    debugging,
     drops,
+    exchange,
     hardware,
     measurement,
     mismatch,
     precision,
+    skips,
     stall,
     straggler,
     throttle,
@@ -65,6 +68,11 @@ _ROWS = (
     Kind("paused", stall.StallDetector, "Steps have stopped", "info",
          "there is no step for 10 s and three usual steps, and it is too early for `stalled`",
          flags_gpus=True, labels_ranks=False),
+    Kind("skipped_updates", skips.SkipDetector, "Updates are skipped",
+         "critical if nearly all are, else warning",
+         "GradScaler or Megatron has [skipped](causes.md#skipped-updates) 20 of the last 200 "
+         "updates, after the first 50 steps",
+         advice="Go back to a checkpoint from before the loss turned NaN."),
     Kind("link_degraded", hardware.HardwareDetector, "A link is degraded",
          "warning, or info for a PCIe link that was always narrow",
          "a PCIe, NVLink or InfiniBand [link fails](failures.md#hardware-warnings) during the run",
@@ -83,10 +91,18 @@ _ROWS = (
          advice=_CHECK_THE_NODE),
     Kind("precision_fallback", precision.FallbackDetector, "Precision fell back", "warning",
          "FP8 or FP4 was requested, or ran earlier, and no rank runs it", explains_drop=True),
+    Kind("debug_mode", debugging.DebugDetector, "A debugging switch is on", _NEW_OR_ADVICE,
+         "anomaly detection, `CUDA_LAUNCH_BLOCKING=1`, `TORCH_DISTRIBUTED_DEBUG=DETAIL` or a "
+         "profiler is left on",
+         explains_drop=True, labels_ranks=False, advice="Turn the debugging switch off."),
     Kind("input_wait", waits.WaitDetector, "Waiting for input", _NEW_OR_ADVICE,
          "the named ranks keep the run [waiting](causes.md) for their data loader",
          explains_drop=True, labels_ranks=False,
          advice="Have the data loader read further ahead."),
+    Kind("host_code", waits.WaitDetector, "Waiting for the loop's own code", _NEW_OR_ADVICE,
+         "the same, for code outside the model while the GPU idles. It names the line.",
+         explains_drop=True, labels_ranks=False,
+         advice="Move the work at the finding's line to a worker, or do it less often."),
     Kind("gc_pauses", waits.WaitDetector, "Garbage collection pauses", _NEW_OR_ADVICE,
          "the same, for Python's garbage collector",
          explains_drop=True, labels_ranks=False,
@@ -103,6 +119,12 @@ _ROWS = (
          "some replicas have more FLOPs than others in a step",
          explains_drop=True, labels_ranks=False,
          advice="Pack sequences, or sort them by length."),
+    Kind("gradient_sync", exchange.ExchangeDetector, "Waiting for gradients", _NEW_OR_ADVICE,
+         "steps wait for the [exchange of gradients](causes.md#the-exchange-of-gradients) itself "
+         "(`slow_exchange`), or for a rank that comes late to it (`late_rank`)",
+         titles_by_reason={"late_rank": "Waiting for a late rank"},
+         explains_drop=True, labels_ranks=False,
+         advice="Use a larger batch or check the network, or look at the rank that is late."),
     Kind("stage_imbalance", waste.WasteDetector, "Uneven pipeline stages", "info",
          "one [pipeline stage](causes.md#the-set-up) has more FLOPs than the others",
          explains_drop=True, labels_ranks=False,
@@ -165,4 +187,5 @@ def worst_first(finding: Finding) -> tuple[int, int, str]:
 def title(finding: Finding) -> str:
     kind = KINDS[finding.kind]
     # A finding about several hosts has only the reason of its worst GPU.
-    return kind.titles_by_reason.get(finding.reason, kind.title) if finding.hostname else kind.title
+    is_vague = kind.per_host and not finding.hostname
+    return kind.title if is_vague else kind.titles_by_reason.get(finding.reason, kind.title)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from mfu_agent.aggregator.accounting.figures.ratios import Loss
 from mfu_agent.aggregator.diagnosis.kinds import KINDS, title
 from mfu_agent.aggregator.model.finding import LEAST_COST, Finding
+from mfu_agent.limits import PROFILE_PHASE
 from mfu_agent.wording.numbers import name_ranks
 
 _MOST_ITEMS = 3
@@ -49,9 +50,10 @@ def reach_verdict(
     causes: Iterable[Finding], losses: Iterable[Loss], world_size: int
 ) -> list[VerdictItem]:
     """The costliest first. `causes` are priced over the same period as `losses`."""
-    causes = [cause for cause in causes if _cost_of(cause) >= LEAST_COST]
+    causes = [cause for cause in causes if cause.price >= LEAST_COST]
     explained = {(_PARTS_OF_KINDS.get(cause.kind), "") for cause in causes}
     explained |= {("phase", cause.phase) for cause in causes}
+    explained.add(("phase", PROFILE_PHASE))  # The user has asked for it, and it does not recur.
     items = [_describe_cause(cause, world_size) for cause in causes]
     for loss in losses:
         advice = _PHASE_ADVICE.get(loss.phase) or _LOSS_ADVICE.get(loss.part)
@@ -61,13 +63,9 @@ def reach_verdict(
 
 
 def _describe_cause(cause: Finding, world_size: int) -> VerdictItem:
-    advice = cause.advice or KINDS[cause.kind].advice
-    if len(cause.ranks) < world_size or KINDS[cause.kind].per_host:
+    advice = f"{cause.seen} {cause.advice or KINDS[cause.kind].advice}".strip()
+    if 0 < len(cause.ranks) < world_size or KINDS[cause.kind].per_host:
         host = f" ({cause.hostname})" if cause.hostname else ""
         advice = f"It is on {name_ranks(cause.ranks)}{host}. {advice}"
     label = f"{title(cause)}, at most" if cause.cost is None else title(cause)
-    return VerdictItem(cause.kind, label, _cost_of(cause), advice, cause.ranks[:_MOST_RANKS])
-
-
-def _cost_of(cause: Finding) -> float:
-    return cause.most_cost if cause.cost is None else cause.cost
+    return VerdictItem(cause.kind, label, cause.price, advice, cause.ranks[:_MOST_RANKS])

@@ -73,7 +73,12 @@ def check_identity(identity: pb.Identity) -> None:
 
 
 def check_profile(profile: pb.Profile) -> None:
-    check_names((profile.waits.input_phase, profile.waits.recompile_reason))
+    waits = profile.waits
+    check_names((waits.input_phase, waits.recompile_reason, waits.parts_problem))
+    check_names((waits.host_line, waits.host_line_problem))
+    del waits.debug_switches[MAX_NOTES:]
+    if profile.HasField("capture"):
+        _check_capture(profile.capture)
     stage_flops = (profile.pipeline.layer_flops, profile.pipeline.other_flops)
     check_numbers(stage_flops, "a pipeline stage's FLOPs are negative or not finite")
     del profile.notes[MAX_NOTES:]
@@ -93,6 +98,15 @@ def check_profile(profile: pb.Profile) -> None:
     )
     if any(0 < clock < 1e6 for clock in clocks):
         raise RefusedError("invalid", "a rated clock is under 1 MHz")
+
+
+def _check_capture(capture: pb.Capture) -> None:
+    del capture.verdict[MAX_NOTES:]
+    check_names([capture.folder, *(text for i in capture.verdict for text in (i.name, i.label))])
+    costs = [capture.cost_seconds, capture.slowdown_ratio, *(i.cost for i in capture.verdict)]
+    check_numbers([*costs, *capture.account.values()], "a capture's figure is impossible")
+    for item in capture.verdict:
+        item.advice = item.advice[: limits.MAX_REASON_LENGTH]
 
 
 def check_state(report: pb.ReportRequest) -> None:

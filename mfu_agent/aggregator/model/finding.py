@@ -29,9 +29,14 @@ class Finding:
     grew_at: float = 0.0  # When the fault was first seen, or last grew. 0 stands for `opened_at`.
     recovered: tuple[tuple[int, str], ...] = ()  # Ranks that it named earlier, with their UUIDs.
     advice: str = ""  # What to do about it, in whole sentences.
+    seen: str = ""  # The sentence of its message that a verdict needs too.
     blame: Blame = "unknown"
     outside_ratio: float = 0.0  # The share of its cost that lowers goodput, and not MFU.
     phase: str = ""  # The phase of the loss breakdown that its cost lies in, if any.
+
+    @property
+    def price(self) -> float:
+        return self.most_cost if self.cost is None else self.cost
 
     def is_worse_than(self, other: Finding) -> bool:
         return SEVERITIES.index(self.severity) < SEVERITIES.index(other.severity)

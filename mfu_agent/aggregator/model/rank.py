@@ -188,6 +188,8 @@ class Rank:
         self.stage_weighted = profile.stage_weighted
         self.unavailable_reason = profile.unavailable_reason
         self.activity_problem = profile.activity_problem
+        self.debug_switches = profile.waits.debug_switches[:]
+        self.capture = profile.capture if profile.HasField("capture") else None
         # What tells physical GPUs apart. Simulated runs repeat one another's UUIDs.
         uuid = "" if self.identity.simulated else profile.board_uuid or profile.gpu_uuid
         self.board = uuid or f"{self.identity.incarnation}/{self.identity.rank}"

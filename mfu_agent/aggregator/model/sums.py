@@ -54,6 +54,7 @@ class Sums(NamedTuple):
     sm_idle_flops: float = 0.0
     used_at_least_flops: float = 0.0
     available_at_least_flops: float = 0.0
+    skipped_updates: float = 0.0
 
     @property
     def real_tokens(self) -> float:

@@ -125,6 +125,8 @@ def _gauges(attempt: Attempt) -> Iterator[Sample]:
         yield "mfu_loss_ratio", labels({"part": loss.part, "phase": loss.phase}), loss.ratio
     for loss in attempt.measured.rest_losses:
         yield "mfu_rest_loss_ratio", label("part", loss.part), loss.ratio
+    for part, seconds in (attempt.measured.step_parts(has_ended=False) or {}).items():
+        yield "mfu_step_part_seconds", label("part", part), seconds
     for state, count in attempt.rank_groups.counts().items():
         yield "mfu_ranks", label("state", state), count
     ratios = sorted(

@@ -52,6 +52,7 @@ class Attempt:
 
         self.rank_groups = RankGroups(self.world_size)
         self.outcome: Outcome | None = None
+        self.profiled: Rank | None = None  # The lowest rank that has explained the newest capture.
         self.accounts = AttemptTotals()
         self.raw_sums = Sums()  # As the ranks reported them, since this aggregator has known them.
         self.time = TimeAccounts()
@@ -159,6 +160,8 @@ class Attempt:
             self.departed.add(rank)
         elif self.departed:
             self.departed.discard(rank)
+        if rank.capture and _capture_order(rank) > _capture_order(self.profiled):
+            self.profiled = rank
         if added.steps:
             self.time.steps.add(rank)
             self._note_step(rank, now)
@@ -255,3 +258,7 @@ class Attempt:
             padding_ratio=self.measured.padding_ratio,
             activity=self.measured.activity,
         )
+
+
+def _capture_order(rank: Rank | None) -> tuple[int, int]:
+    return (rank.capture.first_step, -rank.number) if rank and rank.capture else (0, 0)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import math
 import time
 from typing import Any
 
 from mfu_agent.aggregator.accounting.figures.history import SERIES
-from mfu_agent.aggregator.accounting.figures.ratios import HEADLINES, Loss
+from mfu_agent.aggregator.accounting.figures.ratios import HEADLINES
 from mfu_agent.aggregator.diagnosis.kinds import KINDS, title, worst_first
 from mfu_agent.aggregator.model.finding import Finding
 from mfu_agent.aggregator.runs.attempt import Attempt
 from mfu_agent.aggregator.runs.cluster import Cluster
 from mfu_agent.aggregator.runs.run import Run
 from mfu_agent.aggregator.views.stacks import describe_stacks
+from mfu_agent.aggregator.views.steps import describe_loss, describe_rest, describe_step_parts
 from mfu_agent.version import __version__
 from mfu_agent.wire.signals import SIGNALS, Signal
 from mfu_agent.wording.page import as_row
@@ -69,14 +69,16 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
         "tensor_ratio": attempt.measured.activity.tensor_ratio,
         "tensor_reason": attempt.measured.activity.reason,
         "steady": attempt.measured.steady,
+        **describe_step_parts(attempt),
         "gpu_seconds": dict(totals.gpu_seconds) if attempt.is_dt_believed else None,
         "reason": _explain_absence(run, findings, now),
         "verdict": [{**v._asdict(), "ranks": list(v.ranks)} for v in attempt.diagnosis.verdict],
+        **describe_rest(run),
         "findings": [
             {**describe_finding(f, now), "earlier_attempt": id(f) not in own} for f in findings
         ],
-        "losses": [_describe_loss(loss) for loss in attempt.measured.losses],
-        "rest_losses": [_describe_loss(loss) for loss in attempt.measured.rest_losses],
+        "losses": [describe_loss(loss) for loss in attempt.measured.losses],
+        "rest_losses": [describe_loss(loss) for loss in attempt.measured.rest_losses],
         "precision": dict(attempt.figures.precision),
         "quantized_weight_ratio": groups.quantized_weight_ratio(),
         "phase": "" if attempt.ended_at else attempt.lead.activity.phase,
@@ -149,10 +151,6 @@ def was_open_at_end(attempt: Attempt, closed_at: float | None) -> bool:
         return False
     # The last rank may have left before the ending was judged, or after.
     return closed_at is None or closed_at >= min(attempt.ended_at, attempt.time.reached_at)
-
-
-def _describe_loss(loss: Loss) -> dict[str, Any]:
-    return {**dataclasses.asdict(loss), "label": loss.label}
 
 
 def _rounded(value: float | None, signal: Signal) -> float | None:

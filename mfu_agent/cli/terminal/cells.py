@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from mfu_agent.text import printable
+from mfu_agent.wording.verdict import word_cost
 
 LEVELS = "▁▂▃▄▅▆▇"  # A full block would run into the line above.
 _TO_ASCII = str.maketrans(f"{LEVELS}█░·…°", "_.:-=+*#.|~ ")
@@ -73,8 +74,7 @@ def flow(items: Sequence[Text], width: int, gap: str = "  ") -> list[Text]:
 
 
 def verdict_line(place: int, item: Mapping[str, Any]) -> Text:
-    label, bound, _ = item["label"].partition(", at most")
-    heading = name(f"{place}. {label} costs {'at most ' * bool(bound)}{item['cost']:.0%}", "bold")
+    heading = name(f"{place}. {' costs '.join(word_cost(item))}", "bold")
     return Text.assemble(heading, ": ", name(item["advice"]))
 
 

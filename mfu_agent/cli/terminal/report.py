@@ -9,12 +9,12 @@ from typing import Any
 from rich.text import Text
 
 from mfu_agent.cli.terminal.cells import columns, name, section
-from mfu_agent.cli.terminal.view import finding_line
+from mfu_agent.cli.terminal.view import finding_line, profile_lines
 from mfu_agent.records.adding import count_attempts, is_sum
 from mfu_agent.records.comparison import word_checkpointing
 from mfu_agent.records.format import UNKNOWN_STATE, Record
 from mfu_agent.records.usage import steady_figures
-from mfu_agent.wording.figures import unit_of, word_rates
+from mfu_agent.wording.figures import unit_of, word_rates, word_step_parts
 from mfu_agent.wording.numbers import (
     UNKNOWN,
     count,
@@ -28,6 +28,7 @@ from mfu_agent.wording.run import (
     word_losses,
     word_reason,
 )
+from mfu_agent.wording.verdict import word_cost, word_unexplained
 
 _MAX_ATTEMPTS = 20
 _MAX_FINDINGS = 30
@@ -57,9 +58,11 @@ def report_lines(record: Record) -> list[Text]:
     return [
         *_verdict(record),
         *section(heading, columns(figures, right=(1,))),
+        *section("Parts of a step", _step_parts(record)),
         *section(f"As the GPUs measured it{period}", _activity(record)),
         *section("GPU-hours", _hours(record["gpu_seconds"])),
         *section(f"Where the peak went{period}", _losses(word_losses(record))),
+        *section("Profile", profile_lines(record)),
         *section("Findings", _findings(record) or [Text("None.")]),
         *section("Attempts", _attempts(record) if record["attempts"] > 1 else []),
         *section("Set-up", _set_up(record)),
@@ -84,11 +87,19 @@ def _verdict(record: Record) -> list[Text]:
     standing.sort(key=lambda finding: finding["severity"] != "critical")
     lines += map(finding_line, [f for f in standing if f["severity"] != "info"][:3])
     for item in record.get("verdict") or ():
-        lines.append(name(f"{item['label']} cost {item['cost']:.0%}. {item['advice']}"))
+        lines.append(name(f"{' cost '.join(word_cost(item))}. {item['advice']}"))
+    if rest := word_unexplained(record):
+        lines.append(name(rest))
     said = [finding["message"] for finding in standing if finding["severity"] != "info"]
     if record.get("reason") and record["reason"] not in said:
         lines.append(name(word_reason(record)))
     return lines
+
+
+def _step_parts(record: Record) -> list[Text]:
+    rows = [[p["label"], p["value"], percent(p["ratio"])] for p in word_step_parts(record)]
+    reason = record.get("step_parts_reason")
+    return [name(f"Not known. {reason}")] if reason else columns(rows, right=(1, 2))
 
 
 def _activity(record: Record) -> list[Text]:

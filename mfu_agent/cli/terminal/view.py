@@ -13,7 +13,7 @@ from mfu_agent.cli.terminal.gpus import gpu_lines
 from mfu_agent.cli.terminal.stacks import stack_lines
 from mfu_agent.records.run_states import FINISHED, RUNNING, TERMINATED
 from mfu_agent.records.usage import headline_figures
-from mfu_agent.wording.figures import MFUS, Run, rate_label, unit_of, word_figures
+from mfu_agent.wording.figures import MFUS, Run, rate_label, unit_of, word_figures, word_step_parts
 from mfu_agent.wording.numbers import amount, duration, percent, word_mfu
 from mfu_agent.wording.run import (
     BLAMES,
@@ -23,6 +23,7 @@ from mfu_agent.wording.run import (
     word_precision,
     word_reason,
 )
+from mfu_agent.wording.verdict import word_capture, word_unexplained
 
 NO_RUNS = (
     "No run has reported yet. Call mfu_agent.report_step(tokens, dt) in the training loop, with "
@@ -40,7 +41,7 @@ _LOSS_STYLES = {
     "phase": "magenta",
     "gpu_idle": "bright_yellow",
     "uncounted_tensor": "bright_blue",
-    **dict.fromkeys(("input", "gc", "compile", "cpu"), "bright_red"),
+    **dict.fromkeys(("input", "host", "gradient_sync", "gc", "compile", "cpu"), "bright_red"),
     **dict.fromkeys(("imbalance", "bubble", "padding"), "green"),
 }
 
@@ -86,11 +87,14 @@ def run_lines(run: Run, width: int, most_findings: int | None = None) -> list[Te
         heading,
         *flow(figures(run), width),
         *(verdict_line(place, item) for place, item in enumerate(verdict, 1)),
+        *([name(rest)] if (rest := word_unexplained(run)) else []),
         *(findings or [Text("No findings.", "green")]),
         Text(),
         *_section("Stacks", stack_lines(run)),
         *_history(run["history"], rate_label(run), room),
         *_section("Peak use", _losses(word_losses(run), room)),
+        *_section("Step", _step_parts(run, room)),
+        *_section("Profile", profile_lines(run)),
         *_section("Precision", _precision(run)),
         *_section("Notes", [name(note) for note in run["notes"]]),
         *_section("GPUs", gpu_lines(run, room)),
@@ -160,6 +164,19 @@ def _losses(losses: Sequence[Mapping[str, Any]], width: int) -> list[Text]:
         bar.append(mark * (round(total * width) - len(bar)), style)
         items.append(Text.assemble(name(loss["label"], style), " ", (loss["value"], "bold")))
     return [bar, *flow(items, width)] if items else []
+
+
+def _step_parts(run: Run, width: int) -> list[Text]:
+    parts = [Text.assemble(p["label"], " ", (p["value"], "bold")) for p in word_step_parts(run)]
+    reason = run.get("step_parts_reason")
+    return [name(f"No parts: {reason}", "dim")] if reason else flow(parts, width)
+
+
+def profile_lines(run: Run) -> list[Text]:
+    if not (profile := run.get("profile")):
+        return []
+    items = (verdict_line(place, item) for place, item in enumerate(profile["verdict"], 1))
+    return [*items, name(word_capture(profile), "dim")]
 
 
 def _precision(run: Run) -> list[Text]:

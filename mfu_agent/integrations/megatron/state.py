@@ -40,6 +40,11 @@ class Megatron(Framework):
     loader_calls = (
         Target("megatron.core.rerun_state_machine", "RerunDataIterator.__next__", "input_wait"),
     )
+    backward_calls = (Target("megatron.core.pipeline_parallel.schedules", "custom_backward"),)
+    update_calls = tuple(
+        Target("megatron.core.optimizer.optimizer", f"{name}.step", "skipped_updates")
+        for name in ("MixedPrecisionOptimizer", "FP32Optimizer", "ChainedOptimizer")
+    )
 
     def __init__(self) -> None:
         self._model, self._model_arguments = WeakModules(), None

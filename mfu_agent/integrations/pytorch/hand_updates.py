@@ -13,10 +13,10 @@ from mfu_agent.torch_access.autograd import NO_BACKWARD, backward_task, count_wr
 from mfu_agent.torch_access.compiler import is_compiled
 from mfu_agent.torch_access.cuda import is_capturing
 from mfu_agent.torch_access.distributed import local_tensor
+from mfu_agent.torch_access.entries import find_entries
 from mfu_agent.torch_access.hooks import HiddenHooks, Tap
 from mfu_agent.torch_access.modules import WeakModules, classes, own_weights, walk
 from mfu_agent.trainer.steps import values
-from mfu_agent.trainer.work.watching.entries import find_entries
 
 _PROBES, _SAMPLED_VALUES = 4, 64
 _SAMPLED_UPDATES = 8  # The first may change nothing, as at a learning rate of 0.

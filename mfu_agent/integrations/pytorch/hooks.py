@@ -14,7 +14,7 @@ from mfu_agent.integrations.wrapping import as_phase
 from mfu_agent.safety.guard import guarded
 from mfu_agent.safety.patches import Target, Wrapper
 from mfu_agent.torch_access import targets
-from mfu_agent.torch_access.compiler import find_is_compiling, listening, skip_frame, untraced
+from mfu_agent.torch_access.compiler import as_hook, listening, skip_frame, surrounding, untraced
 from mfu_agent.torch_access.live_modules import LIVE_MODULES
 from mfu_agent.trainer.job.libraries import TORCH
 
@@ -37,25 +37,15 @@ def _see_optimizer(optimizer: Any, *_: Any, **__: Any) -> None:
     OPTIMIZER_STEPS.see_new_optimizer(optimizer)
 
 
-@guarded
-def _see_backward(*_: Any, **__: Any) -> None:
+def _begin_backward(*_: Any) -> bool:
     OPTIMIZER_STEPS.see_backward()
     IDLE_WATCH.see_backward()
-
-
-def _as_backward(run: Callable[..., Any]) -> Any:
-    return listening(_see_backward)(listening(OPTIMIZER_STEPS.end_backward, after=True)(run))
+    return True
 
 
 def follow_earlier_optimizers() -> Any:
     """A scheduler keeps the `step` that it found, so only torch's hook sees every optimizer."""
-    is_compiling, see = find_is_compiling(), untraced(OptimizerSteps.see_returned)
-
-    @skip_frame
-    def hook(optimizer: Any, *_: Any) -> None:
-        if not is_compiling():
-            see(OPTIMIZER_STEPS, optimizer)
-
+    hook = as_hook(OPTIMIZER_STEPS.see_returned)
     return sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(hook)
 
 
@@ -118,7 +108,7 @@ ON_IMPORT: dict[Target, Wrapper] = {
     targets.OPTIMIZER_INIT: _finding_models,
     targets.OPTIMIZER_COPY: listening(_wrap_step, after=True),
     targets.MODULE_TRAIN: _as_mode_change,
-    targets.BACKWARD: _as_backward,
+    targets.BACKWARD: surrounding(_begin_backward, OPTIMIZER_STEPS.end_backward),
     # A step that is skipped for an overflow has done its FLOPs too.
     targets.SCALER_STEP: lambda step: _as_step(step, place=1),
     targets.CAPTURE_BEGIN: listening(OPTIMIZER_STEPS.begin_capture),

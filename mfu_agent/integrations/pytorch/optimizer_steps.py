@@ -14,9 +14,10 @@ from mfu_agent.safety.guard import guarded
 from mfu_agent.safety.patches import STEPS
 from mfu_agent.torch_access.autograd import NO_BACKWARD, backward_task
 from mfu_agent.torch_access.compiler import is_compiled
+from mfu_agent.torch_access.distributed import exchanges_in_backward
 from mfu_agent.torch_access.hooks import HiddenHooks
 from mfu_agent.torch_access.live_modules import LIVE_MODULES
-from mfu_agent.torch_access.modules import WeakModules, classes, walk, weights_in, weights_of
+from mfu_agent.torch_access.modules import WeakModules, weights_in, weights_of
 from mfu_agent.torch_access.pipelining import Schedule, read_schedule
 from mfu_agent.trainer.job.framework import surroundings
 from mfu_agent.trainer.job.options import is_under_run
@@ -147,16 +148,17 @@ class OptimizerSteps(StepSource, DTensorJob):
     def see_backward(self) -> None:
         if self._hand_updates is not None:
             self._hand_updates.look()  # In case no call of the model was seen.
-        waiting = [self._succession.old_rounds] if self._succession else []
-        for rounds in (self._rounds, *waiting, *self._earlier_rounds):
+        self._rounds.see_backward()
+        if self._succession:
+            self._succession.old_rounds.see_backward()
+        for rounds in self._earlier_rounds:
             rounds.see_backward()
         if LIFECYCLE.source is self and LIFECYCLE.queue:
             LIFECYCLE.queue.confirm_first_step()
             if not LIFECYCLE.has_started:
                 LIFECYCLE.start()
 
-    @guarded
-    def end_backward(self, *_: Any, **__: Any) -> None:
+    def end_backward(self, _result: Any) -> None:
         if self._rounds.known or backward_task() != NO_BACKWARD:
             return
         if any(rounds.known for rounds in self._earlier_rounds):
@@ -226,7 +228,7 @@ class OptimizerSteps(StepSource, DTensorJob):
     def enter_step(self) -> None:
         self._open_steps += 1
 
-    def see_returned(self, optimizer: Any) -> None:
+    def see_returned(self, optimizer: Any, *_: Any) -> None:
         self.enter_step()
         self.leave_step(optimizer)
 
@@ -241,9 +243,9 @@ class OptimizerSteps(StepSource, DTensorJob):
             for one in returned.values():
                 self.see_step(one)
 
-    @guarded
     def see_step(self, optimizer: Any) -> None:
-        if not self._may_report():
+        is_reporting = LIFECYCLE.source is self
+        if not (is_reporting or self._may_report()):
             return
         if self._capture is not None:
             return self._capture[1].append(ref(optimizer))
@@ -256,7 +258,7 @@ class OptimizerSteps(StepSource, DTensorJob):
             else:
                 self._begin_experiment()
         ended = self._rounds.see_step(optimizer)
-        if ended and self.attach():
+        if ended and (is_reporting or self.attach()):
             self._evaluations.end()
             if not self._chunks.get():
                 self._find_model(optimizer)
@@ -278,8 +280,8 @@ class OptimizerSteps(StepSource, DTensorJob):
         tokens = 0 if self._schedule and not self._schedule.has_first_stage else None
         self.report(tokens, dt)
         self._has_stepped, rounds.has_backward = True, False
-        if watcher := self._watcher():
-            watcher.on_training = evaluations.end
+        if counter := self._counter():
+            counter.watcher.on_training = evaluations.end
         evaluations.steps += 1
         if evaluations.steps.bit_count() == 1:  # A search takes milliseconds.
             evaluations.follow(self._chunks.get())
@@ -393,9 +395,8 @@ def _has_new_model(optimizer: Any) -> bool:
 
 def _is_on_all_ranks(chunks: list[Any]) -> bool:
     """One rank may train a model of its own on the side, and ranks must begin a run together."""
-    wrappers = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule"}
     is_alone = LIFECYCLE.queue is None or LIFECYCLE.queue.link.placement.world_size == 1
-    return is_alone or any(classes(one[-1], "torch") & wrappers for _, one in walk(chunks))
+    return is_alone or exchanges_in_backward(chunks)
 
 
 def _weight_ids(optimizers: Any) -> set[int]:

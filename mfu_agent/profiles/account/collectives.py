@@ -18,7 +18,7 @@ _KINDS = (
     ("all-reduce", r"all_?reduce|cross_device_reduce"),
     ("all-gather", r"all_?gather|_ag_"),
     ("broadcast", r"broadcast"),
-    ("send and receive", r"^(nccl:)?(send|recv|coalesced)"),
+    ("send and receive", r"^(nccl:|gloo:)?(send|recv|coalesced)"),
     ("send, receive or all-to-all", r"sendrecv"),
 )
 _BYTES = ((8, "double|long|int64"), (2, "half|bfloat16|short"), (1, "float8|byte|char|bool"))
@@ -70,7 +70,7 @@ def describe_collective(event: GpuEvent, operators: Sequence[Span]) -> tuple[Rou
     )
     kind = next(found, "other")
     if arguments is None:
-        marks = (first_input(one) for one in operators if one.name.startswith("nccl:"))
+        marks = (first_input(one) for one in operators if one.name.startswith(("nccl:", "gloo:")))
         elements, dtype = next(marks, (0, ""))
         return Route(kind), elements * _element_bytes(dtype) * (kind != "all-gather"), -1
     description = str(arguments.group_description or "").replace("undefined", "")

@@ -19,8 +19,8 @@ _KERNELS: Rows = (
         "communication",
         r"userbuffers_|deep_ep::|inter(node)?(_ll)?::(dispatch|combine|notify|cached)",
     ),
-    ("communication", r"intranode::|nvshmem"),
-    ("fused", r"^triton_(poi|red|per|for)?_"),
+    ("communication", r"intranode::|nvshmem|^gloo:"),
+    ("fused", r"^triton_(poi|red|per|for)?_|^compiled graph"),
     ("attention", r"flash::|flash_(fwd|bwd)|fmha|attn_(fwd|bwd)|_attn_|sdpa|flex_attention"),
     ("attention", r"flashattn|flash_attn|bwd_kernel_d[kq]|attention_?kernel"),
     ("lookups", r"split_embedding|fbgemm|permute_pooled|bounds_check"),
@@ -33,13 +33,14 @@ _KERNELS: Rows = (
     ("memory_bound", r"embedding|index|gather|scatter|nll_loss|cross_entropy|cub::|sort|topk"),
     ("memory_bound", r"cast_transpose|quantize|ln_(fwd|bwd)|permute|rope|rotary|gelu|swiglu|silu"),
     ("memory_bound", r"subtensorop|gammabeta|at::native::|transpose|copy|fill"),
+    ("memory_bound", r"^aten::(?!\w*(mm$|_attention|convolution))"),  # On a CPU.
 )
 _OPERATORS: Rows = (
     ("matmul", r"^aten::(_scaled_|_int_|_grouped_|_scaled_grouped_|add|b|baddb)?mm(_v2)?$"),
-    ("attention", r"_attention(_forward|_backward)?$|flash_?attn|fusedattn"),
+    ("attention", r"_attention(_for_cpu)?(_forward|_backward)?$|flash_?attn|fusedattn"),
     ("convolution", r"^aten::convolution(_backward)?$|^aten::(cudnn|miopen)_convolution_backward"),
     ("optimizer", r"^optimizer\.step#"),
-    ("communication", r"^nccl:|^record_param_comms$"),
+    ("communication", r"^(nccl|gloo):|^record_param_comms$"),
 )
 # An `f32` after the inputs' types is the accumulator's, so the narrowest type comes first.
 _PRECISIONS: Rows = (

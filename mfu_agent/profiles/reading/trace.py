@@ -13,14 +13,17 @@ from typing import Any
 
 from msgspec import Struct
 
+from mfu_agent.limits import NO_GPU_MARK
+from mfu_agent.profiles.reading.cpu_work import find_work
 from mfu_agent.profiles.reading.trace_file import Arguments, GpuProperties, TraceError, read_pieces
 
 # Files from 2021 have the second name of each kind, in capitals.
 GPU_CATEGORIES = {"kernel", "gpu_memcpy", "memcpy", "gpu_memset", "memset"}
+CPU = "CPU"  # In place of a GPU's name.
 _CALLS = {"cuda_runtime", "runtime", "cuda_driver"}
 _OPERATORS = {"cpu_op", "operator", "user_annotation"}
 _SHORTEST_FRAME = 50.0  # Microseconds. Shorter calls of Python explain no idle time.
-_HAS_WANTED_INPUTS = re.compile(r"mm|_attention|convolution|^nccl:|^record_param_comms")
+_HAS_WANTED_INPUTS = re.compile(r"mm|_attention|convolution|^(nccl|gloo):|^record_param_comms")
 
 
 class Span(Struct, gc=False):
@@ -90,6 +93,10 @@ class Trace:
         self._wants_inputs: dict[str, bool] = {}
         for piece in read_pieces(path, on_progress=on_progress):
             self._add(piece.events)
+        # In any other trace, an operator may only have launched a kernel that was not recorded.
+        is_on_cpu = NO_GPU_MARK in self._wants_inputs
+        if is_on_cpu:
+            self._take_operators_for_kernels()
         busy = Counter(
             {key: sum(e.end - e.start for e in own) for key, own in self._by_device.items()}
         )
@@ -103,7 +110,16 @@ class Trace:
         self.events = sorted(self._by_device[device], key=lambda event: event.start)
         known = (gpu for gpu in piece.gpus if str(gpu.id) == str(device))
         self.gpu = next(known, piece.gpus[0] if piece.gpus else GpuProperties())
+        self.gpu = GpuProperties(name=CPU) if is_on_cpu else self.gpu
         self.distribution, self.base = piece.distribution, piece.base_nanoseconds / 1000
+
+    def _take_operators_for_kernels(self) -> None:
+        for thread in self.threads.values():
+            spans = [(span.start, span.end, span.name) for span in thread.operators.spans]
+            for start, end, name in find_work(spans):
+                number = len(self.launches)
+                self.launches[number] = Launch(Span(start, start, ""), thread)
+                self._by_device[CPU].append(GpuEvent(start, end, name, True, number, None))
 
     def _add(self, events: list[Any]) -> None:
         intern, threads = sys.intern, self.threads

@@ -54,6 +54,9 @@ class Framework:
     # It builds the model and the loop itself, so no model is hooked and no optimizer is followed.
     is_self_contained = False
     loader_calls: Sequence[Target] = ()  # Where its loop waits for input, beside torch's loaders.
+    backward_calls: Sequence[Target] = ()  # Those that go past `torch.autograd.backward`.
+    # The steps of optimizers that wrap torch's. One that returns `(False, ...)` has skipped.
+    update_calls: Sequence[Target] = (Target("deepspeed.runtime.engine", "DeepSpeedEngine.step"),)
 
     def explain_absence(self, figure: str) -> str:
         """Why that figure is withheld, as `Patches` says it."""

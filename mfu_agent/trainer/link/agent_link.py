@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from _thread import get_ident, get_native_id
-from typing import Protocol
+from typing import Any, Protocol
 
 from mfu_agent.channel.memory import Channel
 from mfu_agent.channel.messages import (
@@ -21,6 +21,7 @@ from mfu_agent.channel.messages import (
 )
 from mfu_agent.safety import guard
 from mfu_agent.safety.interruptions import pass_on_interruption
+from mfu_agent.settings.table import PROFILE
 from mfu_agent.trainer.job.framework import Framework, surroundings
 from mfu_agent.trainer.job.options import Options
 from mfu_agent.trainer.job.placement import find_cuda_device, find_placement
@@ -28,8 +29,9 @@ from mfu_agent.trainer.link.agent_process import AgentProcess
 from mfu_agent.trainer.link.collectives import CollectivesReader
 from mfu_agent.trainer.link.command import read_command
 from mfu_agent.trainer.link.job_secret import share_secret
+from mfu_agent.trainer.timing.capture import Capture
+from mfu_agent.trainer.timing.loop_timers import LoopTimers
 from mfu_agent.trainer.timing.phases import PhaseClock
-from mfu_agent.trainer.timing.wait_timers import WaitTimers
 
 _KEPT_TIMINGS = 3  # The agent reports their median.
 
@@ -40,6 +42,8 @@ class Inspection(Protocol):
     options: Options
     problems: dict[str, str]
     framework: Framework
+
+    def models(self) -> list[Any]: ...
 
 
 class AgentLink:
@@ -52,7 +56,9 @@ class AgentLink:
         self.placement, self.trial = find_placement(), trial
         self.channel = Channel()
         self.phases = PhaseClock()
-        self.waits, self._wait_notes = WaitTimers(self.phases), WaitNotes()
+        self.timers, self._wait_notes = LoopTimers(self.phases), WaitNotes()
+        self.capture = Capture(self.phases, self.publish_status)
+        self.capture.ask(0 if AgentLink._ended_runs else PROFILE.read())
         self._collectives = CollectivesReader()
         self.names_phases = False
         self.dropped_steps = 0
@@ -83,7 +89,9 @@ class AgentLink:
                 pass_on_interruption(error)
                 self.cuda = CudaDevice()
         if self.ending is None:
-            self._wait_notes = self.waits.follow(self.cuda.ordinal, job.framework)
+            self._wait_notes = self.timers.follow(
+                self.cuda.ordinal, job.framework, job.models(), workload.layout
+            )
             with guard.contained("reading PyTorch's flight recorder"):
                 self._collectives.follow(self.channel)
         options = job.options
@@ -122,10 +130,10 @@ class AgentLink:
 
     def replace(self, job: Inspection, workload: Workload) -> AgentLink:
         """Ends this link, which was made under the wrong rank. The new one keeps its phases."""
-        self.waits.close()
+        self.timers.close()
         new = AgentLink(job, workload, self.trial)
         new.phases, new.names_phases = self.phases, self.names_phases
-        new.waits.clock.phases = self.phases
+        new.timers.waits.phases = new.capture.phases = self.phases
         new.dropped_steps = self.dropped_steps
         self.end(Ending("withdrawn", "", time.monotonic()))
         return new
@@ -146,6 +154,7 @@ class AgentLink:
             timer_samples=self._timing_count,
             finished_at=self.finished_at,
             ending=self.ending,
+            capture=self.capture.state,
         )
         self.channel.status.write(status)
 
@@ -158,8 +167,10 @@ class AgentLink:
         if self.ending is None and ending.kind != "withdrawn":
             AgentLink._ended_runs += 1
             AgentLink._previous_run_ended_at = ending.time
+        with guard.contained("stopping the profiler"):
+            self.capture.stop()
         self.ending = ending
-        self.waits.close()
+        self.timers.close()
         self.publish_status()
         is_in_use = self.channel.written_steps or not self.channel.presence.read().has_withdrawn
         if self.agent.was_started and is_in_use:

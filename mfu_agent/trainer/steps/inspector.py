@@ -106,6 +106,10 @@ class JobInspector:
         self.work.token_scale = workload.token_scale
         return workload
 
+    def models(self) -> list[Any]:
+        """The modules being trained, as of the latest inspection."""
+        return self._model.get() if self._model else []
+
     def take_timing(self) -> Timing | None:
         """A new sample of the straggler timer. It is asked for after each inspection."""
         if self._timer is None and self._model is not None and self.options.straggler:

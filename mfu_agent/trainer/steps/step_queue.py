@@ -89,8 +89,10 @@ class StepQueue:
             if self._first_step:
                 self.confirm_first_step()
             phases = self.link.phases
+            self.link.timers.parts.end_step()
             if phases.current:
                 phases.disown()
+                self.link.timers.parts.clock.follow_phases(False)
                 self.link.publish_status()
             started_at, self._clock_started_at = self._clock_started_at, now
             work = self.work
@@ -110,6 +112,10 @@ class StepQueue:
             else:
                 given = [tokens, dt, seq_lens, flops]
                 self._enqueue(_WaitingStep(given, squared_lengths, started_at, now, watched))
+            if self.link.capture.is_wanted:
+                with contained("profiling steps"):
+                    work.cancel_observation()
+                    self.link.capture.see_step(self._totals.steps + self._count_waiting_steps())
             work.begin_step()
 
     def confirm_first_step(self) -> None:
@@ -158,6 +164,7 @@ class StepQueue:
         """The loop has returned, so the lack of steps is no stall. A later step resumes the run."""
         with self._lock:
             self.work.cancel_observation()
+            self.link.capture.stop()
             if self._source is not None:  # What has run since the last step is no part of the next.
                 self.work.end_step(monotonic(), None)
             self.confirm_first_step()
@@ -246,6 +253,7 @@ class StepQueue:
         return None
 
     def _close_span(self, span: PhaseSpan | None) -> None:
+        self.link.timers.parts.clock.follow_phases(bool(self.link.phases.current))
         if span is not None and len(self._waiting) < 2 * _MAX_WAITING:
             self._waiting.append(span)
         self._write_arrived()
@@ -299,16 +307,19 @@ class StepQueue:
     ) -> None:
         """Every step takes this path, and is written whatever fails on it."""
         link, work = self.link, self.work
-        phase_seconds, waits = link.phases.total_seconds, link.waits.clock
+        phase_seconds = link.phases.total_seconds
         is_given = dt is not None
         if dt is None:
             dt = end - start - (phase_seconds - self._phase_seconds_at_start)
             dt = dt if dt > 0.0 else 1e-9
         else:
             start = end - dt
-        if link.phases.has_queued_work:
+        if link.phases.queued:
             # A `dt` that is given may be timed on the GPU, and lack that work.
             dt -= link.phases.claim(dt - (self._latest_dt or dt), is_last_chance=is_given)
+        is_slowed, number = watched is not None and watched.is_slowed, self._totals.steps + 1
+        if number in link.capture.slowed_steps:
+            dt, is_slowed = link.capture.take_out_cost(dt, self._latest_dt), True
         self._phase_seconds_at_start, self._latest_dt = link.phases.total_seconds, dt
         try:
             if work.reread_if_frozen() or end >= self._inspection_due:
@@ -322,12 +333,10 @@ class StepQueue:
                     self._publish_setup()
             except Exception as error:
                 swallow(error, "counting a step's FLOPs")
-            if waits.ended:
-                try:
-                    waits.settle(start, end, self._totals.steps + 1)
-                except Exception as error:
-                    swallow(error, "adding up a step's waits")
-            is_slowed = watched is not None and watched.is_slowed
+            try:
+                link.timers.settle(number, start, end, dt, is_slowed)
+            except Exception as error:
+                swallow(error, "adding up a step's waits")
             self._totals.add_step(link, tokens * work.token_scale, dt, count, end, is_slowed)
 
     def _publish_setup(self) -> None:
@@ -353,6 +362,7 @@ class StepQueue:
         )
         with contained("updating the agent"):
             self.start_agent()
+            self.link.capture.ask(self.link.channel.capture_request.read().first_step)
             release_warnings()
             reap_departed_agents()
         world_size = self.link.placement.world_size

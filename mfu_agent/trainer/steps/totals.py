@@ -34,6 +34,7 @@ class RunningTotals:
         is_slowed: bool,
     ) -> None:
         linear_flops, score_flops, counted_seconds, padding_tokens = count
+        timers = link.timers
         # No call comes between these lines, so no signal handler's exception can either.
         self.steps += 1
         self._tokens += tokens
@@ -52,9 +53,12 @@ class RunningTotals:
             ended_at,
             link.phases.packed_seconds,
             self._padding_tokens,
-            link.waits.clock.packed_seconds,
+            timers.waits.packed_seconds,
             is_slowed,
             self.replica_excess_flops,
+            timers.parts.skips.count,
+            timers.parts.clock.packed_parts,
+            timers.parts.clock.packed_windows,
         )
         if self.is_holding:
             self._held = sums

@@ -36,7 +36,7 @@ class PhaseClock:
         self.packed_seconds = b""  # The values of `seconds`, as each step's record carries them.
         self.current, self.since = "", 0.0
         self.start_event: Any = None
-        self._queued: dict[str, float] = {}  # What phases left the GPU to do after they had ended.
+        self.queued: dict[str, float] = {}  # What phases left the GPU to do after they had ended.
         self._open: list[str] = []  # "" stands for a phase that turned out to hold steps.
 
     def enter(self, name: object, now: float, event: Any = None) -> PhaseSpan | None:
@@ -65,21 +65,17 @@ class PhaseClock:
         """The time beyond the host's is added once a step is seen to have waited for it."""
         self._add(name, min(seconds, host_seconds))
         if seconds > host_seconds:
-            self._queued[name] = self._queued.get(name, 0.0) + seconds - host_seconds
+            self.queued[name] = self.queued.get(name, 0.0) + seconds - host_seconds
 
     def claim(self, late_seconds: float, *, is_last_chance: bool) -> float:
         """Gives a step's lateness to the work that phases left queued. Returns what they took."""
         taken = 0.0
-        for name, seconds in self._queued.items():
+        for name, seconds in self.queued.items():
             part = max(min(seconds, late_seconds - taken), 0.0)
             self._add(name, part)
-            self._queued[name], taken = seconds - part, taken + part
-        self._queued = {n: s for n, s in self._queued.items() if s > 0 and not is_last_chance}
+            self.queued[name], taken = seconds - part, taken + part
+        self.queued = {n: s for n, s in self.queued.items() if s > 0 and not is_last_chance}
         return taken
-
-    @property
-    def has_queued_work(self) -> bool:
-        return bool(self._queued)
 
     def _add(self, name: str, seconds: float) -> None:
         self.seconds[name] += seconds

@@ -12,7 +12,7 @@ from mfu_agent.limits import WAIT_CAUSES, WAIT_PLACES
 from mfu_agent.torch_access.cuda import GpuSpan, has_passed, mark_stream
 from mfu_agent.trainer.timing.phases import PhaseClock
 
-INPUT, GC, COMPILE = range(len(WAIT_CAUSES))
+INPUT, GC, COMPILE, _HOST = range(len(WAIT_CAUSES))
 _IN_STEP, _IN_GAP, _IN_PHASE = range(len(WAIT_PLACES))
 _PLACES = len(WAIT_PLACES)
 _COUNT = len(WAIT_CAUSES) * _PLACES
@@ -93,12 +93,15 @@ class WaitClock:
             began_at, self._kept_seconds = now - self._kept_seconds, 0.0
         self.ended.append((cause, began_at, now, phase, None, marks, self.thread))
 
-    def settle(self, step_began_at: float, step_ended_at: float, steps: int) -> None:
-        """Adds the waits that have ended to the totals, as step number `steps` ends."""
+    def settle(self, step_began_at: float, step_ended_at: float, steps: int) -> list[Any]:
+        """Adds the waits that have ended to the totals, as step number `steps` ends.
+
+        Returns the end and the length of each.
+        """
         least = _LEAST_STEP_RATIO * (step_ended_at - step_began_at)
         self._least_seconds = least if least < _LEAST_SECONDS else _LEAST_SECONDS
         ended, totals = self.ended, [*self._seconds]
-        was_interrupted = False
+        was_interrupted, counted = False, []
         # A step whose values came late from the GPU is written after later waits have ended.
         while ended and ended[0][2] <= step_ended_at:
             cause, start, end, phase, interrupted, marks, thread = ended.popleft()
@@ -128,8 +131,18 @@ class WaitClock:
                 totals[interrupted * _PLACES + _IN_STEP] -= in_step
                 totals[interrupted * _PLACES + place] -= seconds - in_step
                 was_interrupted = True
+            else:
+                counted.append((end, seconds))
         if self.collection_marks and not self.ended:
             self.collection_marks.clear()
         # The wait that was interrupted may have been free, and a total never falls.
         self._seconds = list(map(max, totals, self._seconds)) if was_interrupted else totals
         self.packed_seconds = _TOTALS.pack(*self._seconds)
+        return counted
+
+    def add_host_code(self, in_step: float, in_gap: float) -> None:
+        """The seconds for which the GPU waited for code that is none of the other causes."""
+        totals = self._seconds
+        totals[_HOST * _PLACES + _IN_STEP] += in_step
+        totals[_HOST * _PLACES + _IN_GAP] += in_gap
+        self.packed_seconds = _TOTALS.pack(*totals)

@@ -72,7 +72,7 @@ class ReportRequest(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., acknowledged: _Optional[_Union[Totals, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., gpu: _Optional[_Union[GpuReading, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., ending: _Optional[_Union[Ending, _Mapping]] = ..., recent_steps: _Optional[_Union[RecentSteps, _Mapping]] = ..., warm_up: _Optional[_Union[Totals, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., hardware_events: _Optional[_Iterable[_Union[HardwareEvent, _Mapping]]] = ...) -> None: ...
 
 class RecentSteps(_message.Message):
-    __slots__ = ("step_seconds", "gap_seconds", "phases", "wall_seconds", "waits", "flops", "cpu", "slowed_steps")
+    __slots__ = ("step_seconds", "gap_seconds", "phases", "wall_seconds", "waits", "flops", "cpu", "slowed_steps", "parts")
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     GAP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PHASES_FIELD_NUMBER: _ClassVar[int]
@@ -81,6 +81,7 @@ class RecentSteps(_message.Message):
     FLOPS_FIELD_NUMBER: _ClassVar[int]
     CPU_FIELD_NUMBER: _ClassVar[int]
     SLOWED_STEPS_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
     step_seconds: _containers.RepeatedScalarFieldContainer[float]
     gap_seconds: _containers.RepeatedScalarFieldContainer[float]
     phases: _containers.RepeatedCompositeFieldContainer[RecentPhase]
@@ -89,7 +90,33 @@ class RecentSteps(_message.Message):
     flops: _containers.RepeatedScalarFieldContainer[float]
     cpu: CpuDelay
     slowed_steps: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, step_seconds: _Optional[_Iterable[float]] = ..., gap_seconds: _Optional[_Iterable[float]] = ..., phases: _Optional[_Iterable[_Union[RecentPhase, _Mapping]]] = ..., wall_seconds: _Optional[float] = ..., waits: _Optional[_Iterable[_Union[RecentWait, _Mapping]]] = ..., flops: _Optional[_Iterable[float]] = ..., cpu: _Optional[_Union[CpuDelay, _Mapping]] = ..., slowed_steps: _Optional[_Iterable[int]] = ...) -> None: ...
+    parts: StepParts
+    def __init__(self, step_seconds: _Optional[_Iterable[float]] = ..., gap_seconds: _Optional[_Iterable[float]] = ..., phases: _Optional[_Iterable[_Union[RecentPhase, _Mapping]]] = ..., wall_seconds: _Optional[float] = ..., waits: _Optional[_Iterable[_Union[RecentWait, _Mapping]]] = ..., flops: _Optional[_Iterable[float]] = ..., cpu: _Optional[_Union[CpuDelay, _Mapping]] = ..., slowed_steps: _Optional[_Iterable[int]] = ..., parts: _Optional[_Union[StepParts, _Mapping]] = ...) -> None: ...
+
+class StepParts(_message.Message):
+    __slots__ = ("steps", "seconds", "forward_seconds", "backward_seconds", "gradient_sync_seconds", "optimizer_seconds", "gradient_syncs")
+    class GradientSyncsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FORWARD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BACKWARD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_SYNC_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_SYNCS_FIELD_NUMBER: _ClassVar[int]
+    steps: int
+    seconds: float
+    forward_seconds: float
+    backward_seconds: float
+    gradient_sync_seconds: float
+    optimizer_seconds: float
+    gradient_syncs: _containers.ScalarMap[int, float]
+    def __init__(self, steps: _Optional[int] = ..., seconds: _Optional[float] = ..., forward_seconds: _Optional[float] = ..., backward_seconds: _Optional[float] = ..., gradient_sync_seconds: _Optional[float] = ..., optimizer_seconds: _Optional[float] = ..., gradient_syncs: _Optional[_Mapping[int, float]] = ...) -> None: ...
 
 class RecentPhase(_message.Message):
     __slots__ = ("name", "gap_seconds", "total_seconds")
@@ -126,7 +153,7 @@ class CpuDelay(_message.Message):
     def __init__(self, delay_ratio: _Optional[float] = ..., running_ratio: _Optional[float] = ..., allowed_cpus: _Optional[int] = ..., quota_cpus: _Optional[float] = ...) -> None: ...
 
 class WaitNotes(_message.Message):
-    __slots__ = ("uses_gpu", "loader_workers", "input_phase", "recompile_reason", "uses_megatron", "waits_at_epoch_start", "has_persistent_workers")
+    __slots__ = ("uses_gpu", "loader_workers", "input_phase", "recompile_reason", "uses_megatron", "waits_at_epoch_start", "has_persistent_workers", "host_line", "host_line_problem", "parts_problem", "debug_switches")
     USES_GPU_FIELD_NUMBER: _ClassVar[int]
     LOADER_WORKERS_FIELD_NUMBER: _ClassVar[int]
     INPUT_PHASE_FIELD_NUMBER: _ClassVar[int]
@@ -134,6 +161,10 @@ class WaitNotes(_message.Message):
     USES_MEGATRON_FIELD_NUMBER: _ClassVar[int]
     WAITS_AT_EPOCH_START_FIELD_NUMBER: _ClassVar[int]
     HAS_PERSISTENT_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    HOST_LINE_FIELD_NUMBER: _ClassVar[int]
+    HOST_LINE_PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    PARTS_PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    DEBUG_SWITCHES_FIELD_NUMBER: _ClassVar[int]
     uses_gpu: bool
     loader_workers: int
     input_phase: str
@@ -141,7 +172,50 @@ class WaitNotes(_message.Message):
     uses_megatron: bool
     waits_at_epoch_start: bool
     has_persistent_workers: bool
-    def __init__(self, uses_gpu: bool = ..., loader_workers: _Optional[int] = ..., input_phase: _Optional[str] = ..., recompile_reason: _Optional[str] = ..., uses_megatron: bool = ..., waits_at_epoch_start: bool = ..., has_persistent_workers: bool = ...) -> None: ...
+    host_line: str
+    host_line_problem: str
+    parts_problem: str
+    debug_switches: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, uses_gpu: bool = ..., loader_workers: _Optional[int] = ..., input_phase: _Optional[str] = ..., recompile_reason: _Optional[str] = ..., uses_megatron: bool = ..., waits_at_epoch_start: bool = ..., has_persistent_workers: bool = ..., host_line: _Optional[str] = ..., host_line_problem: _Optional[str] = ..., parts_problem: _Optional[str] = ..., debug_switches: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Capture(_message.Message):
+    __slots__ = ("first_step", "steps", "ranks", "folder", "cost_seconds", "slowdown_ratio", "verdict", "account")
+    class AccountEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
+    COST_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SLOWDOWN_RATIO_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    ACCOUNT_FIELD_NUMBER: _ClassVar[int]
+    first_step: int
+    steps: int
+    ranks: int
+    folder: str
+    cost_seconds: float
+    slowdown_ratio: float
+    verdict: _containers.RepeatedCompositeFieldContainer[CapturedLoss]
+    account: _containers.ScalarMap[str, float]
+    def __init__(self, first_step: _Optional[int] = ..., steps: _Optional[int] = ..., ranks: _Optional[int] = ..., folder: _Optional[str] = ..., cost_seconds: _Optional[float] = ..., slowdown_ratio: _Optional[float] = ..., verdict: _Optional[_Iterable[_Union[CapturedLoss, _Mapping]]] = ..., account: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class CapturedLoss(_message.Message):
+    __slots__ = ("name", "label", "cost", "advice")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    COST_FIELD_NUMBER: _ClassVar[int]
+    ADVICE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    label: str
+    cost: float
+    advice: str
+    def __init__(self, name: _Optional[str] = ..., label: _Optional[str] = ..., cost: _Optional[float] = ..., advice: _Optional[str] = ...) -> None: ...
 
 class PipelineStage(_message.Message):
     __slots__ = ("microbatches", "virtual_stages", "layers", "layer_flops", "other_flops", "counts_own_part")
@@ -217,7 +291,7 @@ class Identity(_message.Message):
     def __init__(self, run: _Optional[str] = ..., attempt: _Optional[str] = ..., incarnation: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., hostname: _Optional[str] = ..., job_id: _Optional[str] = ..., namespace: _Optional[str] = ..., user: _Optional[str] = ..., simulated: bool = ..., process_age_seconds: _Optional[float] = ..., agent_version: _Optional[str] = ..., master: _Optional[str] = ..., command: _Optional[str] = ..., experiment: _Optional[str] = ..., resumes_experiment: bool = ...) -> None: ...
 
 class Profile(_message.Message):
-    __slots__ = ("model", "attention", "layout", "model_parallel_size", "pipeline_stage", "replica", "global_scope", "stage_weighted", "precision_source", "requested_precision", "recipe", "quantized_weight_ratio", "gpu_uuid", "gpu_name", "boost_hertz", "tensor_cap_hertz", "unavailable_reason", "owner", "labels", "gpu_provisional", "tokens_unknown", "peak_given", "waits", "pipeline", "counts_samples", "flops_source", "notes", "sees_padding", "activity_problem", "board_uuid", "hides_set_clock", "uncounted", "recomputed_linear_ratio", "recomputed_score_ratio")
+    __slots__ = ("model", "attention", "layout", "model_parallel_size", "pipeline_stage", "replica", "global_scope", "stage_weighted", "precision_source", "requested_precision", "recipe", "quantized_weight_ratio", "gpu_uuid", "gpu_name", "boost_hertz", "tensor_cap_hertz", "unavailable_reason", "owner", "labels", "gpu_provisional", "tokens_unknown", "peak_given", "waits", "pipeline", "counts_samples", "flops_source", "notes", "sees_padding", "activity_problem", "board_uuid", "hides_set_clock", "uncounted", "recomputed_linear_ratio", "recomputed_score_ratio", "capture")
     class LayoutEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -266,6 +340,7 @@ class Profile(_message.Message):
     UNCOUNTED_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTED_LINEAR_RATIO_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTED_SCORE_RATIO_FIELD_NUMBER: _ClassVar[int]
+    CAPTURE_FIELD_NUMBER: _ClassVar[int]
     model: str
     attention: str
     layout: _containers.ScalarMap[str, int]
@@ -300,10 +375,11 @@ class Profile(_message.Message):
     uncounted: str
     recomputed_linear_ratio: float
     recomputed_score_ratio: float
-    def __init__(self, model: _Optional[str] = ..., attention: _Optional[str] = ..., layout: _Optional[_Mapping[str, int]] = ..., model_parallel_size: _Optional[int] = ..., pipeline_stage: _Optional[int] = ..., replica: _Optional[int] = ..., global_scope: bool = ..., stage_weighted: bool = ..., precision_source: _Optional[str] = ..., requested_precision: _Optional[str] = ..., recipe: _Optional[str] = ..., quantized_weight_ratio: _Optional[float] = ..., gpu_uuid: _Optional[str] = ..., gpu_name: _Optional[str] = ..., boost_hertz: _Optional[float] = ..., tensor_cap_hertz: _Optional[float] = ..., unavailable_reason: _Optional[str] = ..., owner: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., gpu_provisional: bool = ..., tokens_unknown: bool = ..., peak_given: bool = ..., waits: _Optional[_Union[WaitNotes, _Mapping]] = ..., pipeline: _Optional[_Union[PipelineStage, _Mapping]] = ..., counts_samples: bool = ..., flops_source: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., sees_padding: bool = ..., activity_problem: _Optional[str] = ..., board_uuid: _Optional[str] = ..., hides_set_clock: bool = ..., uncounted: _Optional[str] = ..., recomputed_linear_ratio: _Optional[float] = ..., recomputed_score_ratio: _Optional[float] = ...) -> None: ...
+    capture: Capture
+    def __init__(self, model: _Optional[str] = ..., attention: _Optional[str] = ..., layout: _Optional[_Mapping[str, int]] = ..., model_parallel_size: _Optional[int] = ..., pipeline_stage: _Optional[int] = ..., replica: _Optional[int] = ..., global_scope: bool = ..., stage_weighted: bool = ..., precision_source: _Optional[str] = ..., requested_precision: _Optional[str] = ..., recipe: _Optional[str] = ..., quantized_weight_ratio: _Optional[float] = ..., gpu_uuid: _Optional[str] = ..., gpu_name: _Optional[str] = ..., boost_hertz: _Optional[float] = ..., tensor_cap_hertz: _Optional[float] = ..., unavailable_reason: _Optional[str] = ..., owner: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., gpu_provisional: bool = ..., tokens_unknown: bool = ..., peak_given: bool = ..., waits: _Optional[_Union[WaitNotes, _Mapping]] = ..., pipeline: _Optional[_Union[PipelineStage, _Mapping]] = ..., counts_samples: bool = ..., flops_source: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., sees_padding: bool = ..., activity_problem: _Optional[str] = ..., board_uuid: _Optional[str] = ..., hides_set_clock: bool = ..., uncounted: _Optional[str] = ..., recomputed_linear_ratio: _Optional[float] = ..., recomputed_score_ratio: _Optional[float] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ...) -> None: ...
 
 class Totals(_message.Message):
-    __slots__ = ("steps", "dropped_steps", "tokens", "model_flops", "step_seconds", "timed_tokens", "wall_seconds", "used_clock_flops", "available_clock_flops", "used_datasheet_flops", "available_datasheet_flops", "used_bf16_flops", "available_bf16_flops", "recomputed_flops", "ceiling_flops", "slow_clock_flops", "fp32_flops", "tf32_flops", "fp16_flops", "bf16_flops", "fp8_flops", "fp4_flops", "energy_joules", "step_counts", "throttle_seconds", "phase_seconds", "padding_tokens", "activity_seconds", "activity_peak_flops", "tensor_active_flops", "sm_idle_flops", "used_at_least_flops", "available_at_least_flops")
+    __slots__ = ("steps", "dropped_steps", "tokens", "model_flops", "step_seconds", "timed_tokens", "wall_seconds", "used_clock_flops", "available_clock_flops", "used_datasheet_flops", "available_datasheet_flops", "used_bf16_flops", "available_bf16_flops", "recomputed_flops", "ceiling_flops", "slow_clock_flops", "fp32_flops", "tf32_flops", "fp16_flops", "bf16_flops", "fp8_flops", "fp4_flops", "energy_joules", "step_counts", "throttle_seconds", "phase_seconds", "padding_tokens", "activity_seconds", "activity_peak_flops", "tensor_active_flops", "sm_idle_flops", "used_at_least_flops", "available_at_least_flops", "skipped_updates")
     class PhaseSecondsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -344,6 +420,7 @@ class Totals(_message.Message):
     SM_IDLE_FLOPS_FIELD_NUMBER: _ClassVar[int]
     USED_AT_LEAST_FLOPS_FIELD_NUMBER: _ClassVar[int]
     AVAILABLE_AT_LEAST_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_UPDATES_FIELD_NUMBER: _ClassVar[int]
     steps: int
     dropped_steps: int
     tokens: float
@@ -377,7 +454,8 @@ class Totals(_message.Message):
     sm_idle_flops: float
     used_at_least_flops: float
     available_at_least_flops: float
-    def __init__(self, steps: _Optional[int] = ..., dropped_steps: _Optional[int] = ..., tokens: _Optional[float] = ..., model_flops: _Optional[float] = ..., step_seconds: _Optional[float] = ..., timed_tokens: _Optional[float] = ..., wall_seconds: _Optional[float] = ..., used_clock_flops: _Optional[float] = ..., available_clock_flops: _Optional[float] = ..., used_datasheet_flops: _Optional[float] = ..., available_datasheet_flops: _Optional[float] = ..., used_bf16_flops: _Optional[float] = ..., available_bf16_flops: _Optional[float] = ..., recomputed_flops: _Optional[float] = ..., ceiling_flops: _Optional[float] = ..., slow_clock_flops: _Optional[float] = ..., fp32_flops: _Optional[float] = ..., tf32_flops: _Optional[float] = ..., fp16_flops: _Optional[float] = ..., bf16_flops: _Optional[float] = ..., fp8_flops: _Optional[float] = ..., fp4_flops: _Optional[float] = ..., energy_joules: _Optional[float] = ..., step_counts: _Optional[_Iterable[int]] = ..., throttle_seconds: _Optional[_Iterable[float]] = ..., phase_seconds: _Optional[_Mapping[str, float]] = ..., padding_tokens: _Optional[float] = ..., activity_seconds: _Optional[float] = ..., activity_peak_flops: _Optional[float] = ..., tensor_active_flops: _Optional[float] = ..., sm_idle_flops: _Optional[float] = ..., used_at_least_flops: _Optional[float] = ..., available_at_least_flops: _Optional[float] = ...) -> None: ...
+    skipped_updates: int
+    def __init__(self, steps: _Optional[int] = ..., dropped_steps: _Optional[int] = ..., tokens: _Optional[float] = ..., model_flops: _Optional[float] = ..., step_seconds: _Optional[float] = ..., timed_tokens: _Optional[float] = ..., wall_seconds: _Optional[float] = ..., used_clock_flops: _Optional[float] = ..., available_clock_flops: _Optional[float] = ..., used_datasheet_flops: _Optional[float] = ..., available_datasheet_flops: _Optional[float] = ..., used_bf16_flops: _Optional[float] = ..., available_bf16_flops: _Optional[float] = ..., recomputed_flops: _Optional[float] = ..., ceiling_flops: _Optional[float] = ..., slow_clock_flops: _Optional[float] = ..., fp32_flops: _Optional[float] = ..., tf32_flops: _Optional[float] = ..., fp16_flops: _Optional[float] = ..., bf16_flops: _Optional[float] = ..., fp8_flops: _Optional[float] = ..., fp4_flops: _Optional[float] = ..., energy_joules: _Optional[float] = ..., step_counts: _Optional[_Iterable[int]] = ..., throttle_seconds: _Optional[_Iterable[float]] = ..., phase_seconds: _Optional[_Mapping[str, float]] = ..., padding_tokens: _Optional[float] = ..., activity_seconds: _Optional[float] = ..., activity_peak_flops: _Optional[float] = ..., tensor_active_flops: _Optional[float] = ..., sm_idle_flops: _Optional[float] = ..., used_at_least_flops: _Optional[float] = ..., available_at_least_flops: _Optional[float] = ..., skipped_updates: _Optional[int] = ...) -> None: ...
 
 class GpuReading(_message.Message):
     __slots__ = ("sm_clock_hertz", "step_clock_hertz", "step_reasons", "power_watts", "power_limit_watts", "default_power_limit_watts", "temperature_celsius", "lost", "signals")

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mfu_agent.aggregator.accounting.figures.ratios import Loss
+from mfu_agent.aggregator.accounting.ledger.causes import MEASURED_PARTS
 from mfu_agent.aggregator.model.rank import Rank
 from mfu_agent.aggregator.model.sums import Sums, quotient
 
 _LEAST_COVERAGE = 0.5
 _MOST_TENSOR_RATIO = 1.05
 # In these parts of the breakdown the SMs have next to no work, or no work that is known.
-_IDLE_PARTS = ("waiting", "input", "gc", "compile", "cpu", "imbalance", "bubble", "phase")
+_IDLE_PARTS = (*MEASURED_PARTS, "waiting", "bubble", "phase")
 _SHARED = "Several ranks share a GPU, and its activity counters (GPM) can't tell them apart."
 _TOO_MUCH = "The GPUs work for longer than dt says: end dt after the GPU's work has ended."
 _TOO_FEW = (

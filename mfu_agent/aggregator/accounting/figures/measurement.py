@@ -39,6 +39,13 @@ class Measurement:
     busy_ratio: float = 1.0
     padding_ratio: float = 0.0
 
+    def step_parts(self, has_ended: bool) -> dict[str, float] | None:
+        """They add up to the step that is shown: an ended attempt's is its steady one."""
+        steady = self.steady if has_ended and self.steady else {}
+        step_seconds = steady.get("step_seconds") or self.figures.step_seconds
+        parts = self.period.parts
+        return parts.by_part(step_seconds) if step_seconds and parts.steps >= 1 else None
+
 
 @dataclass(frozen=True)
 class Meter:

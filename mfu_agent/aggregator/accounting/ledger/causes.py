@@ -13,7 +13,7 @@ from mfu_agent.aggregator.accounting.ledger.slopes import OutlierFilter, Slope
 from mfu_agent.aggregator.accounting.ledger.timeline import LostTime
 from mfu_agent.wire import pb
 
-MEASURED_PARTS = (*WAIT_PARTS, "imbalance")
+MEASURED_PARTS = (*WAIT_PARTS, "imbalance", "gradient_sync")
 _START_UP_STEPS = 3  # They start workers and compile, which is no finding.
 _MAX_KEPT_STEPS = 8192
 _FADING = 0.9  # Of what is held against each rank, at each booking that a cause delayed.
@@ -47,6 +47,7 @@ class _RankMeans(NamedTuple):
 class CauseAccounts:
     def __init__(self) -> None:
         self.totals = dict.fromkeys(MEASURED_PARTS, CauseTotals())  # Without the start-up.
+        self.start_up_seconds = defaultdict[str, float](float)  # What each cause took of that.
         # By cause and rank, the rank's own recent seconds. They only compare ranks.
         self.rank_seconds = {part: defaultdict[int, float](float) for part in MEASURED_PARTS}
         # The same over the whole attempt, with nothing faded.
@@ -104,10 +105,13 @@ class CauseAccounts:
                 delays = self._steps[number] = StepDelays(self._seconds_per_flop)
             yield number - numbers.stop, delays
 
-    def book(self, steps: ReportedSteps, wall_seconds: float, pause_step: int) -> LostTime:
+    def book(
+        self, steps: ReportedSteps, wall_seconds: float, exchange_seconds: float, pause_step: int
+    ) -> LostTime:
         """Takes the timekeeper's steps, once all ranks have reported them.
 
-        The phases of step `pause_step` are booked already.
+        All ranks have spent `exchange_seconds` in the exchange of gradients. The phases of
+        step `pause_step` are booked already.
         """
         while self._unhindered:
             numbers, unhindered = self._unhindered.popitem()
@@ -128,10 +132,14 @@ class CauseAccounts:
             step_lost = delays.lost_seconds()
             for key, seconds in step_lost.items():
                 lost[key] += seconds * time.repeats
+                if (time.number or steps.first) <= _START_UP_STEPS:
+                    self.start_up_seconds[key[0]] += seconds * time.repeats
                 if key[0] == "imbalance":
                     self._blame("imbalance", delays.heaviest_rank, seconds * time.repeats)
-            for part in MEASURED_PARTS if step_lost else ():
+            for part in (*WAIT_PARTS, "imbalance") if step_lost else ():
                 gains[part] += delays.gain_seconds(part) * time.repeats
+        if exchange_seconds:
+            lost["gradient_sync", pb.WAIT_PLACE_STEP] = gains["gradient_sync"] = exchange_seconds
         self._booked_step = steps.last
         for number in [number for number in self._steps if number <= steps.last]:
             del self._steps[number]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from mfu_agent.wire import pb
 
 RankWaits = Mapping[tuple[str, int], float]  # Seconds, by cause and WaitPlace.
-WAIT_PARTS = ("input", "gc", "compile", "cpu")
+WAIT_PARTS = ("input", "gc", "compile", "host", "cpu")
 
 
 @dataclass(slots=True)

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from mfu_agent.aggregator.accounting.ledger.causes import CauseAccounts
+from mfu_agent.aggregator.accounting.ledger.parts import PartAccounts
 from mfu_agent.aggregator.accounting.ledger.peer_waits import PeerWaits
 from mfu_agent.aggregator.accounting.ledger.reported_steps import (
     RankAtStep,
@@ -48,6 +49,7 @@ class StepAccounts:
         self.phase_seconds: dict[str, float] = {}  # Before the first step and inside steps too.
         self.steady = SteadySteps()
         self.causes = CauseAccounts()
+        self.parts = PartAccounts()
         self.timekeeper: Rank | None = None
         self.last_step = 0  # The newest step in the timeline, and when it ended.
         self.last_step_ended_at: float | None = None
@@ -69,6 +71,7 @@ class StepAccounts:
         self._held.append(steps)
         self._waits.add(steps)
         self.causes.add(steps)
+        self.parts.add(rank)
         self.steady.see_slowed(rank)
 
     def succeed(self, predecessor: Rank, rank: Rank) -> None:
@@ -162,8 +165,10 @@ class StepAccounts:
             stalled = min(self.pause.time.stalled_seconds, max(wall - in_steps, 0.0))
             named = longest_of(named, self.pause.time.phase_seconds)
         named = fit_into(wall - in_steps - stalled, named)
-        lost = self.causes.book(steps, wall, self.pause.step if self.pause else 0)
-        self.timeline += Timeline(wall, in_steps, count, named, stalled, lost)
+        parts, exchange_seconds = self.parts.book()
+        exchanged = min(exchange_seconds * count, in_steps)
+        lost = self.causes.book(steps, wall, exchanged, self.pause.step if self.pause else 0)
+        self.timeline += Timeline(wall, in_steps, count, named, stalled, lost, parts)
         self.timed_tokens += steps.sums.timed_tokens * count / steps.sums.steps
         for name, part in longest_of(steps.phase_seconds(), named, self.phases_since_step).items():
             self.phase_seconds[name] = self.phase_seconds.get(name, 0.0) + part

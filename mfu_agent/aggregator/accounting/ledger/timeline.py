@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from operator import add, sub
 
+from mfu_agent.aggregator.model.listed_steps import PartSums
 from mfu_agent.aggregator.model.sums import quotient
 
 _MAX_LOSSES = 64
@@ -21,6 +22,7 @@ class Timeline:
     phase_seconds: Mapping[str, float] = field(default_factory=dict)  # Outside steps.
     stalled_seconds: float = 0.0
     lost_seconds: LostTime = field(default_factory=dict)
+    parts: PartSums = field(default_factory=PartSums)  # Of the steps that were timed.
 
     def __add__(self, other: Timeline) -> Timeline:
         return self._combine(other, add)
@@ -58,6 +60,7 @@ class Timeline:
             phases,
             operation(self.stalled_seconds, other.stalled_seconds),
             lost,
+            PartSums._make(map(operation, self.parts, other.parts)),
         )
 
 

@@ -21,7 +21,9 @@ export function showRun(run) {
   showStacks(run);
   showHistory(run);
   showLosses(run);
+  showStepParts(run);
   showPrecision(run);
+  showProfile(run);
   showGpus(run);
 }
 
@@ -50,17 +52,28 @@ function showFigures({ wording }) {
   fill(byId("figures"), Object.entries(wording.figures).map(card));
 }
 
-function showVerdict({ verdict }) {
-  const item = ({ label, cost, advice }, index) =>
-    el(
-      "div",
-      { class: "finding loss" },
-      el("b", {}, `${index + 1}. ${label}`),
-      el("span", {}, advice),
-      el("small", {}, `costs ${percent(cost)}`),
-    );
-  byId("verdict").hidden = !verdict?.length;
-  fill(byId("verdict"), (verdict ?? []).map(item));
+const loss = ({ label, cost, advice }, index) =>
+  el(
+    "div",
+    { class: "finding loss" },
+    el("b", {}, `${index + 1}. ${label}`),
+    el("span", {}, advice),
+    el("small", {}, `costs ${percent(cost)}`),
+  );
+
+function showVerdict({ verdict, wording: { unexplained } }) {
+  byId("verdict").hidden = !verdict?.length && !unexplained;
+  fill(
+    byId("verdict"),
+    (verdict ?? []).map(loss),
+    unexplained && el("p", { id: "unexplained", class: "quiet" }, unexplained),
+  );
+}
+
+function showProfile({ profile, wording }) {
+  byId("profile").hidden = !profile;
+  fill(byId("profile-note"), wording.profile);
+  fill(byId("profile-verdict"), profile?.verdict.map(loss));
 }
 
 function showFindings(run) {
@@ -164,6 +177,10 @@ function showLosses(run) {
   const unmeasured =
     run.tensor_reason && el("p", { class: "quiet" }, `No tensor activity: ${run.tensor_reason}`);
   fill(byId("losses"), parts.length ? shares(parts) : note(why), unmeasured);
+}
+
+function showStepParts({ step_parts_reason: reason, wording: { step_parts: parts } }) {
+  fill(byId("step-parts"), parts.length ? shares(parts) : note(reason ?? "No step was timed."));
 }
 
 function showPrecision({ wording: { precision: parts, precision_remarks: remarks } }) {

@@ -42,6 +42,10 @@ class Call(NamedTuple):
         documents = tokens.documents if tokens else None, targets.documents if targets else None
         return list(filter(None, (*documents, self.labelled, self.image_pairs)))
 
+    def has_shapes_of(self, other: Call) -> bool:
+        """Two such calls differ at most in their padding, their documents and their labels."""
+        return self[:4] == other[:4] and self.kept_logits == other.kept_logits
+
     def as_padded(self) -> Call:
         """The call as the GPU ran it, with padding taken for tokens."""
         tokens, targets = (one and Sequences(*one[:2]) for one in (self.tokens, self.targets))

@@ -55,6 +55,25 @@ class Offsets(Counts):
         return [self._width] * self._rows
 
 
+class Numbered(Counts):
+    """Each token's document number. They are counted on the host, which launches no kernel."""
+
+    def __init__(self, numbers: Any) -> None:
+        super().__init__(numbers)
+        if self._copy is None:  # The loop may write its next batch into the same tensor.
+            self.positive()
+
+    def positive(self) -> list[int]:
+        if self._positive is None:
+            numbers, self._tensor = self._tensor, None
+            sums = numbers.sum(1).tolist()
+            if sum(sums) == numbers.count_nonzero().item():  # A mask of zeros and ones.
+                self._positive = [count for count in sums if count > 0]
+            else:
+                self._positive = _count(numbers.long().clamp(0, numbers.shape[1]), 1).positive()
+        return self._positive
+
+
 def may_be_offsets(tensor: Any) -> bool:
     """Attention's kernels take offsets in 32 bits, while indices and labels usually have 64."""
     return tensor.ndim == 1 and len(tensor) > 1 and str(tensor.dtype) == "torch.int32"
@@ -117,8 +136,7 @@ def from_numbers(numbers: Any, first: int = 1) -> Counts:
     """Each token has its document's number, and lower ones are padding: a 0/1 mask is one case."""
     if numbers.dtype is sys.modules["torch"].bool and first == 1:
         return Counts(numbers.sum(1))
-    numbers = numbers.long() if first == 1 else numbers.long() + (1 - first)
-    return _count(numbers.clamp(0, numbers.shape[1]), 1)
+    return Numbered(numbers if first == 1 else numbers.long() + (1 - first))
 
 
 def from_square_mask(mask: Any) -> Counts:

@@ -37,6 +37,7 @@ class Observer:
         self._ends_with_backward = ends_with_backward
         self.needs_whole_steps = False  # In a pipeline, no microbatch is done before the next.
         self.has_compiled = False  # torch.compile has been at work in this step.
+        self.is_observing = False
         self._spent_seconds = self._last_cost_seconds = 0.0
         self._created_at = monotonic()
         self._watch: dispatch_mode.OperatorWatch | None = None
@@ -49,10 +50,6 @@ class Observer:
         self.compiles = CompileCallbacks(self._on_compile)
         if dispatch_mode.leaves_compiled_code_alone():
             keep_keys_with_modes(self._patches)
-
-    @property
-    def is_observing(self) -> bool:
-        return self._log is not None
 
     def can_afford(self, observations: int) -> bool:
         budget = max(_FIRST_BUDGET_SECONDS, _BUDGET_SHARE * (monotonic() - self._created_at))
@@ -74,8 +71,9 @@ class Observer:
         ) and not dispatch_mode.find_obstacle()
         is_free = not (self.is_observing or is_profiling())
         if is_free and is_safe and self.can_afford(1):
-            self._log, self._is_from_start = OperatorLog(), is_from_start
-            self._watch = dispatch_mode.OperatorWatch(self._log, self._ends_with_backward)
+            log = OperatorLog()
+            self._watch = dispatch_mode.OperatorWatch(log, self._ends_with_backward)
+            self._log, self._is_from_start, self.is_observing = log, is_from_start, True
         return True
 
     def see_call(self) -> None:
@@ -104,16 +102,12 @@ class Observer:
 
     def finish(self, began_at: float) -> Observation | None:
         """Ends a step, which had nothing that ran before `began_at`."""
-        log, watch, call_times, began = (
-            self._log,
-            self._watch,
-            self._call_times,
-            thread_time(),
-        )
-        self.cancel()
+        log, watch, call_times = self._log, self._watch, self._call_times
         self._steps += 1
         if log is None or watch is None:
             return None
+        began = thread_time()
+        self.cancel()
         self._spent_seconds += (cost := log.operators * _OPERATOR_SECONDS)
         if watch.was_cut_short:
             return None
@@ -130,6 +124,7 @@ class Observer:
 
     def cancel(self) -> None:
         watch, self._watch, self._log, self._call_times = self._watch, None, None, []
+        self.is_observing = False
         if watch is not None:
             watch.stop()
 

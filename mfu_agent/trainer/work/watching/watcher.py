@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from _thread import get_ident
 from collections.abc import Callable
 from functools import cached_property, partial
 from math import inf
-from os import getpid
 from time import monotonic
 from typing import Any, NamedTuple
 from weakref import ref
@@ -17,6 +17,7 @@ from mfu_agent.safety.guard import contained
 from mfu_agent.torch_access.autograd import NO_BACKWARD, backward_task, count_nodes, is_jit_tracing
 from mfu_agent.torch_access.compiler import is_compiled, is_compiled_in_place, run_uncompiled
 from mfu_agent.torch_access.dispatch_mode import remove_stopped_modes
+from mfu_agent.torch_access.entries import argument_names, find_entries, would_be_traced
 from mfu_agent.torch_access.hooks import Listener, Tap, is_inside_own_call
 from mfu_agent.torch_access.modules import COMPILED_CHILD, classes
 from mfu_agent.trainer.work.inputs.call_reader import CallReader
@@ -24,9 +25,18 @@ from mfu_agent.trainer.work.inputs.calls import Call, Sequences, counted_calls
 from mfu_agent.trainer.work.inputs.documents import Counts, KnownCounts
 from mfu_agent.trainer.work.observing.observer import Observation, Observer
 from mfu_agent.trainer.work.observing.weights import TrainedWeights
-from mfu_agent.trainer.work.watching.entries import argument_names, find_entries, would_be_traced
 
 _MAX_CALLS = 20_000  # In one step. More are a loop that has stopped reporting steps.
+_PROBATION_STEPS = 16  # The hooks on a model's parts come off if so many steps have not used them.
+_forks = 0  # That lie between this process and the one that imported this.
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(after_in_child=_count_fork)
 
 
 class _StepFields(NamedTuple):
@@ -103,7 +113,9 @@ class ModelWatcher:
         self._open: tuple[int, bool] | None = None  # The running module's id; is it evaluated?
         self._pauses = self._missed_steps = self._inner_calls = 0
         self._nodes, self._node_mark = 0, count_nodes()
-        self._process = getpid()
+        self._forks = _forks
+        self._models_alone_steps = 0  # In a row, in which no part of a model was called directly.
+        self._part_ids: set[int] = set()  # Of the tapped modules that are parts of a model.
         self._thread: int | None = None
         self._hook(with_parts)
         self._stop_awaiting_compile: Callable[[], object] = int
@@ -150,8 +162,9 @@ class ModelWatcher:
 
     def end_step(self, began_at: float | None) -> WatchedStep:
         """What a model computed without gradients before `began_at` was not part of the step."""
-        self._count_nodes()
-        nodes, trained, aids, observer = self._nodes, self.trained(), self._aids, self.observer
+        mark, self._node_mark = self._node_mark, count_nodes()
+        nodes, aids, observer = self._nodes + self._node_mark - mark, self._aids, self.observer
+        trained = self._state or self.trained()
         calls = seen = self._calls if len(self._calls) < _MAX_CALLS else []
         self._calls, self._aids, self._nodes, self._pauses = [], {}, 0, 0
         # The step began no later than its first call with gradients, whatever `dt` says.
@@ -182,6 +195,11 @@ class ModelWatcher:
             calls[: max(observation.call_count - len(seen) + len(calls), 0)] if observation else [],
             was_observed or self._latest.observation is not None,
         )
+        if self._part_ids:
+            self._unhook_unused_parts(seen)
+        elif self._models_alone_steps == _PROBATION_STEPS and fields[2] != self._latest.nodes:
+            self._models_alone_steps += 1  # The loop has taken another path, so they stay on.
+            self._hook(with_parts=True)
         if fields != self._latest:
             self._latest = WatchedStep._make(fields)
         return self._latest
@@ -204,6 +222,8 @@ class ModelWatcher:
                     reader = CallReader(number, path, argument_names(module), has_decoder)
                     before = partial(self._before, reader)
                     self._taps[id(module)] = Tap.listen(module, before, self._after), before
+                    if path and with_parts and not self._models_alone_steps:
+                        self._part_ids.add(id(module))
 
     def _see_child(self, parent: Any, name: str, child: Any) -> None:
         """Moves our hooks to torch.compile's wrapper, where they leave the graph as it is."""
@@ -222,6 +242,17 @@ class ModelWatcher:
                 tap, listener = self._taps.pop(key)
                 tap.close(listener)
 
+    def _unhook_unused_parts(self, calls: list[Call]) -> None:
+        """A hook makes torch call a module in a slower way."""
+        if any(call.entry for call in calls):
+            self._part_ids = set()
+        self._models_alone_steps = self._models_alone_steps + 1 if calls and self._part_ids else 0
+        if self._models_alone_steps == _PROBATION_STEPS:
+            for key in self._part_ids & self._taps.keys():
+                tap, listener = self._taps.pop(key)
+                tap.close(listener)
+            self._part_ids = set()
+
     def _look_further(self) -> None:
         """The loop calls the model's parts. Those of a compiled model are left alone."""
         self._missed_steps += 1
@@ -238,7 +269,7 @@ class ModelWatcher:
         remove_stopped_modes()
         if self._thread not in (None, get_ident()) or backward_task() != NO_BACKWARD:
             return  # Another thread's call, or recomputation.
-        if self._process != getpid() or is_jit_tracing():
+        if self._forks != _forks or is_jit_tracing():
             return  # A loader's worker, or an export.
         if self._open is not None and is_inside_own_call(module):
             self._inner_calls += 1  # As a LightningModule's, when DDP calls its `training_step`.
@@ -260,7 +291,8 @@ class ModelWatcher:
             return observer.cancel()
         call = reader.read(args, kwargs, has_grad and any(trained[reader.model]), self.reads_labels)
         if not calls:
-            is_as_before = self._latest.calls[:1] == [call] and self._latest.trained == trained
+            earlier = self._latest.calls if self._latest.trained == trained else None
+            is_as_before = earlier and (earlier[0] == call or earlier[0].has_shapes_of(call))
             if not (is_as_before or observer.is_observing or self._is_familiar(call)):
                 observer.start(is_from_start=False)
             if self._thread is None:

@@ -17,7 +17,7 @@ from mfu_agent.agent.gpu.nvml import (
     read_driver_version,
 )
 from mfu_agent.agent.gpu.nvml_activity import LEAST_SECONDS
-from mfu_agent.cli.doctor_checks.check import Check, fail, ok, warn
+from mfu_agent.cli.doctor.check import Check, fail, ok, warn
 from mfu_agent.devices import Catalogue, Device
 from mfu_agent.wire.signals import SM_ACTIVITY, TENSOR_ACTIVITY
 from mfu_agent.wire.vocabulary import (

@@ -10,7 +10,7 @@ from typing import Any
 
 from mfu_agent.aggregator.webhook.sender import read_url
 from mfu_agent.cli import aggregator, top
-from mfu_agent.cli.doctor_checks.check import Check, fail, ok, warn
+from mfu_agent.cli.doctor.check import Check, fail, ok, warn
 from mfu_agent.devices import load_catalogue
 from mfu_agent.settings.table import DISABLE, HTTP_TOKEN, JOB_OPTIONS
 from mfu_agent.settings.variable import PREFIX, VARIABLES, read_variables

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from mfu_agent.agent.host.py_spy import StackError, find_py_spy, read_threads
-from mfu_agent.cli.doctor_checks.check import Check, ok, warn
+from mfu_agent.agent.stacks.py_spy import StackError, find_py_spy, read_threads
+from mfu_agent.cli.doctor.check import Check, ok, warn
 from mfu_agent.settings.table import STACKS
 from mfu_agent.trainer.link.yama import allow_reader
 

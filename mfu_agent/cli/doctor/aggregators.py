@@ -10,7 +10,7 @@ import grpc
 
 from mfu_agent.address import GRPC_PORT, split_addresses
 from mfu_agent.agent.uplink import describe_error
-from mfu_agent.cli.doctor_checks.check import Check, fail, ok
+from mfu_agent.cli.doctor.check import Check, fail, ok
 from mfu_agent.settings.table import ADDRESS
 from mfu_agent.wire.connection import call_metadata, open_channel, report_method
 from mfu_agent.wire.credentials import ClientCredentials, read_client_credentials

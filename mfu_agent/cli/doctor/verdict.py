@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mfu_agent.cli.doctor_checks.check import Check, fail, ok, warn
-from mfu_agent.cli.doctor_checks.measure import MeasuredRate
+from mfu_agent.cli.doctor.check import Check, fail, ok, warn
+from mfu_agent.cli.doctor.measure import MeasuredRate
 
 _SIXTEEN_BIT = ("bf16", "fp16")
 _QUANTIZED = ("fp8", "fp4")

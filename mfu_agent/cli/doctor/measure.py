@@ -17,7 +17,7 @@ from mfu_agent.aggregator.runs.cluster import Cluster
 from mfu_agent.aggregator.server import ServerThread
 from mfu_agent.aggregator.serving.security import Security
 from mfu_agent.aggregator.views import api
-from mfu_agent.cli.doctor_checks.matmuls import Matmuls
+from mfu_agent.cli.doctor.matmuls import Matmuls
 from mfu_agent.settings.thresholds import Settings
 
 _KEPT = ("MFU_AGENT_DEVICES", "MFU_AGENT_DEBUG", "MFU_AGENT_GRPC_VERBOSITY")

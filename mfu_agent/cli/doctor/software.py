@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from mfu_agent.cli.doctor_checks.check import Check, ok, warn
+from mfu_agent.cli.doctor.check import Check, ok, warn
 from mfu_agent.launch.attaching import INTEGRATIONS
 from mfu_agent.safety.patches import TARGETS
 from mfu_agent.torch_access import dispatch_patches  # noqa: F401  (it adds to TARGETS)

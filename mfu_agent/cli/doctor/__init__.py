@@ -17,7 +17,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn
 from rich.text import Text
 
 from mfu_agent.address import split_addresses
-from mfu_agent.cli.doctor_checks.check import Check, fail, ok
+from mfu_agent.cli.doctor.check import Check, fail, ok
 from mfu_agent.cli.terminal import cells
 from mfu_agent.devices import load_catalogue
 from mfu_agent.settings.table import DEVICES, GRPC_VERBOSITY, JOB_OPTIONS
@@ -25,7 +25,7 @@ from mfu_agent.settings.variable import read_variables
 from mfu_agent.wording.numbers import amount, count, percent
 
 if TYPE_CHECKING:
-    from mfu_agent.cli.doctor_checks.measure import MeasuredRate
+    from mfu_agent.cli.doctor.measure import MeasuredRate
 
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
 _INDENT = 8
@@ -77,11 +77,11 @@ def command(
     # The checks report every problem, so logs are silenced. gRPC reads its variable on import.
     logging.getLogger("mfu_agent").addHandler(logging.NullHandler())
     os.environ["GRPC_VERBOSITY"] = GRPC_VERBOSITY.read()
-    from mfu_agent.cli.doctor_checks.aggregators import check_aggregators
-    from mfu_agent.cli.doctor_checks.gpus import check_gpus
-    from mfu_agent.cli.doctor_checks.software import check_software, list_wrapped
-    from mfu_agent.cli.doctor_checks.stacks import check_stacks
-    from mfu_agent.cli.doctor_checks.variables import check_variables
+    from mfu_agent.cli.doctor.aggregators import check_aggregators
+    from mfu_agent.cli.doctor.gpus import check_gpus
+    from mfu_agent.cli.doctor.software import check_software, list_wrapped
+    from mfu_agent.cli.doctor.stacks import check_stacks
+    from mfu_agent.cli.doctor.variables import check_variables
 
     report = _Report(as_json)
     options, _ = read_variables(JOB_OPTIONS)
@@ -105,9 +105,9 @@ def _measure(
     report: _Report, device: str | None, seconds: float, options: Mapping[str, Any]
 ) -> list[Check]:
     """Adds the measurements to the report, and returns the checks that follow from them."""
-    from mfu_agent.cli.doctor_checks.matmuls import Matmuls
-    from mfu_agent.cli.doctor_checks.measure import MeasureError, isolate_environment, measure
-    from mfu_agent.cli.doctor_checks.verdict import judge, round_peak, suggest_peak
+    from mfu_agent.cli.doctor.matmuls import Matmuls
+    from mfu_agent.cli.doctor.measure import MeasureError, isolate_environment, measure
+    from mfu_agent.cli.doctor.verdict import judge, round_peak, suggest_peak
 
     isolate_environment()
     warnings.simplefilter("ignore")  # torch warns of unrelated things, such as a missing NumPy.

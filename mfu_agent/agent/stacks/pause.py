@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable
 from statistics import median_low
 
-from mfu_agent.agent.host import frames, progress, py_spy
 from mfu_agent.agent.host.background import Background
 from mfu_agent.agent.host.usage import FamilyUsage, read_family
+from mfu_agent.agent.stacks import frames, progress, py_spy
 from mfu_agent.channel.messages import RankSetup, StepTotals, TrainerStatus
 from mfu_agent.settings.table import STACKS
 from mfu_agent.wire import pb

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import select
 import shutil
 import subprocess
 import sys
-from typing import NamedTuple
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from mfu_agent.channel.process import read_yama_scope
 
@@ -51,6 +54,14 @@ class ThreadStack(NamedTuple):
     frames: list[RawFrame]  # The innermost comes first.
 
 
+class Stay(NamedTuple):
+    """A time for which a thread's stack did not change, on the monotonic clock."""
+
+    start: float
+    end: float
+    frames: tuple[RawFrame, ...]  # The innermost comes first.
+
+
 def find_py_spy() -> str | None:
     """A job's PATH often lacks its own environment's programs, so those are looked for too."""
     folders = [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
@@ -64,36 +75,78 @@ def find_py_spy() -> str | None:
 
 def read_threads(pid: int, timeout_seconds: int = TIMEOUT_SECONDS) -> list[ThreadStack]:
     """Raises StackError. A read can fail by chance, when the stack changes under it."""
+    _, output, errors, status = _run(["dump", "--json"], pid, timeout_seconds)
+    try:
+        return [_parse_thread(thread, pid) for thread in json.loads(output)]
+    except (ValueError, KeyError, TypeError):
+        raise _explain_failure(errors + output, status) from None
+
+
+def sample_thread(pid: int, ident: int, seconds: int, rate: int) -> list[Stay]:
+    """Takes `rate` samples a second. Raises StackError."""
+    options = ["--idle", "--full-filenames", "--rate", str(rate), "--duration", str(seconds)]
+    command = ["record", *options, "--format", "chrometrace", "--output", "/dev/stderr"]
+    began_at, _, errors, status = _run(command, pid, seconds + TIMEOUT_SECONDS)
+    try:
+        events = json.loads(errors[errors.rindex(b'[{"args"') :].partition(b"\n")[0])
+        # It prints its first line as it takes its first sample.
+        offset = began_at - events[0]["ts"] / 1e6
+        return list(_find_stays([event for event in events if event["tid"] == ident], offset))
+    except (ValueError, LookupError, TypeError):
+        raise _explain_failure(errors, status) from None
+
+
+def _find_stays(events: list[dict[str, Any]], offset: float) -> Iterator[Stay]:
+    stack, since = list[RawFrame](), 0.0
+    for event in events:
+        now = offset + event["ts"] / 1e6
+        if stack and now > since:
+            yield Stay(since, now, tuple(stack[::-1]))
+        since, place = now, event["args"]
+        if event["ph"] == "B":
+            stack.append(RawFrame(str(place["filename"]), str(event["name"]), int(place["line"])))
+        else:
+            del stack[-1:]
+
+
+def _run(command: list[str], pid: int, timeout_seconds: int) -> tuple[float, bytes, bytes, int]:
+    """When py-spy first wrote to its output, that output, its errors, and its status."""
     program = find_py_spy()
     if program is None:
         raise StackDeniedError("py-spy is not installed")
     launcher = [sys.executable, "-I", "-S", "-c", _LAUNCHER, str(timeout_seconds)]
     try:
         # None of the job's files is passed on, so py-spy can hold no pipe of the job open.
-        done = subprocess.run(
-            [*launcher, program, "dump", "--nonblocking", "--json", "--pid", str(pid)],
+        process = subprocess.Popen(
+            [*launcher, program, *command, "--nonblocking", "--pid", str(pid)],
             stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             env={**os.environ, "RUST_BACKTRACE": "0"},
-            timeout=timeout_seconds + 1,
         )
-    except subprocess.TimeoutExpired:
-        raise StackError("py-spy did not answer") from None
     except OSError as error:
         raise StackError(f"py-spy could not be started ({error.strerror})") from None
+    deadline = time.monotonic() + timeout_seconds + 1
+    assert process.stdout and process.stderr
+    select.select([process.stdout, process.stderr], [], [], timeout_seconds)
+    began_at = time.monotonic()
     try:
-        return [_parse_thread(thread, pid) for thread in json.loads(done.stdout)]
-    except (ValueError, KeyError, TypeError):
-        pass
-    # Its own words may quote the process's memory, so they are not passed on.
-    complaint = (done.stderr + done.stdout).lower()
+        return began_at, *process.communicate(timeout=deadline - began_at), process.returncode
+    except subprocess.TimeoutExpired:
+        process.kill()
+        raise StackError("py-spy did not answer") from None
+
+
+def _explain_failure(complaint: bytes, status: int) -> StackError:
+    """Its own words may quote the process's memory, so they are not passed on."""
+    complaint = complaint.lower()
     if b"permission denied" in complaint or b"not permitted" in complaint:
         scope = read_yama_scope()
         culprit = f"Yama's ptrace_scope of {scope}" if scope else "the kernel or the container"
-        raise StackDeniedError(f"{culprit} denies reading the process")
+        return StackDeniedError(f"{culprit} denies reading the process")
     if b"unsupported version of python" in complaint:
-        raise StackDeniedError("py-spy is too old for this Python: 3.14 needs 0.4.2 or later")
-    raise StackError("py-spy did not answer" if done.returncode < 0 else "py-spy found no stack")
+        return StackDeniedError("py-spy is too old for this Python: 3.14 needs 0.4.2 or later")
+    return StackError("py-spy did not answer" if status < 0 else "py-spy found no stack")
 
 
 def _parse_thread(thread: dict[str, object], pid: int) -> ThreadStack:

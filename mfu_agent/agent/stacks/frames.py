@@ -9,7 +9,7 @@ from itertools import islice, takewhile
 
 from mfu_agent.agent.host.background import Background
 from mfu_agent.agent.host.job import clean
-from mfu_agent.agent.host.py_spy import RawFrame
+from mfu_agent.agent.stacks.py_spy import RawFrame
 from mfu_agent.channel.call_sites import COLLECTIVE_FILES, call_site
 from mfu_agent.channel.messages import KnownCollectives
 from mfu_agent.limits import MAX_FRAME_TEXT_LENGTH, MAX_FRAMES

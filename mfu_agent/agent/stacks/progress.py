@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mfu_agent.agent.host.frames import is_compiling
-from mfu_agent.agent.host.py_spy import RawFrame
 from mfu_agent.agent.host.usage import FamilyUsage, Usage
+from mfu_agent.agent.stacks.frames import is_compiling
+from mfu_agent.agent.stacks.py_spy import RawFrame
 
 # Loggers and idle workers run beside a hang, so other threads and processes must show more.
 _THREAD_CORES, _FAMILY_CORES = 0.02, 0.1

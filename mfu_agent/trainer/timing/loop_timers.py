@@ -1,0 +1,92 @@
+"""Keeps the timers of a loop attached while a run reports, and out of forked workers."""
+
+from __future__ import annotations
+
+import os
+import sys
+from _thread import get_ident, get_native_id
+from typing import Any
+
+from mfu_agent.channel.messages import Layout, WaitNotes
+from mfu_agent.safety.guard import contained
+from mfu_agent.trainer.job.framework import Framework
+from mfu_agent.trainer.timing.call_timer import CallTimer
+from mfu_agent.trainer.timing.collection_timer import CollectionTimer
+from mfu_agent.trainer.timing.compile_timer import CompileTimer
+from mfu_agent.trainer.timing.debug_switches import DebugSwitches
+from mfu_agent.trainer.timing.part_timer import PartTimer
+from mfu_agent.trainer.timing.phases import PhaseClock
+from mfu_agent.trainer.timing.wait_clock import WaitClock
+
+_START_UP_STEPS = 2  # They compile, and hold our own first look at the model.
+
+
+class LoopTimers:
+    def __init__(self, phases: PhaseClock) -> None:
+        self.waits, self.parts = WaitClock(phases), PartTimer()
+        self._calls, self._compiler = CallTimer(self.waits), CompileTimer(self.waits)
+        self._collections: CollectionTimer | None = None
+        self._switches = DebugSwitches()
+        self._follows_parts = False
+
+    def follow(
+        self, device: int | None, framework: Framework, models: list[Any], layout: Layout
+    ) -> WaitNotes:
+        """Is called on the training thread at each inspection, and attaches to what is new."""
+        waits, parts, cuda = self.waits, self.parts, sys.modules.get("torch.cuda")
+        _attached.add(self)
+        problem, switches = "", []
+        with contained("timing a step's parts"):
+            uses_gpu = bool(getattr(cuda, "is_initialized", bool)())
+            for clock in (waits, parts.clock):
+                clock.thread, clock.device, clock.uses_gpu = get_ident(), device, uses_gpu
+            if "torch.optim.optimizer" in sys.modules:
+                self._follows_parts = True
+                problem = parts.follow(models, framework, layout)
+                switches = self._switches.read(parts.is_in_anomaly_mode, parts.skips.steps)
+        with contained("timing the loop's waits"):
+            self._collections = self._collections or CollectionTimer(waits)
+            if waits.uses_gpu:
+                self._collections.follow_gpu()
+            self._calls.attach(framework.loader_calls)
+            self._compiler.callbacks.attach()
+            return WaitNotes(
+                thread_id=get_native_id(),
+                uses_gpu=waits.uses_gpu,
+                loader_workers=waits.loader_workers,
+                waits_at_epoch_start=bool(waits.loader_workers) and waits.epochs.are_at_start,
+                has_persistent_workers=waits.epochs.has_persistent_workers,
+                input_phase=waits.input_phase,
+                recompile_reason=self._compiler.reason(),
+                uses_megatron=framework.takes_megatrons_flags(),
+                parts_problem=problem,
+                debug_switches=switches,
+            )
+        return WaitNotes()
+
+    def settle(self, number: int, start: float, end: float, dt: float, is_slowed: bool) -> None:
+        """Adds up the step with that number, and the gap before it."""
+        waited = self.waits.settle(start, end, number) if self.waits.ended else ()
+        if not self._follows_parts:
+            return
+        if is_slowed or number <= _START_UP_STEPS:
+            return self.parts.clock.skip_step(end)
+        in_step, in_gap = self.parts.clock.settle(number, start, end, dt, waited)
+        if in_step or in_gap:
+            self.waits.add_host_code(in_step, in_gap)
+
+    def close(self) -> None:
+        _attached.discard(self)
+        for timer in (self._calls, self._compiler.callbacks, self._collections, self.parts):
+            with contained("removing a timer"):
+                if timer is not None:
+                    timer.close()
+
+
+def _detach_all() -> None:
+    for timers in list(_attached):
+        timers.close()
+
+
+_attached: set[LoopTimers] = set()
+os.register_at_fork(after_in_child=_detach_all)
