@@ -19,6 +19,7 @@ NAMES = (
     "causes",
     "causes_megatron",
     "costs",
+    "step_causes",
     "agent",
     "report_cost",
     "fleet",

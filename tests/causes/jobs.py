@@ -5,7 +5,7 @@ import struct
 from collections import Counter
 from itertools import product
 
-from mfu_agent.limits import WAIT_CAUSES, WAIT_PLACES
+from mfu_agent.limits import TIMED_PARTS_FORMAT, WAIT_CAUSES, WAIT_PLACES
 from mfu_agent.wire import pb
 from tests.support.schedules import FLOPS_PER_SECOND_OF_WORK, Schedule
 
@@ -51,6 +51,22 @@ class Job(Schedule):
                 rank.records[-1] = rank.totals = rank.totals._replace(
                     wait_totals=struct.pack(f"={len(values)}d", *values),
                     linear_flops=before[index].linear_flops + flops,
+                )
+        return self
+
+    def train_in_parts(self, seconds, passes, exchange=0.0, is_skipped=lambda number: False):
+        """`passes` gives each rank's forward and backward seconds, from the step's number."""
+        end = self.bench.now + seconds
+        while self.bench.now < end:
+            number, skips = self.ranks[0].totals.steps + 1, self.ranks[0].totals.skipped_updates
+            own = passes(number)
+            dt = max(map(sum, own)) + exchange
+            self.step(dt, flops_seconds=0.1)
+            for rank, (forward, backward) in zip(self.ranks, own, strict=True):
+                parts = number, 1, dt, forward, backward, dt - forward - backward, 0.0
+                rank.records[-1] = rank.totals = rank.totals._replace(
+                    timed_parts=struct.pack(TIMED_PARTS_FORMAT, *parts),
+                    skipped_updates=skips + is_skipped(number),
                 )
         return self
 

@@ -103,7 +103,8 @@ def test_an_ended_run_keeps_its_advice_and_its_summary_gives_it():
     assert [(f["kind"], f["severity"]) for f in run["findings"]] == [("input_wait", "info")]
     assert summarise(run).endswith(
         "Largest losses: (1) Waiting for input, 27%: It is on rank 1 (sim-node0000). "
-        "Raise the loader's num_workers from 4 to 8 or more."
+        "Raise the loader's num_workers from 4 to 8 or more. 44% of the peak is unexplained. "
+        "To explain it, start the job with `mfu-agent run --profile 20`."
     )
 
 

@@ -29,7 +29,8 @@ def test_a_step_of_which_any_byte_has_not_arrived_is_not_read(channel):
         channel.memory[offset] ^= 0x10
         assert channel.read_slot(1) is None
         channel.memory[offset] ^= 0x10
-    assert channel.read_slot(1)._replace(phase_totals=b"", wait_totals=b"") == totals(1)  # Padded.
+    unpadded = [own.rstrip(b"\0") if type(own) is bytes else own for own in channel.read_slot(1)]
+    assert unpadded == list(totals(1))
 
 
 def test_a_half_written_message_leaves_the_one_before(channel):

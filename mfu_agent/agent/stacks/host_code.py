@@ -27,7 +27,7 @@ _SAMPLES, _LEAST_SAMPLES = 300, 4
 _TOO_SHORT = "each wait is too short, or too rare, to catch"
 # On a GPU, these wait for work that was queued outside the model, such as an average of weights.
 _SYNC_CALL = re.compile(r"\.(item|cpu|tolist|synchronize|wait)\(")
-_SYNC_FUNCTIONS = ("synchronize", "__format__", "__repr__")
+_SYNC_FUNCTIONS = ("item", "synchronize", "__format__", "__repr__")
 
 
 class HostCodeWatch:
@@ -124,7 +124,8 @@ def _waits_for_others(stack: Sequence[RawFrame], uses_gpu: bool) -> bool:
     if "torch/distributed/" in innermost.path or frames.make_stack(stack).collective:
         return True
     source = linecache.getline(innermost.path, innermost.line).partition("#")[0]
-    return uses_gpu and bool(innermost.function in _SYNC_FUNCTIONS or _SYNC_CALL.search(source))
+    function = innermost.function.rpartition(".")[2]
+    return uses_gpu and bool(function in _SYNC_FUNCTIONS or _SYNC_CALL.search(source))
 
 
 def name_line(weights: Stacks) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from statistics import median, median_high
@@ -15,7 +16,7 @@ from mfu_agent.aggregator.model.finding import (
     name_with_hosts,
 )
 from mfu_agent.aggregator.model.listed_steps import PartSums
-from mfu_agent.aggregator.model.rank import Rank
+from mfu_agent.aggregator.model.rank import PeerKey, Rank
 from mfu_agent.settings.thresholds import Settings
 from mfu_agent.wording.figures import PART_NAMES
 from mfu_agent.wording.numbers import duration
@@ -66,8 +67,11 @@ def _find_late_ranks(attempt: AttemptSnapshot, evidence: Evidence) -> Finding | 
     if attempt.is_mixed_up or not (attempt.is_long_enough and period.steps) or evidence.stalled:
         return None
     timed = accounts.whole if attempt.outcome else accounts.recent
-    stages = ({r: timed[r.number] for r in own if r.number in timed} for own in attempt.ranks.peers)
-    found = [_compare(stage, attempt) for stage in stages if len(stage) > 1]
+    stages = defaultdict[PeerKey, dict[Rank, PartSums]](dict)
+    for rank in attempt.ranks.stepped:
+        if rank.number in timed:
+            stages[rank.peer_key][rank] = timed[rank.number]
+    found = [_compare(stage, attempt) for stage in stages.values() if len(stage) > 1]
     late = max(found, key=lambda finding: finding.cost or 0.0, default=None)
     if late is None or (late.cost or 0.0) < _LEAST_LATE_COST:
         return None

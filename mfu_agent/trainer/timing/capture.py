@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from _thread import get_ident
+from _thread import _local, get_ident
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
@@ -21,6 +21,16 @@ if TYPE_CHECKING:
 
 _STEPS = 4  # The first bears the cost of starting the profiler, and is not judged.
 _TOO_SHORT = "No whole step was recorded before {}: try another step."
+
+
+class _AtThreadEnd:
+    """In a thread's own storage, it is freed as that thread ends."""
+
+    def __init__(self, listener: Callable[[], None]) -> None:
+        self._listener = listener
+
+    def __del__(self) -> None:
+        self._listener()
 
 
 class Capture:
@@ -80,6 +90,8 @@ class Capture:
             self._end(written if path else CaptureState(problem=_TOO_SHORT.format(reason)))
 
     def _start(self, first_step: int) -> None:
+        import threading
+
         from mfu_agent.torch_access import profiler
 
         with self._ending_on_error():
@@ -88,6 +100,8 @@ class Capture:
                 return self._end(CaptureState(problem=problem))
             global _latest
             _latest, self._thread, self._cost_seconds = self, get_ident(), 0.0
+            if get_ident() != threading.main_thread().ident:  # That one has the exit hook.
+                _thread_storage.guard = _AtThreadEnd(_stop_latest)
             self._first_step, self._last_step = first_step, first_step - 1
             self.slowed_steps = range(first_step, first_step + 1)
             with self._pausing():
@@ -123,12 +137,13 @@ class Capture:
             self._publish()
 
 
-def _stop_before_fork() -> None:
-    """A loader's worker would be profiled for all its life, and its memory would grow."""
+def _stop_latest(reason: str = "the loop ended") -> None:
     if _latest is not None:
         with contained("stopping the profiler"):
-            _latest.stop("the job forked, as a loader does at each epoch")
+            _latest.stop(reason)
 
 
 _latest: Capture | None = None
-os.register_at_fork(before=_stop_before_fork)
+_thread_storage = _local()
+# A loader's worker would be profiled for all its life, and its memory would grow.
+os.register_at_fork(before=lambda: _stop_latest("the job forked, as a loader does at each epoch"))

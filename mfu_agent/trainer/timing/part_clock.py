@@ -95,7 +95,7 @@ class PartClock:
             has_backward = has_backward or part == BACKWARD
             if part >= OUTSIDE:
                 part = self._resolve(part, following, has_forward)
-            if part < OUTSIDE and end > began_at:
+            if part < OUTSIDE and end >= began_at:
                 if end_event is None:
                     seconds[part] += end - start
                 else:
