@@ -128,6 +128,19 @@ groups:
     annotations:
       summary: Run {{ .Labels.run }} throws its updates away
       description: Its gradients are not finite, so it learns little or nothing. Go back to an earlier checkpoint.
+  - alert: MfuMemoryGrowth
+    expr: |-
+      max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (
+        mfu_finding{job="mfu-agent", kind="memory_growth"}
+        * on (instance, run) group_left (owner, job_namespace, simulated)
+          topk by (instance, run) (1, mfu_run_info{job="mfu-agent"})
+      )
+    for: 1m
+    labels:
+      severity: warning
+    annotations:
+      summary: Run {{ .Labels.run }} is running out of memory{{ with .Labels.hostname }} on {{ . }}{{ end }}{{ with .Labels.rank }}, rank {{ . }}{{ end }}{{ with .Labels.UUID }} ({{ . }}){{ end }}
+      description: 'Its memory climbs steadily toward the limit. Save a checkpoint. The status page says how long is left.{{ range printf `group by (reason) (mfu_finding{kind="memory_growth", run=%q, hostname=%q, reason!=""})` .Labels.run .Labels.hostname | query }} Reason: {{ .Labels.reason }}.{{ end }}'
   - alert: MfuRanksUnreachable
     expr: |-
       max by (job, namespace, run, severity, hostname, rank, UUID, owner, job_namespace, simulated) (

@@ -86,6 +86,7 @@ alerts:
     MfuRankLost: {enabled: true, for: 30s, severity: critical}
     MfuRunStalled: {enabled: true, for: 1m, severity: critical}
     MfuUpdatesSkipped: {enabled: true, for: 1m, severity: critical}
+    MfuMemoryGrowth: {enabled: true, for: 1m, severity: warning}
     MfuRanksUnreachable: {enabled: true, for: 5m, severity: warning}
     MfuGpuThrottled: {enabled: true, for: 1m, severity: finding}
     MfuStraggler: {enabled: true, for: 1m, severity: finding}

@@ -44,6 +44,7 @@ class Agent:
     ) -> None:
         self._channel, self._trainer, self._job = channel, trainer, job
         self._simulated, self._credentials = simulated, ClientCredentials()
+        self._is_init = trainer_pid == 1
         self._response = pb.ReportResponse()  # The newest.
         self._state = SavedState(channel.agent_state)
         self._log = JobLog(channel.setup.read(), self._state)
@@ -155,6 +156,7 @@ class Agent:
             command=describe_command(setup),
             experiment=name_experiment(setup),
             resumes_experiment=setup.trial.is_resumed,
+            is_init=self._is_init,
         )
 
     def _on_response(self, response: pb.ReportResponse, totals: pb.Totals) -> None:

@@ -71,6 +71,8 @@ class Reporter:
 
     def close(self) -> None:
         self._sampler.stop()
+        if self._symptoms:
+            self._symptoms.close(self._setup)
 
     def tick(self, uplink: Uplink) -> bool:
         """True once the trainer has ended."""

@@ -1,4 +1,4 @@
-"""Adds to reports what only the outside shows: a pause, a slow line, hardware events, a failure."""
+"""Adds to reports what only the outside shows: a pause, a slow line, a leak, a fault, a death."""
 
 from __future__ import annotations
 
@@ -9,16 +9,19 @@ from contextlib import contextmanager
 
 from mfu_agent.agent.gpu.health import HealthWatch, describe_gpu_state
 from mfu_agent.agent.gpu.sampler import Sampler
+from mfu_agent.agent.growth import Climb
 from mfu_agent.agent.hardware_log import HardwareLog
 from mfu_agent.agent.host.background import Background
 from mfu_agent.agent.host.infiniband import PortWatch
 from mfu_agent.agent.host.job import clean
 from mfu_agent.agent.host.memory import MemoryWatch
+from mfu_agent.agent.stacks.flight_recorder import remove_own_pipe
 from mfu_agent.agent.stacks.frames import make_stack
 from mfu_agent.agent.stacks.host_code import HostCodeWatch
 from mfu_agent.agent.stacks.pause import PauseWatch
 from mfu_agent.agent.stacks.py_spy import RawFrame
 from mfu_agent.channel.messages import FatalException, RankSetup, StepTotals, TrainerStatus
+from mfu_agent.channel.process import is_running
 from mfu_agent.settings.table import STACKS
 from mfu_agent.wire import pb
 
@@ -26,6 +29,8 @@ log = logging.getLogger(__name__)
 
 _PORT_SECONDS = 15.0
 _STEPPING_SECONDS = 5.0
+_POOL_SECONDS = 1.5  # Every other tick.
+_DUMP_WAIT_SECONDS = 0.5
 _HEALTH_WAIT_SECONDS = 0.4  # The sampler takes a request within one of its periods.
 
 
@@ -33,10 +38,13 @@ class SymptomReader:
     def __init__(
         self, pid: int, sampler: Sampler, proc: str = "/proc", sysfs: str = "/sys"
     ) -> None:
-        self._sampler = sampler
+        self._pid, self._sampler = pid, sampler
         self._hardware = HardwareLog()
         self._health = HealthWatch(self._hardware)
         self._memory = MemoryWatch(pid, proc, f"{sysfs}/fs/cgroup")
+        self._climbs: dict[str, Climb] = {}
+        self._growth: list[pb.MemoryGrowth] = []
+        self._pools_read_at = -math.inf
         self._ports = PortWatch(self._hardware, sysfs)
         self._port_reader, self._ports_read_at = Background("InfiniBand's counters"), -math.inf
         self._pause_watch = PauseWatch(pid, STACKS.read(), self._read_gpu_state)
@@ -55,12 +63,20 @@ class SymptomReader:
             self._has_read_last_health = True
             self._sampler.read_health_now(_HEALTH_WAIT_SECONDS)
 
+    def close(self, setup: RankSetup) -> None:
+        if not is_running(self._pid):
+            remove_own_pipe(setup.recorder)
+
     def watch(
         self, setup: RankSetup, status: TrainerStatus, last_step: StepTotals, over: bool, now: float
     ) -> None:
         """Called at each tick. `over` says that no step is expected."""
         with self._contained("memory"):
             self._memory.read(now)
+            # What grows while no step is taken, such as a checkpoint's copy, is no leak.
+            is_due = now - self._pools_read_at > _POOL_SECONDS
+            if is_due and last_step.steps and last_step.ended_at > self._pools_read_at and not over:
+                self._follow_pools(status, now)
         with self._contained("hardware"):
             is_stepping = last_step.steps > 0 and now - last_step.ended_at < _STEPPING_SECONDS
             for uuid, health in self._sampler.take_health():
@@ -70,9 +86,11 @@ class SymptomReader:
             if not setup.placement.local_rank and now - self._ports_read_at > _PORT_SECONDS:
                 self._ports_read_at = now
                 self._port_reader.start(lambda: self._ports.read(now))
-        self._pause = None
+        was_paused, self._pause = self._pause is not None, None
         with self._contained("pauses"):
-            if not over:
+            if over and was_paused:
+                self._pause_watch.read_last_dump(setup, _DUMP_WAIT_SECONDS)
+            elif not over:
                 self._pause = self._pause_watch.follow(last_step, setup, status, now)
 
     def fill(
@@ -82,6 +100,9 @@ class SymptomReader:
             self.host_code.fill(report, setup, now)
         if self._pause is not None:
             report.pause.CopyFrom(self._pause)
+        if (collectives := self._pause_watch.collectives) is not None:
+            report.collectives.CopyFrom(collectives)
+        report.memory_growth.extend(self._growth)
         report.hardware_events.extend(self._hardware.describe(now))
         if report.ending.kind in (pb.ENDING_KIND_EXCEPTION, pb.ENDING_KIND_KILLED):
             with self._contained("the failure"):
@@ -97,6 +118,17 @@ class SymptomReader:
                 self._failed_parts.add(part)
                 log.warning("Watching %s met an internal error: %r", part, error)
 
+    def _follow_pools(self, status: TrainerStatus, now: float) -> None:
+        gpu_bytes, gpu_limit_bytes = self._sampler.recent_memory()
+        pools = self._memory.read_pools()
+        pools["gpu"] = gpu_bytes - status.spare_gpu_bytes, gpu_limit_bytes
+        found = (
+            self._climbs.setdefault(pool, Climb(pool)).add(used, limit, now)
+            for pool, (used, limit) in pools.items()
+            if used > 0 and limit
+        )
+        self._growth, self._pools_read_at = list(filter(None, found)), now
+
     def _explain(self, ending: pb.Ending, failure: FatalException, now: float) -> None:
         ending.gpu_memory_bytes, ending.gpu_memory_limit_bytes = self._sampler.recent_memory()
         is_kill = ending.kind == pb.ENDING_KIND_KILLED and ending.detail in ("SIGKILL", "")
@@ -108,7 +140,7 @@ class SymptomReader:
         if failure.frames:
             ending.stack.CopyFrom(make_stack([RawFrame(*frame) for frame in failure.frames]))
         ending.host_memory_bytes = self._memory.resident_bytes()
-        ending.host_memory_limit_bytes = self._memory.limit_bytes()
+        ending.host_memory_limit_bytes = self._memory.limit_bytes
 
     def _read_gpu_state(self) -> str:
         health = self._sampler.read_health_now(_HEALTH_WAIT_SECONDS)

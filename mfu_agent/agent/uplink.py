@@ -172,6 +172,8 @@ class Uplink:
             request.ClearField("profile")
         if previous is not None and request.HasField("pause"):
             leave_out_sent_stacks(request.pause, previous.pause)
+            if request.collectives == previous.collectives:
+                request.ClearField("collectives")
         return request
 
     def _accept(self, response: pb.ReportResponse, report: pb.ReportRequest) -> None:

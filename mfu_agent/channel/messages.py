@@ -146,13 +146,12 @@ class TrainerThread(NamedTuple):
     native_id: int = 0
 
 
-class KnownCollectives(NamedTuple):
-    """The collectives that this rank called while all was well. Sites are from `call_site`."""
+class FlightRecorder(NamedTuple):
+    """How the agent gets a dump of NCCL's flight recorder, and how soon it must."""
 
-    sites: list[int] = []
-    # One step's collectives in order, with only the first and the last call of each. A call is its
-    # site, and a number for that site and its process group, which the group's ranks share.
-    step: list[list[int]] = []
+    timeout_seconds: float = 0.0  # Of the default group's collectives. 0 if unknown.
+    pipe: str = ""
+    dumps: list[str] = []  # torch writes to one of these paths.
 
 
 class Trial(NamedTuple):
@@ -181,7 +180,7 @@ class RankSetup(NamedTuple):
     logged_problems: list[str] = []  # The trainer has logged these, so the agent need not.
     cuda: CudaDevice = CudaDevice()
     thread: TrainerThread = TrainerThread()
-    collectives: KnownCollectives = KnownCollectives()
+    recorder: FlightRecorder = FlightRecorder()
     workload: Workload = Workload()
     waits: WaitNotes = WaitNotes()
 
@@ -244,6 +243,7 @@ class TrainerStatus(NamedTuple):
     finished_at: float | None = None  # The training loop has returned, and the process lives on.
     ending: Ending | None = None
     capture: CaptureState = CaptureState()
+    spare_gpu_bytes: int = 0  # What torch's allocator holds beyond the most that it has needed.
 
 
 class Overclaim(NamedTuple):

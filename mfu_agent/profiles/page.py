@@ -1,8 +1,8 @@
-"""The explanation of a capture as one HTML page, with no script and nothing to load."""
+"""The explanation of a capture or a hang as one HTML page, with no script and nothing to load."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 
@@ -18,7 +18,6 @@ _STYLES = (
 
 
 def render_page(found: Explanation) -> str:
-    style = "".join(file.read_text(encoding="utf-8") for file in _STYLES)
     against = found.get("against")
     notes = [*found["notes"], *(against["notes"] if against else ())]
     cards = [
@@ -29,6 +28,15 @@ def render_page(found: Explanation) -> str:
         *map(_table, wording.word_details(found)),
         _card("What this trace can't tell", (f"<p>{_text(note)}</p>" for note in notes)),
     ]
+    return _page(wording.word_headline(found), cards)
+
+
+def render_hang(paragraphs: Sequence[str]) -> str:
+    return _page(paragraphs[0], [_card("Verdict", (f"<p>{_text(p)}</p>" for p in paragraphs[1:]))])
+
+
+def _page(headline: str, cards: list[str]) -> str:
+    style = "".join(file.read_text(encoding="utf-8") for file in _STYLES)
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
@@ -36,7 +44,7 @@ def render_page(found: Explanation) -> str:
         "style-src 'unsafe-inline'\">\n"
         f"<title>mfu-agent explain</title>\n<style>{style}</style>\n"
         f"<header><h1>mfu-agent explain</h1></header>\n"
-        f"<main><p>{_text(wording.word_headline(found))}</p>\n{''.join(cards)}</main></html>\n"
+        f"<main><p>{_text(headline)}</p>\n{''.join(cards)}</main></html>\n"
     )
 
 

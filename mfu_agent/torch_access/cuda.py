@@ -29,6 +29,14 @@ def mark_stream(device: Any, *, only_if_busy: bool = False) -> Any:
     return event
 
 
+def spare_bytes(device: int | None) -> int:
+    """The allocator gives this much of its cache back before it fails."""
+    if device is None:
+        return 0
+    cuda = sys.modules["torch"].cuda
+    return int(max(cuda.memory_reserved(device) - cuda.max_memory_allocated(device), 0))
+
+
 class GpuSpan(NamedTuple):
     """A stretch of the GPU's own timeline, which the host runs ahead of, between two marks."""
 

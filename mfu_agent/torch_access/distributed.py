@@ -1,4 +1,4 @@
-"""Reads torch.distributed's default group, its store, its flight recorders, FSDP and meshes."""
+"""Reads torch.distributed's default group, its store, its time-out, FSDP and meshes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 from mfu_agent.torch_access.modules import classes, walk
 
 _DATA_PARALLEL = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule"}
-_DUMPS = ("_dump_fr_trace", "_dump_nccl_trace")  # NCCL has a recorder of its own.
 
 
 def process_group() -> object | None:
@@ -43,17 +42,12 @@ def init_method() -> str | None:
     return str(getattr(c10d, "_default_pg_init_method", None) or "")
 
 
-def read_flight_recorders() -> list[list[dict[str, Any]]]:
-    # A reading would import Inductor, which takes seconds. Making an optimizer has done that.
-    if process_group() is None or "torch._inductor" not in sys.modules:
-        return []
-    import pickle
-
-    native = sys.modules["torch"]._C._distributed_c10d
-    dumps = [getattr(native, name, None) for name in _DUMPS]
-    if not dumps[0]:  # An older PyTorch, in which a call to gloo would always look new.
-        return []
-    return [pickle.loads(dump()).get("entries", []) for dump in dumps if dump]
+def collective_timeout_seconds() -> float:
+    """Of the default group, on the GPU if it has one. torchtitan shortens it after a step."""
+    group: Any = process_group()
+    devices = sorted(getattr(group, "_device_types", ()), key=lambda device: device.type == "cpu")
+    options: Any = devices and getattr(group._get_backend(devices[0]), "options", None)
+    return float(options._timeout.total_seconds()) if hasattr(options, "_timeout") else 0.0
 
 
 def local_tensor(tensor: Any) -> Any:

@@ -301,6 +301,15 @@ def skipped_updates(run, since):
         report.totals.skipped_updates += _STEPS
 
 
+def leak(run, since):
+    if since >= 0:
+        growth = pb.MemoryGrowth(
+            pool="cgroup", used_bytes=3, limit_bytes=4, grown_bytes=1, seconds=9
+        )
+        del run.reports[0].memory_growth[:]
+        run.reports[0].memory_growth.append(growth)
+
+
 def nodes_gone(run, since):
     run.silent = since >= 0
 
@@ -327,6 +336,7 @@ FAULTS = {
     waiting_for("compile"): ("MfuRecompiling", "MfuDropSudden"),
     waiting_for("cpu"): ("MfuCpuStarved", "MfuDropSudden"),
     skipped_updates: ("MfuUpdatesSkipped",),
+    leak: ("MfuMemoryGrowth",),
     implausible: ("MfuImplausible",),
     nodes_gone: ("MfuRanksUnreachable",),
 }

@@ -27,6 +27,8 @@ def alert(name, **labels):
         labels = {"hostname": "node1"}
     if name == "MfuUpdatesSkipped":
         labels = {"severity": "critical"}
+    if name == "MfuMemoryGrowth":
+        labels = {"hostname": "node0"}
     if name in WARNINGS:
         labels = GPU
     if name == "MfuLinkDegraded":

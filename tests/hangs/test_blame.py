@@ -114,38 +114,6 @@ def test_who_is_blamed(states, stages, blamed, reason):
     assert stall["blame"] != "node"
 
 
-def in_step(frames, number):
-    """In one of the three collectives of an ordinary step, of which the first comes twice."""
-    return {"stack": frames, "step_collectives": [1, 2, 1, 3], "awaited_collective": number}
-
-
-NEW = {"stack": BARRIER, "is_in_new_collective": True}
-REDUCING, SYNCING = in_step(ALL_REDUCE, 2), in_step(BARRIER, 3)
-
-
-@pytest.mark.parametrize(
-    ("states", "stages", "ahead", "blamed", "words"),
-    [
-        ([REDUCING, NEW], [0, 1], [], [1], "called no collective while all was well"),
-        ([REDUCING, NEW], None, [0], [1], "called no collective while all was well"),
-        ([NEW, NEW, REDUCING], None, [], [2], "The other 2 wait in barrier"),
-        ([REDUCING, SYNCING], [0, 1], [], [1], "past the all_reduce at train.py:102"),
-        ([REDUCING, SYNCING], None, [0], [0], "past the barrier at train.py:120"),
-        ([in_step(BARRIER, 1), REDUCING], None, [], [0, 1], "Nothing shows which"),
-        ([REDUCING, *[SYNCING] * 3], None, [], [0, 1, 2, 3], "Nothing shows which"),
-        ([ALL_REDUCE, BARRIER], None, [1], [0, 1], "Nothing shows which"),
-        # Rank 2 is in another process group, whose ranks have all done that collective.
-        ([REDUCING, SYNCING, {**SYNCING, "step_collectives": [7, 3]}], None, [], [1], "past the"),
-    ],
-)
-def test_the_usual_collectives_tell_who_strayed(states, stages, ahead, blamed, words):
-    bench, ranks = pause(*states, stages=stages)
-    bench.send(*(ranks[number].step() for number in ahead))
-    [stall] = wait(bench, ranks, 80, 10)
-    assert (stall["ranks"], stall["reason"], stall["blame"]) == (blamed, "mismatch", "code")
-    assert words in stall["message"]
-
-
 def test_stages_that_wait_in_one_place_are_told_together():
     [stall] = wait(*pause(QUEUE, *[ALL_REDUCE] * 3, stages=[0, 0, 1, 1]), 80, 10)
     assert stall["message"].endswith("The other 3 wait in all_reduce, at train.py:102 in main.")
@@ -204,6 +172,34 @@ def test_the_culprit_outlasts_the_victims_that_time_out(seconds, kind):
     assert (hang["kind"], hang["ranks"]) == (kind, [2])
     assert "train.py:88" in hang["message"]
     assert detail(bench)["stacks"][0]["ranks"] == [2]
+
+
+@pytest.mark.parametrize("states", [(ALL_REDUCE, QUEUE), (ALL_REDUCE, ALL_REDUCE)])
+def test_a_hang_that_is_cancelled_before_it_pages_keeps_its_stacks(states):
+    bench, ranks = pause(*states)
+    [before] = wait(bench, ranks, 20, 10)
+    for index, rank in enumerate(ranks):
+        rank.end("SIGNALLED", "SIGTERM").pause = None
+        bench.send(rank)
+        wait(bench, ranks[index + 1 :], 1)
+    [after] = bench.run()["findings"]
+    assert (bench.run()["state"], after["kind"]) == ("terminated", "paused")
+    assert after["ranks"] == before["ranks"]
+    assert sum(group["count"] for group in detail(bench)["stacks"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("phase", "timeout", "work", "seconds"),
+    [("eval", 100, "", 76), ("eval", 600, "", 451), ("", 40, "", 31), ("eval", 100, "io", 1801)],
+)
+def test_a_stall_is_found_before_torch_ends_the_job(phase, timeout, work, seconds):
+    waiting = {**on_gpu(ITEM, "waiting"), "timeout_seconds": timeout}
+    bench, ranks = pause(waiting, {"stack": QUEUE, "work": work})
+    ranks[1].activity.phase = phase
+    kinds = [finding["kind"] for finding in wait(bench, ranks, seconds - 1, 5)]
+    assert "stalled" not in kinds
+    [stall] = wait(bench, ranks, 1)
+    assert (stall["kind"], stall["ranks"]) == ("stalled", [1])
 
 
 def test_a_stack_is_sent_once_and_is_kept_once_for_all_ranks():

@@ -3,8 +3,11 @@
 import errno
 import os
 import signal
+import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
+import torch
 
 from mfu_agent.agent.gpu.backend import GpuError, GpuHint
 from mfu_agent.agent.gpu.sampler import Sampler
@@ -220,7 +223,7 @@ def test_a_kill_is_an_oom_only_if_the_cgroups_count_rose(tmp_path, membership, e
         kind = pb.ENDING_KIND_EXCEPTION if failure else pb.ENDING_KIND_KILLED
         report = pb.ReportRequest(ending=pb.Ending(kind=kind, detail="SIGKILL"))
         observer.watch(RankSetup(), status, StepTotals(), True, now)
-        observer.fill(report, status, now)
+        observer.fill(report, RankSetup(), status, now)
         return report.ending
 
     write("7/cgroup", membership)
@@ -267,3 +270,77 @@ def test_an_xid_just_before_an_abort_blames_the_node(processes, aggregator, nvml
     lost = aggregator.wait_for_finding("rank_lost")
     assert (lost["reason"], lost["blame"]) == ("gpu_fault", "node")
     assert "Its GPU reported: Xid 79." in lost["message"]
+
+
+class Images:
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        raise OSError("picture 120 is cut short\nand more")
+
+
+def load_in_worker(_):
+    next(iter(torch.utils.data.DataLoader(Images(), num_workers=1)))
+
+
+def load_in_pool(_):
+    with ProcessPoolExecutor(1) as pool:
+        pool.submit(Images().__getitem__, 0).result()
+
+
+def load_and_explain(_):
+    try:
+        Images()[0]
+    except OSError as error:
+        raise RuntimeError("batch 7 failed") from error
+
+
+def load_in_group(_):
+    try:
+        Images()[0]
+    except OSError as error:
+        group = ExceptionGroup("", [error])  # noqa: F821
+    raise group
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        (load_in_worker, "picture 120 is cut short"),
+        (load_in_pool, "picture 120 is cut short"),
+        (load_and_explain, "OSError: picture 120 is cut short, which caused: batch 7 failed"),
+        (load_in_group, "OSError: picture 120 is cut short"),
+    ],
+)
+def test_an_error_that_wraps_another_gives_the_innermost_line_and_message(how, message):
+    failure = ending_of(None, how).failure
+    line = Images.__getitem__.__code__.co_firstlineno + 1
+    assert (failure.message, failure.frames[0]) == (message, [__file__, "__getitem__", line])
+
+
+def test_a_trainer_that_was_pid_1_is_gone_within_a_minute_and_any_other_may_be_cut_off():
+    for is_init, state in ((True, "failed"), (False, "running")):
+        bench, [rank] = Bench(), job(1)
+        rank.identity.is_init = is_init
+        bench.train([rank], 5)
+        bench.cut(rank)
+        bench.wait(40)
+        assert bench.run()["state"] == state
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("1 / 0", "raised ZeroDivisionError"),
+        pytest.param("import ctypes; ctypes.string_at(0)", "PID 1", marks=pytest.mark.slow),
+    ],
+)
+def test_a_real_pid_1_that_dies_is_a_lost_rank(processes, aggregator, code, words):
+    program = "import time, mfu_agent\n"
+    program += f"for _ in range(60): time.sleep(0.05); mfu_agent.report_step(1, 0.05)\n{code}"
+    unshare = "unshare", "--user", "--map-current-user", "--pid", "--fork", "--mount-proc"
+    processes.start(*unshare, sys.executable, "-c", program, env={**aggregator.env, **MEASURABLE})
+    run = aggregator.wait_for_run(state="failed")
+    assert [finding["kind"] for finding in run["findings"]] == ["rank_lost"]
+    assert words in run["findings"][0]["message"]

@@ -1,5 +1,7 @@
 """The agent tells work from waiting, and looks at a trainer only while a step is overdue."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from mfu_agent.agent.host.usage import FamilyUsage, Usage
@@ -67,8 +69,12 @@ def test_looks_begin_once_a_step_is_overdue_and_thin_out(monkeypatch, step_secon
     [
         (1, "libc.so", "", True),
         (0, "libc.so", "", False),
-        (1, "libmpi.so.40", "", False),
         (1, "libc.so", "0", False),
+        (1, "libmpi.so.40", "", True),  # As `import torch` leaves them in NVIDIA's images.
+        (1, "libuct.so.0", "", True),
+        (1, "begun/libmpi.so.40", "", False),
+        (1, "ucx/libuct_cma.so.0", "", False),
+        (1, "libfabric.so.1", "", False),
     ],
 )
 def test_under_yama_the_agent_is_named_as_the_reader(
@@ -78,8 +84,11 @@ def test_under_yama_the_agent_is_named_as_the_reader(
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(f"{text}\n")
     calls = []
-    libc = type("libc", (), {"prctl": lambda option, pid, *_: calls.append((option, pid.value))})
-    monkeypatch.setattr("ctypes.CDLL", lambda _: libc)
+    loaded = SimpleNamespace(
+        prctl=lambda option, pid, *_: calls.append((option, pid.value)),
+        MPI_Initialized=lambda flag: setattr(flag._obj, "value", "begun" in library),
+    )
+    monkeypatch.setattr("ctypes.CDLL", lambda _: loaded)
     monkeypatch.setenv("MFU_AGENT_STACKS", variable)
     assert allow_reader(42, str(tmp_path)) == is_named
     assert calls == [(int.from_bytes(b"Yama", "big"), 42)] * is_named

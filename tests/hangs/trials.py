@@ -15,7 +15,7 @@ from tests.support.trainers import MEASURABLE
 
 PASSING_KINDS = ("loader", "lock", "gil", "io", "loop", "stopped")
 FINAL_KINDS = ("skipped", "mismatch")  # A job can't go on after these.
-FIRST_STEP = 15  # By then the trainer has read its flight recorder.
+FIRST_STEP = 7
 
 
 class Hang(NamedTuple):

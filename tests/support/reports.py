@@ -31,8 +31,8 @@ class Script:
         self.totals = pb.Totals(step_counts=[0] * 16, throttle_seconds=[0.0] * 10)
         self.gpu = pb.GpuReading(sm_clock_hertz=1690e6, step_clock_hertz=1690e6)
         self.activity = pb.Activity()
-        self.ending = self.recent_steps = self.pause = None
-        self.hardware_events = []
+        self.ending = self.recent_steps = self.pause = self.collectives = None
+        self.hardware_events, self.memory_growth = [], []
         self.acknowledged = pb.Totals()
         self.sequence = 0
 
@@ -66,7 +66,14 @@ class Script:
         """Whole, so that it can open a stream or go on with one."""
         self.sequence += 1
         names = ("sequence", "identity", "acknowledged", "profile", "totals", "gpu", "activity")
-        names += ("ending", "recent_steps", "pause", "hardware_events")
+        names += (
+            "ending",
+            "recent_steps",
+            "pause",
+            "hardware_events",
+            "collectives",
+            "memory_growth",
+        )
         return pb.ReportRequest(**{n: getattr(self, n) for n in names})
 
 

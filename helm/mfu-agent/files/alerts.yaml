@@ -45,6 +45,10 @@ alerts:
     finding: kind="skipped_updates", severity!="info"
     summary: "Run {{ .Labels.run }} throws its updates away"
     description: Its gradients are not finite, so it learns little or nothing. Go back to an earlier checkpoint.
+  - name: MfuMemoryGrowth
+    finding: kind="memory_growth"
+    summary: "Run {{ .Labels.run }} is running out of memoryWHERE"
+    description: Its memory climbs steadily toward the limit. Save a checkpoint. The status page says how long is left.REASON
   - name: MfuRanksUnreachable
     finding: kind="agent_unreachable"
     summary: "Run {{ .Labels.run }} does not reportWHERE"

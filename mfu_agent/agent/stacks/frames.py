@@ -9,9 +9,7 @@ from itertools import islice, takewhile
 
 from mfu_agent.agent.host.background import Background
 from mfu_agent.agent.host.job import clean
-from mfu_agent.agent.stacks.py_spy import RawFrame
-from mfu_agent.channel.call_sites import COLLECTIVE_FILES, call_site
-from mfu_agent.channel.messages import KnownCollectives
+from mfu_agent.agent.stacks.py_spy import RawFrame, ThreadStack
 from mfu_agent.limits import MAX_FRAME_TEXT_LENGTH, MAX_FRAMES
 from mfu_agent.wire import pb
 
@@ -19,9 +17,10 @@ _OUTER_USER_FRAMES = 8  # Kept of a deep stack, beside its innermost frames.
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.+)")
 _RUNTIME_PACKAGE = re.compile(r"(?:.*/)?((?:torch|mfu_agent)/.+)")
 _STANDARD_LIBRARY = re.compile(r".*/lib(?:64)?/python3\.\d+t?/(.+)|(<frozen .+)")
-# The flight recorder may leave out any other, such as `recv` or `monitored_barrier`.
-_RECORDED_COLLECTIVE = re.compile(
-    "all_|barrier|broadcast|gather|reduce|scatter|_coalescing_manager"
+_COLLECTIVE_FILES = (
+    "torch/distributed/distributed_c10d.py",
+    "torch/distributed/_functional_collectives.py",
+    "torch/distributed/c10d_logger.py",
 )
 # DistributedDataParallel waits for its all-reduces in native code, below these functions.
 _WAITING_FUNCTIONS = {
@@ -54,16 +53,14 @@ def make_stack(frames: Sequence[RawFrame]) -> pb.Stack:
     return pb.Stack(frames=kept, collective=_find_collective(whole))
 
 
-def compare_with_known(frames: Sequence[RawFrame], collectives: KnownCollectives) -> pb.Pause:
-    """Fills in where a stack stands among the collectives that the rank usually calls."""
-    found = pb.Pause(step_collectives=[number for _, number in collectives.step])
-    is_in_call = bool(frames) and frames[0].path.endswith(COLLECTIVE_FILES[0])
-    if is_in_call and collectives.sites and _RECORDED_COLLECTIVE.match(frames[0].function):
-        site = call_site((frame.path, frame.line) for frame in frames)
-        found.is_in_new_collective = site not in collectives.sites
-        numbers = {number for place, number in collectives.step if place == site}
-        found.awaited_collective = numbers.pop() if len(numbers) == 1 else 0
-    return found
+def follow_into_backward(thread: ThreadStack, others: Sequence[ThreadStack]) -> ThreadStack:
+    """On a GPU the training thread only waits, while one of autograd's own runs the hooks."""
+    if make_stack(thread.frames[:1]).collective == "backward":
+        for other in others:
+            is_pythons = other.is_main or other.frames[-1].path.endswith("/threading.py")
+            if not is_pythons and other is not thread:
+                return other._replace(frames=other.frames + thread.frames)
+    return thread
 
 
 def is_compiling(frames: Sequence[RawFrame]) -> bool:
@@ -128,7 +125,7 @@ def _make_frame(frame: RawFrame) -> pb.Frame:
 
 
 def _find_collective(frames: Sequence[pb.Frame]) -> str:
-    inside = list(takewhile(lambda frame: frame.file in COLLECTIVE_FILES, frames))
+    inside = list(takewhile(lambda frame: frame.file in _COLLECTIVE_FILES, frames))
     if named := [frame.function for frame in inside if frame.function != "wrapper"]:
         return named[-1]
     return _WAITING_FUNCTIONS.get((frames[0].file, frames[0].function), "") if frames else ""

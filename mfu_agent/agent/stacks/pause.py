@@ -10,7 +10,7 @@ from statistics import median_low
 
 from mfu_agent.agent.host.background import Background
 from mfu_agent.agent.host.usage import FamilyUsage, read_family
-from mfu_agent.agent.stacks import frames, progress, py_spy
+from mfu_agent.agent.stacks import flight_recorder, frames, progress, py_spy
 from mfu_agent.channel.messages import RankSetup, StepTotals, TrainerStatus
 from mfu_agent.settings.table import STACKS
 from mfu_agent.wire import pb
@@ -18,6 +18,13 @@ from mfu_agent.wire import pb
 _OVERDUE_SECONDS, _OVERDUE_STEPS = 5.0, 3
 _EXPECTED_PAUSE_SECONDS = 30.0  # Start-up and named phases are left alone for this long.
 _WATCH_SECONDS = 20.0  # No work for this long, or a third of a pause, stands for the whole pause.
+# Looks begin within this share of the collectives' time-out, unless that is within a usual step.
+_OVERDUE_TIMEOUT_RATIO = 0.25
+# torch logs a line for each dump, so one is asked for only when a stall is near: after 45 s in a
+# pause that is news, else after half of the time-out. Near its end, the watchdog's dump is due.
+_DUMP_SECONDS, _DUMP_TIMEOUT_RATIO, _LAST_DUMP_TIMEOUT_RATIO = 45.0, 0.5, 0.8
+_STILL_SECONDS = 15.0
+_BURST_SECONDS, _BURST_RATE = 2, 100
 _TRIES = 3
 _WORKERS_PER_LOOK = 4
 
@@ -32,9 +39,15 @@ class PauseWatch:
         self._pid, self._reads_stacks, self._read_gpu_state = pid, reads_stacks, read_gpu_state
         self._last_step = StepTotals()
         self._step_intervals: deque[float] = deque(maxlen=9)
+        self._longest_seconds = 0.0  # Of the pauses that the loop has got over.
         self._pause: _Looks | None = None
         self._next_look_at = -math.inf
         self._background = Background("the trainer's stack")
+
+    @property
+    def collectives(self) -> pb.Collectives | None:
+        """None outside a pause."""
+        return self._pause.collectives if self._pause else None
 
     def follow(
         self, last_step: StepTotals, setup: RankSetup, status: TrainerStatus, now: float
@@ -44,21 +57,31 @@ class PauseWatch:
         if (steps := last_step.steps - before.steps) > 0:
             seconds = last_step.ended_at - before.ended_at if before.steps else last_step.seconds
             self._step_intervals.append(seconds / steps)
+            if self._pause and before.steps and status.phase_since < before.ended_at:
+                self._longest_seconds = max(self._longest_seconds, seconds)
             self._pause, self._next_look_at = None, -math.inf
         is_expected = status.phase or status.phase_since > last_step.ended_at or not last_step.steps
-        least = _EXPECTED_PAUSE_SECONDS if is_expected else _OVERDUE_SECONDS
         paused_seconds = now - last_step.ended_at
-        is_overdue = paused_seconds > max(
-            least, _OVERDUE_STEPS * median_low(self._step_intervals or [0.0])
-        )
+        timeout_seconds = setup.recorder.timeout_seconds or math.inf
+        usual_seconds = median_low(self._step_intervals or [0.0])
+        least = _EXPECTED_PAUSE_SECONDS if is_expected else _OVERDUE_SECONDS
+        most = max(_OVERDUE_TIMEOUT_RATIO * timeout_seconds, 1.25 * usual_seconds)
+        is_overdue = paused_seconds > min(max(least, _OVERDUE_STEPS * usual_seconds), most)
         if is_overdue and self._pause is None:
             self._pause = _Looks(self._pid, last_step.ended_at, self._reads_stacks)
         if (pause := self._pause) is None:
             return None
         if now >= self._next_look_at:
-            self._next_look_at = now + seconds_between_looks(paused_seconds)
-            self._background.start(lambda: pause.look(setup, self._read_gpu_state))
+            self._next_look_at = now + min(seconds_between_looks(paused_seconds), most / 4)
+            news = math.inf if is_expected else max(_DUMP_SECONDS, 1.25 * self._longest_seconds)
+            dump_seconds = min(news, _DUMP_TIMEOUT_RATIO * timeout_seconds)
+            self._background.start(lambda: pause.look(setup, self._read_gpu_state, dump_seconds))
         return pause.describe(now)
+
+    def read_last_dump(self, setup: RankSetup, wait_seconds: float) -> None:
+        """NCCL's watchdog leaves one just before it ends the trainer."""
+        if pause := self._pause:
+            Background("the last dump").start(lambda: pause.read_dump(setup), wait_seconds)
 
 
 class _Looks:
@@ -75,6 +98,8 @@ class _Looks:
         self._seen: tuple[pb.Pause, float] | None = None  # With the time of the look.
         self._native_waits = frames.NativeWaits()
         self._workers: deque[int] = deque()  # In the order in which they will be read.
+        self.collectives = pb.Collectives()
+        self._dump_read_at, self._requests = -math.inf, 0
 
     def describe(self, now: float) -> pb.Pause | None:
         if self._seen is None:
@@ -84,7 +109,9 @@ class _Looks:
         pause.unmoved_seconds += max(now - seen_at, 0.0)
         return pause
 
-    def look(self, setup: RankSetup, read_gpu_state: Callable[[], str]) -> None:
+    def look(
+        self, setup: RankSetup, read_gpu_state: Callable[[], str], dump_seconds: float
+    ) -> None:
         found, stack = self._read_stack(setup.thread.ident)
         usage = read_family(self._pid, setup.thread.native_id)
         before = self._looks[-1] if self._looks else None
@@ -92,7 +119,11 @@ class _Looks:
             found, stack = self._found  # A thread that has not run is where it was.
         self._found = (found, stack) if found else None
         raw, holds_gil = (found.frames, found.holds_gil) if found else ([], False)
-        now, gpu_state = time.monotonic(), read_gpu_state()
+        gpu_state = read_gpu_state()
+        may_wait = gpu_state == "working" or (setup.waits.uses_gpu and not gpu_state)
+        if may_wait and found and not holds_gil and self._stands_still(found.ident):
+            gpu_state = "waiting"
+        now = time.monotonic()
         look = progress.Look(now, usage, raw, holds_gil, stack.collective, gpu_state)
         looks = self._looks = [*self._looks, look][-progress.KEPT_LOOKS :]
         state = "stopped" if usage.process.state == "T" else ""
@@ -120,9 +151,43 @@ class _Looks:
             state=state,
             gpu_state=gpu_state,
             blocked_workers=sum(each.state in ("T", "D") for each in usage.descendants.values()),
+            timeout_seconds=setup.recorder.timeout_seconds,
         )
-        pause.MergeFrom(frames.compare_with_known(raw, setup.collectives))
         self._seen = pause, now
+        self._follow_recorder(setup, dump_seconds, can_answer=not state or state == "disk")
+
+    def read_dump(self, setup: RankSetup) -> None:
+        since, now = max(self._began_at, self._dump_read_at), time.monotonic()
+        if dump := flight_recorder.read_newer(setup.recorder, since):
+            self.collectives, self._dump_read_at = flight_recorder.pack(dump), now
+
+    def _follow_recorder(self, setup: RankSetup, dump_seconds: float, can_answer: bool) -> None:
+        """A dump holds only while its rank stays still. torch needs the GIL to write one."""
+        still_since, now = max(self._moved_at, self._worked_at), time.monotonic()
+        if still_since > self._dump_read_at:
+            self.collectives = pb.Collectives()
+        self.read_dump(setup)
+        if self.collectives.groups or not can_answer:
+            return
+        still_seconds, timeout_seconds = now - still_since, setup.recorder.timeout_seconds
+        is_due = now - self._began_at > dump_seconds * 2**self._requests
+        is_still = still_seconds > min(_STILL_SECONDS, dump_seconds / 2)
+        is_in_time = still_seconds < _LAST_DUMP_TIMEOUT_RATIO * (timeout_seconds or math.inf)
+        if is_due and is_still and is_in_time:
+            self._requests += 1
+            dump, now = flight_recorder.ask_for_dump(setup.recorder), time.monotonic()
+            if dump and dump.queued_at > flight_recorder.to_unix(still_since + 1):
+                self._moved_at = now  # It goes through one collective after another at that line.
+            elif dump:
+                self.collectives, self._dump_read_at = flight_recorder.pack(dump), now
+
+    def _stands_still(self, ident: int) -> bool:
+        """A host that feeds its GPU is seen at many lines, and one that waits for it at one."""
+        try:
+            stays = py_spy.sample_thread(self._pid, ident, _BURST_SECONDS, _BURST_RATE)
+        except py_spy.StackError:
+            return False
+        return len({stay.frames for stay in stays}) == 1
 
     def _read_stack(self, ident: int) -> tuple[py_spy.ThreadStack | None, pb.Stack]:
         problem = self._denial
@@ -137,6 +202,7 @@ class _Looks:
                 continue
             if threads:
                 found = max(threads, key=lambda each: (each.ident == ident, each.is_main))
+                found = frames.follow_into_backward(found, threads)
                 stack = frames.make_stack(found.frames)
                 is_runtime = stack.frames[0].origin == pb.FRAME_ORIGIN_RUNTIME
                 may_wait = not is_runtime or stack.frames[0].file.startswith("torch/")

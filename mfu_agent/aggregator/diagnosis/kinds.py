@@ -6,21 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from mfu_agent.aggregator.detectors import (
-    absences,
     debugging,
     drops,
     exchange,
-    hardware,
     measurement,
     mismatch,
     precision,
-    skips,
-    stall,
     straggler,
     throttle,
     waits,
     waste,
 )
+from mfu_agent.aggregator.detectors.failures import absences, hardware, memory, skips, stall
 from mfu_agent.aggregator.evidence.detector import Detector
 from mfu_agent.aggregator.model.finding import SEVERITIES, Finding
 
@@ -73,6 +70,10 @@ _ROWS = (
          "GradScaler or Megatron has [skipped](causes.md#skipped-updates) 20 of the last 200 "
          "updates, after the first 50 steps",
          advice="Go back to a checkpoint from before the loss turned NaN."),
+    Kind("memory_growth", memory.MemoryDetector, "Memory is running out", "warning",
+         "the host's or a GPU's memory has [climbed steadily](failures.md#memory) through half of "
+         "the room that it had",
+         labels_ranks=False, advice="Save a checkpoint, and find what each step keeps."),
     Kind("link_degraded", hardware.HardwareDetector, "A link is degraded",
          "warning, or info for a PCIe link that was always narrow",
          "a PCIe, NVLink or InfiniBand [link fails](failures.md#hardware-warnings) during the run",

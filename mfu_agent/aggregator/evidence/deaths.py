@@ -7,7 +7,7 @@ from dataclasses import replace
 from mfu_agent.aggregator.model import hardware
 from mfu_agent.aggregator.model.endings import GPU_SYMPTOMS, describe_departure, find_reason
 from mfu_agent.aggregator.model.finding import Blame, Finding, finding_for_ranks
-from mfu_agent.aggregator.model.rank import Departure, Rank
+from mfu_agent.aggregator.model.rank import VANISHED, Departure, Rank
 from mfu_agent.aggregator.model.symptoms import DeathReport, HardwareEvent
 
 _VERDICTS: dict[str, tuple[Blame, str]] = {
@@ -17,7 +17,7 @@ _VERDICTS: dict[str, tuple[Blame, str]] = {
     ),
     "host_oom": (
         "code",
-        "Ask for more memory, or use fewer loader workers. If memory grew steadily, find the leak.",
+        "Ask for more memory, or use fewer loader workers.",
     ),
     "gpu_fault": ("node", "Drain the node, and restart from the last checkpoint on other nodes."),
     "cuda_error": (
@@ -39,6 +39,15 @@ _VERDICTS: dict[str, tuple[Blame, str]] = {
     "exception": ("code", "Fix the error. Other nodes would most likely fail in the same way."),
     "": ("unknown", "Find why this rank left its loop before the others."),
 }
+LEAK_ADVICE = (
+    "Find what each step keeps, such as a loss or a metric that is stored with its graph, or a "
+    "cache with no bound."
+)
+_MEMORY_SYMPTOMS = ("gpu_oom", "host_oom", "killed", "exception")
+_INIT_ADVICE = (
+    "Read the container's exit code and log: 137 is a kill or an OOM kill, and 139 a segfault. "
+    "Run the trainer under an init, as `docker run --init` does, so that its agent can tell."
+)
 
 
 def explain_death(rank: Rank, departure: Departure) -> Finding:
@@ -53,6 +62,12 @@ def explain_death(rank: Rank, departure: Departure) -> Finding:
         if failure.cause != "gpu_fault" or fault.blame == "node":
             blame, advice = fault.blame or blame, fault.advice or advice
     how = describe_departure(departure)
+    if departure.kind == VANISHED and rank.identity.is_init:
+        how, advice = "was its container's PID 1, and is gone with no exception", _INIT_ADVICE
+    growth = rank.memory_growth if reason in _MEMORY_SYMPTOMS else None
+    is_leak = growth and reason in ("killed", "gpu_oom" if growth.pool == "gpu" else "host_oom")
+    if is_leak:
+        advice = f"{LEAK_ADVICE} {advice if reason == 'killed' else ''}".strip()
     if place := failure.stack.describe():
         how += f" at {place}"
     if failure.message:
@@ -61,6 +76,7 @@ def explain_death(rank: Rank, departure: Departure) -> Finding:
         f"{rank.describe()}: left first, after step {rank.sums.steps}.",
         f"It {how}.",
         _describe_evidence(reason, rank, failure, events),
+        growth and f"{growth.describe('had been growing')}.",
         "Read that rank's log first.",
     ]
     message = " ".join(filter(None, sentences))
@@ -74,10 +90,9 @@ def _describe_evidence(
     if reason == "gpu_oom" and failure.gpu_memory_bytes:
         used = _of_limit(failure.gpu_memory_bytes, failure.gpu_memory_limit_bytes)
         return f"Its GPU had {used} in use just before."
-    if reason == "host_oom":
+    if reason == "host_oom" and failure.host_memory_bytes:
         used = _of_limit(failure.host_memory_bytes, failure.host_memory_limit_bytes)
-        held = f", when the trainer held {used}" if failure.host_memory_bytes else ""
-        return f"The out-of-memory killer struck in its cgroup{held}."
+        return f"The host's memory ran out, when the trainer held {used}."
     if reason == "gpu_fault" and rank.gpu_lost:
         return "NVML says that its GPU is lost."
     return f"Its GPU reported: {hardware.describe_events(events)}." if events else ""

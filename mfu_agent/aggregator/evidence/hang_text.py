@@ -5,6 +5,7 @@ from __future__ import annotations
 from mfu_agent.aggregator.evidence.hangs import Hang, StackGroup
 from mfu_agent.aggregator.model.finding import Blame, name_with_hosts
 from mfu_agent.aggregator.model.symptoms import Stack
+from mfu_agent.profiles.dumps.message import ADVICE, describe_faults
 from mfu_agent.wording.numbers import duration, name_ranks
 
 _MAX_GROUPS = 3
@@ -23,7 +24,8 @@ _WORK = {
 
 
 def describe_hang(hang: Hang) -> str:
-    sentences = [_describe_blamed(group, hang) for group in hang.blamed[:_MAX_GROUPS]]
+    sentences = [describe_faults(hang.faults)] if hang.faults else []
+    sentences += [_describe_blamed(group, hang) for group in hang.blamed[:_MAX_GROUPS]]
     if rest := [rank for group in hang.blamed[_MAX_GROUPS:] for rank in group.ranks]:
         sentences.append(f"{len(rest):,} more ranks are stuck in other places.")
     if hang.verdict == "tie":
@@ -55,7 +57,9 @@ def describe_hang(hang: Hang) -> str:
 def advise(hang: Hang) -> tuple[Blame, str]:
     first = hang.blamed[0] if hang.blamed else None
     if hang.verdict != "stuck":
-        return "code", "Find the branch that makes some ranks skip a collective, or call another."
+        return "code", ADVICE["mismatch"]
+    if hang.faults and hang.faults[0].kind in ("stuck", "together"):
+        return "unknown", ADVICE[hang.faults[0].kind]
     if first is None:
         if any(not group.stack.frames for group in hang.others):
             return "unknown", "Run `mfu-agent doctor` where the job runs, to see why."
@@ -99,7 +103,6 @@ def _describe_blamed(group: StackGroup, hang: Hang) -> str:
         text = f"{who} {verb} been {where} {group.stack.describe()} for {duration(round(seconds))}"
     others_are_busy = any(other.gpu_state in ("waiting", "working") for other in hang.others)
     remarks = [
-        _describe_oddity(group) if hang.verdict == "mismatch" else "",
         _STATES.get(group.state, ""),
         _WORK.get(pause.work, "") if pause.idle_seconds < _RECENT_SECONDS else "",
         "its GPU is idle while others are busy" * (group.gpu_state == "idle" and others_are_busy),
@@ -108,11 +111,3 @@ def _describe_blamed(group: StackGroup, hang: Hang) -> str:
     ]
     seen = ", and ".join(filter(None, remarks))
     return f"{text}: {seen}." if seen else f"{text}."
-
-
-def _describe_oddity(group: StackGroup) -> str:
-    if group.is_in_new_collective:
-        return "that line called no collective while all was well"
-    if passed := group.passed:
-        return f"that is past the {passed.collective} at {passed.describe()}, where a peer waits"
-    return ""

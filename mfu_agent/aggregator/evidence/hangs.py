@@ -1,18 +1,22 @@
-"""Groups the stacks of paused ranks, and tells the ranks that wait from those they wait for."""
+"""Tells the ranks that wait from those they wait for, by their flight recorders and stacks."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from mfu_agent.aggregator.model.rank import Rank
 from mfu_agent.aggregator.model.symptoms import Pause, Stack
+from mfu_agent.profiles.dumps.blame import Blame, Fault, find_blame
+from mfu_agent.profiles.dumps.progress import Progress
 
 _SUREST_WORK = ("compile", "io", "gpu", "cpu")
 # The blamed ranks are outside any collective, in a wrong one, or on each side of a disagreement.
 Verdict = Literal["stuck", "mismatch", "tie"]
+_UNSEEN_RATIO = 0.25  # Of the time-out: a rank may have waited so long before the first look.
+_UNSURE_FAULTS = ("no_dump", "together", "circle")
 
 
 class StackGroup(NamedTuple):
@@ -22,16 +26,16 @@ class StackGroup(NamedTuple):
     stack: Stack
     state: str
     gpu_state: str
-    is_in_new_collective: bool
-    passed: Stack | None  # A collective that they are past, and in which a peer still waits.
+    is_blocked: bool  # Their flight recorders show that they wait for other ranks.
     ranks: list[Rank]
     pauses: list[Pause]
 
     @property
     def is_waiting(self) -> bool:
-        """Under NCCL a host waits at any later line, so there only its GPU shows the wait."""
+        """Under NCCL a host waits at any later line, so there its stack does not show the wait."""
         is_held = self.state in ("stopped", "disk", "spinning")
-        return not is_held and (bool(self.stack.collective) or self.gpu_state == "waiting")
+        waits = self.is_blocked or bool(self.stack.collective) or self.gpu_state == "waiting"
+        return waits and not is_held
 
     @property
     def is_known(self) -> bool:
@@ -44,6 +48,7 @@ class Hang:
     blamed: Sequence[StackGroup]  # Empty if nothing sets any rank apart.
     others: Sequence[StackGroup]  # The largest comes first.
     verdict: Verdict = "stuck"
+    faults: Sequence[Fault] = ()  # What the flight recorders say of the blamed ranks.
 
     @property
     def culprits(self) -> list[Rank]:
@@ -64,42 +69,69 @@ class Hang:
             seen.add("cpu")
         return next((work for work in _SUREST_WORK if work in seen), None if seen else "")
 
+    def has_waited(self, timeout_ratio: float, is_idle: bool) -> bool:
+        """Whether a rank has waited for that share of the time after which torch ends the job.
 
-def find_hang(ranks: Sequence[Rank]) -> Hang | None:
-    """None unless some rank's agent has looked at its trainer."""
-    paused = [(rank, rank.pause) for rank in ranks if rank.pause]
-    awaited = {
-        p.awaited_collective: (_steps(r), p.stack) for r, p in paused if p.awaited_collective
-    }
+        While some rank works, only a recorder tells one long wait from many at the same line.
+        """
+        return any(
+            0 < timeout_ratio * pause.timeout_seconds < rank.activity.quiet_seconds
+            and (timeout_ratio - _UNSEEN_RATIO) * pause.timeout_seconds < pause.unmoved_seconds
+            for group in (*self.blamed, *self.others)
+            if group.is_blocked or (is_idle and group.is_waiting)
+            for rank, pause in zip(group.ranks, group.pauses, strict=True)
+        )
+
+
+class HangFinder:
+    """Keeps the recorders' blame while no dump changes: following it is slow in a large run."""
+
+    def __init__(self) -> None:
+        self._dumps: dict[int, Progress] = {}
+        self._blame = Blame([], set(), set())
+
+    def find(self, ranks: Sequence[Rank], world_size: int) -> Hang | None:
+        """None unless some rank's agent has looked at its trainer."""
+        dumps = {rank.number: rank.collectives for rank in ranks if rank.collectives}
+        dumps = dumps if 2 * len(dumps) >= world_size else {}  # The others may be on their way.
+        if dumps != self._dumps:
+            self._dumps, self._blame = dumps, find_blame(dumps, range(world_size))
+        if not (groups := _group(ranks, self._blame.waiting)):
+            return None
+        blamed, verdict = _choose(groups, is_alone=len(ranks) == 1)
+        by_stacks = {rank.number for group in blamed for rank in group.ranks}
+        faults = _narrow(self._blame.faults, by_stacks, world_size)
+        if named := {rank for fault in faults for rank in fault.ranks}:
+            is_mismatch = all(fault.kind in ("mismatch", "circle") for fault in faults)
+            blamed = _group([rank for rank in ranks if rank.number in named], ())
+            verdict, by_stacks = "mismatch" if is_mismatch else "stuck", named
+        others = [rank for rank in ranks if rank.number not in by_stacks]
+        return Hang(blamed, _group(others, self._blame.waiting), verdict, faults)
+
+
+def _narrow(faults: list[Fault], by_stacks: set[int], world_size: int) -> list[Fault]:
+    """Where the recorders can't tell ranks apart, their stacks and GPUs may."""
+    narrowed = [
+        fault._replace(ranks=tuple(rank for rank in fault.ranks if rank in by_stacks))
+        if fault.kind in _UNSURE_FAULTS and (by_stacks or len(fault.ranks) == world_size)
+        else fault
+        for fault in faults
+    ]
+    left = [fault for fault in narrowed if fault.ranks]
+    return left or [fault for fault in faults if len(fault.ranks) < world_size]
+
+
+def _group(ranks: Sequence[Rank], blocked: Container[int]) -> list[StackGroup]:
+    """The largest comes first."""
     by_place: dict[object, StackGroup] = {}
-    for rank, pause in paused:
-        stage, passed = rank.peer_key.pipeline_stage, _find_passed(rank, pause, awaited)
-        key = stage, pause.stack, pause.state, pause.gpu_state, pause.is_in_new_collective, passed
-        group = by_place.get(key) or by_place.setdefault(key, StackGroup(*key, [], []))
-        group.ranks.append(rank)
-        group.pauses.append(pause)
-    if not by_place:
-        return None
-    groups = sorted(by_place.values(), key=lambda group: (-len(group.ranks), group.ranks[0].number))
-    blamed, verdict = _choose(groups, is_alone=len(ranks) == 1)
-    chosen = set(map(id, blamed))
-    return Hang(blamed, [group for group in groups if id(group) not in chosen], verdict)
-
-
-def _steps(rank: Rank) -> float:
-    return rank.sums.steps + rank.sums.dropped_steps
-
-
-def _find_passed(rank: Rank, pause: Pause, awaited: dict[int, tuple[float, Stack]]) -> Stack | None:
-    """`awaited` has, for each collective that some rank waits in, that rank's steps and stack."""
-    order, own = pause.step_collectives, pause.awaited_collective
-    ahead = order[order.index(own) :] if own in order else order
-    for number in order:
-        if number != own and number in awaited:
-            steps, stack = awaited[number]
-            if _steps(rank) > steps or (_steps(rank) == steps and number not in ahead):
-                return stack
-    return None
+    for rank in ranks:
+        if pause := rank.pause:
+            stage, is_blocked = rank.peer_key.pipeline_stage, rank.number in blocked
+            key = stage, pause.stack, pause.state, pause.gpu_state, is_blocked
+            group = by_place.get(key) or by_place.setdefault(key, StackGroup(*key, [], []))
+            group.ranks.append(rank)
+            group.pauses.append(pause)
+    return sorted(by_place.values(), key=lambda group: (-len(group.ranks), group.ranks[0].number))
 
 
 def _choose(groups: list[StackGroup], is_alone: bool) -> tuple[list[StackGroup], Verdict]:
@@ -126,22 +158,11 @@ def _choose_among_waiting(groups: list[StackGroup]) -> tuple[list[StackGroup], V
     idle = [group for group in groups if group.gpu_state == "idle"]
     if idle and len(idle) < len(groups):
         return idle, "mismatch" if len({group.stack for group in groups}) > 1 else "stuck"
-    # What most ranks do is the loop's own business, such as its first evaluation.
-    half = _count(groups) / 2
-    if 0 < _count(new := [group for group in groups if group.is_in_new_collective]) <= half:
-        return new, "mismatch"
-    if past := [group for group in groups if group.passed]:
-        # Most ranks finish a broadcast that one of them has left out.
-        return (past, "mismatch") if _count(past) <= half else (groups, "tie")
     if minorities := _find_minorities(groups):
         return minorities, "mismatch"
     stacks = Counter(stage for stage, _ in {(g.stage, g.stack) for g in groups if g.stack.frames})
     tied = [group for group in groups if stacks[group.stage] > 1]
     return tied, "tie" if tied else "stuck"
-
-
-def _count(groups: list[StackGroup]) -> int:
-    return sum(len(group.ranks) for group in groups)
 
 
 def _find_minorities(groups: list[StackGroup]) -> list[StackGroup]:

@@ -22,6 +22,8 @@ _COLLATERAL_SECONDS = 5.0  # A signal reaches the ranks of a job within this tim
 _BIAS_SECONDS = {_KILLED: -0.5, VANISHED: -0.5, _SIGNALLED: 2.0}
 # A rank's exit hooks can run this long after its peers have seen their collective fail.
 _VICTIM_SECONDS = 10.0
+# A stream that closes may only be a proxy's restart. An agent that lives is back by this time.
+_INIT_SECONDS = 30.0
 _CAUSES = ("gpu_oom", "host_oom", "gpu_fault", "cuda_error", "collective", "storage")
 _SYMPTOMS = ("collective", "killed", "")  # The reasons that another rank's fault can give.
 # A GPU's fault shows as one of these. It never explains the user's own exception.
@@ -90,6 +92,8 @@ def _judge_departures(
         if _was_signalled(rank):
             when = rank.heard_at - rank.activity.signal_age_seconds
             left.append(RankDeparture(rank, Departure(_SIGNALLED, "", when)))
+        elif rank.identity.is_init and rank.closed_at and now - rank.closed_at > _INIT_SECONDS:
+            left.append(RankDeparture(rank, Departure(VANISHED, "", rank.closed_at)))
     if not left:
         return None
     named = {rank.number for rank, _ in left}

@@ -17,9 +17,11 @@ from mfu_agent.aggregator.model.checks import (
 )
 from mfu_agent.aggregator.model.listed_steps import ListedSteps, read_listed_steps
 from mfu_agent.aggregator.model.sums import Sums, read_sums
+from mfu_agent.profiles.dumps.progress import Progress
 from mfu_agent.wire import pb, signals
 from mfu_agent.wire.vocabulary import HW_THERMAL, SW_THERMAL
 
+_EXITED = pb.ENDING_KIND_EXITED
 _THERMAL_BITS = slice(SW_THERMAL.bit_length() - 1, HW_THERMAL.bit_length())
 
 
@@ -72,7 +74,9 @@ class Rank:
         self.heard_at = now
         self.closed_at: float | None = None
         self.departure: Departure | None = None  # As of the newest report: training may resume.
-        self.pause: symptoms.Pause | None = None  # While its step is overdue.
+        self.pause: symptoms.Pause | None = None  # While its step is overdue, or if it died so.
+        self.collectives: Progress | None = None  # From a dump of its flight recorder, likewise.
+        self.memory_growth: symptoms.MemoryGrowth | None = None
         self.hardware_events: tuple[symptoms.HardwareEvent, ...] = ()
         self.is_withdrawn = False  # The process has turned out not to be this rank.
         self.internal_errors = self._inherited_errors = 0
@@ -114,10 +118,7 @@ class Rank:
         if is_warm_up_news:
             self.warm_up = report.warm_up
         self.internal_errors = self._inherited_errors + self.activity.internal_errors
-        is_paused = report.HasField("pause")
-        self.pause = symptoms.read_pause(report.pause, self.pause) if is_paused else None
-        if report.hardware_events or self.hardware_events:
-            self.hardware_events = symptoms.read_events(report.hardware_events, now)
+        self._take_symptoms(report, now)
         self.departure = None
         if report.HasField("ending"):
             ending = report.ending
@@ -180,6 +181,18 @@ class Rank:
     def describe(self) -> str:
         parts = (f"rank {self.number}", self.hostname, self.profile.gpu_uuid)
         return ", ".join(part for part in parts if part)
+
+    def _take_symptoms(self, report: pb.ReportRequest, now: float) -> None:
+        if report.HasField("pause"):
+            self.pause = symptoms.read_pause(report.pause, self.pause)
+        elif self.pause and (not report.HasField("ending") or report.ending.kind == _EXITED):
+            self.pause = self.collectives = None
+        if self.pause and report.HasField("collectives"):
+            self.collectives = symptoms.read_collectives(report.collectives)
+        if report.hardware_events or self.hardware_events:
+            self.hardware_events = symptoms.read_events(report.hardware_events, now)
+        if report.memory_growth or self.memory_growth:
+            self.memory_growth = symptoms.read_growth(report.memory_growth)
 
     def _take_profile(self, profile: pb.Profile) -> None:
         self.profile = profile

@@ -1,4 +1,4 @@
-"""A rank's stacks, failure and hardware events, as they are kept: bounded, and safe to show.
+"""A rank's stacks, collectives, failure and faults, as they are kept: bounded, and safe to show.
 
 They only explain, so a part that can't be true is cut or left out, and the report is taken.
 """
@@ -15,15 +15,25 @@ from weakref import WeakValueDictionary
 from mfu_agent.limits import (
     MAX_FRAME_TEXT_LENGTH,
     MAX_FRAMES,
+    MAX_GROUP_MEMBERS,
+    MAX_GROUPS,
     MAX_HARDWARE_EVENTS,
     MAX_MESSAGE_LENGTH,
-    MAX_STEP_COLLECTIVES,
+    MAX_PENDING_OPERATIONS,
 )
+from mfu_agent.profiles.dumps.progress import Group, Operation, Progress
 from mfu_agent.text import printable
 from mfu_agent.wire import pb
+from mfu_agent.wording.numbers import duration
 
 _LARGEST = 1e18
 _WORD_LENGTH = 20
+POOLS = {
+    "gpu": ("The GPU's memory", "that it has"),
+    "cgroup": ("The job's host memory", "that its cgroup allows"),
+    "host": ("The host's memory", "that it has"),
+    "address_space": ("The trainer's host memory", "that `ulimit -v` allows"),
+}
 
 
 class Frame(NamedTuple):
@@ -78,9 +88,7 @@ class Pause(NamedTuple):
     state: str
     gpu_state: str
     blocked_workers: int
-    is_in_new_collective: bool
-    step_collectives: tuple[int, ...]
-    awaited_collective: int
+    timeout_seconds: float
 
 
 class DeathReport(NamedTuple):
@@ -96,6 +104,28 @@ class DeathReport(NamedTuple):
 
 
 NO_FAILURE = DeathReport()
+
+
+class MemoryGrowth(NamedTuple):
+    """The fields are those of the protocol's message of this name."""
+
+    pool: str
+    used_bytes: float
+    limit_bytes: float
+    grown_bytes: float
+    seconds: float
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self.limit_bytes - self.used_bytes, 0.0) / self.grown_bytes * self.seconds
+
+    def describe(self, verb: str) -> str:
+        subject, limit = POOLS[self.pool]
+        return (
+            f"{subject} {verb} steadily, by {self.grown_bytes / 2**30:.2f} GiB in "
+            f"{duration(round(self.seconds))}, to {self.used_bytes / 2**30:.1f} of the "
+            f"{self.limit_bytes / 2**30:.1f} GiB {limit}"
+        )
 
 
 class HardwareEvent(NamedTuple):
@@ -118,10 +148,39 @@ def read_pause(pause: pb.Pause, before: Pause | None) -> Pause:
         pause.state[:_WORD_LENGTH],
         pause.gpu_state[:_WORD_LENGTH],
         pause.blocked_workers,
-        pause.is_in_new_collective,
-        tuple(pause.step_collectives[:MAX_STEP_COLLECTIVES]),
-        pause.awaited_collective,
+        _number(pause.timeout_seconds),
     )
+
+
+def read_collectives(dump: pb.Collectives) -> Progress | None:
+    groups = {
+        (key := _text(group.key)): Group(
+            key,
+            _text(group.title),
+            group.size,
+            group.members[:MAX_GROUP_MEMBERS],
+            group.finished,
+            group.counted,
+            group.has_transfers,
+        )
+        for group in dump.groups[:MAX_GROUPS]
+    }
+    pending = [
+        Operation(one.group, _text(one.name), one.number, one.elements, one.peer, one.has_started)
+        for one in dump.pending[:MAX_PENDING_OPERATIONS]
+        if one.group in groups
+    ]
+    return Progress(groups, pending) if groups else None
+
+
+def read_growth(pools: Sequence[pb.MemoryGrowth]) -> MemoryGrowth | None:
+    """That of the pool which will be full first."""
+    found = (
+        MemoryGrowth(p.pool, *map(_number, (p.used_bytes, p.limit_bytes, p.grown_bytes, p.seconds)))
+        for p in pools[: len(POOLS)]
+    )
+    possible = (one for one in found if one.pool in POOLS and all(one))
+    return min(possible, key=lambda one: one.seconds_left, default=None)
 
 
 def read_failure(ending: pb.Ending) -> DeathReport:

@@ -17,6 +17,7 @@ from mfu_agent.torch_access import targets
 from mfu_agent.torch_access.compiler import as_hook, listening, skip_frame, surrounding, untraced
 from mfu_agent.torch_access.live_modules import LIVE_MODULES
 from mfu_agent.trainer.job.libraries import TORCH
+from mfu_agent.trainer.link.flight_recorder import offer_pipe
 
 LIBRARY, PATCHES = TORCH, OPTIMIZER_STEPS.patches
 _OTHERS_SAVES = [
@@ -35,6 +36,11 @@ def _finding_models(initialize: Callable[..., Any]) -> Any:
 def _see_optimizer(optimizer: Any, *_: Any, **__: Any) -> None:
     _wrap_step(optimizer)
     OPTIMIZER_STEPS.see_new_optimizer(optimizer)
+
+
+@guarded
+def _see_joining(*_: Any, **__: Any) -> None:
+    offer_pipe()
 
 
 def _begin_backward(*_: Any) -> bool:
@@ -107,6 +113,7 @@ def _is_saving(*args: Any, **kwargs: Any) -> bool:
 ON_IMPORT: dict[Target, Wrapper] = {
     targets.OPTIMIZER_INIT: _finding_models,
     targets.OPTIMIZER_COPY: listening(_wrap_step, after=True),
+    targets.JOIN_GROUP: listening(_see_joining),
     targets.MODULE_TRAIN: _as_mode_change,
     targets.BACKWARD: surrounding(_begin_backward, OPTIMIZER_STEPS.end_backward),
     # A step that is skipped for an overflow has done its FLOPs too.

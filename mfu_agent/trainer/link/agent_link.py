@@ -12,6 +12,7 @@ from mfu_agent.channel.memory import Channel
 from mfu_agent.channel.messages import (
     CudaDevice,
     Ending,
+    FlightRecorder,
     RankSetup,
     TrainerStatus,
     TrainerThread,
@@ -22,11 +23,12 @@ from mfu_agent.channel.messages import (
 from mfu_agent.safety import guard
 from mfu_agent.safety.interruptions import pass_on_interruption
 from mfu_agent.settings.table import PROFILE
+from mfu_agent.torch_access.cuda import spare_bytes
 from mfu_agent.trainer.job.framework import Framework, surroundings
 from mfu_agent.trainer.job.options import Options
 from mfu_agent.trainer.job.placement import find_cuda_device, find_placement
+from mfu_agent.trainer.link import flight_recorder
 from mfu_agent.trainer.link.agent_process import AgentProcess
-from mfu_agent.trainer.link.collectives import CollectivesReader
 from mfu_agent.trainer.link.command import read_command
 from mfu_agent.trainer.link.job_secret import share_secret
 from mfu_agent.trainer.timing.capture import Capture
@@ -59,7 +61,7 @@ class AgentLink:
         self.timers, self._wait_notes = LoopTimers(self.phases), WaitNotes()
         self.capture = Capture(self.phases, self.publish_status)
         self.capture.ask(0 if AgentLink._ended_runs else PROFILE.read())
-        self._collectives = CollectivesReader()
+        self._recorder, self._spare_gpu_bytes = FlightRecorder(), 0
         self.names_phases = False
         self.dropped_steps = 0
         self.finished_at: float | None = None
@@ -92,8 +94,9 @@ class AgentLink:
             self._wait_notes = self.timers.follow(
                 self.cuda.ordinal, job.framework, job.models(), workload.layout
             )
-            with guard.contained("reading PyTorch's flight recorder"):
-                self._collectives.follow(self.channel)
+            with guard.contained("reading the process group and the allocator"):
+                self._recorder = flight_recorder.locate(self.placement.rank)
+                self._spare_gpu_bytes = spare_bytes(self.cuda.ordinal)
         options = job.options
         setup = RankSetup(
             incarnation=self._incarnation,
@@ -114,7 +117,7 @@ class AgentLink:
             logged_problems=list(job.problems.values()),
             cuda=self.cuda,
             thread=TrainerThread(get_ident(), get_native_id()),
-            collectives=self._collectives.collectives,
+            recorder=self._recorder,
             workload=workload,
             waits=self._wait_notes,
         )
@@ -155,6 +158,7 @@ class AgentLink:
             finished_at=self.finished_at,
             ending=self.ending,
             capture=self.capture.state,
+            spare_gpu_bytes=self._spare_gpu_bytes,
         )
         self.channel.status.write(status)
 

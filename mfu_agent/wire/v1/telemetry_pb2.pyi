@@ -44,7 +44,7 @@ ENDING_KIND_SIGNALLED: EndingKind
 ENDING_KIND_KILLED: EndingKind
 
 class ReportRequest(_message.Message):
-    __slots__ = ("sequence", "identity", "acknowledged", "profile", "totals", "gpu", "activity", "ending", "recent_steps", "warm_up", "pause", "hardware_events")
+    __slots__ = ("sequence", "identity", "acknowledged", "profile", "totals", "gpu", "activity", "ending", "recent_steps", "warm_up", "pause", "hardware_events", "collectives", "memory_growth")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +57,8 @@ class ReportRequest(_message.Message):
     WARM_UP_FIELD_NUMBER: _ClassVar[int]
     PAUSE_FIELD_NUMBER: _ClassVar[int]
     HARDWARE_EVENTS_FIELD_NUMBER: _ClassVar[int]
+    COLLECTIVES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_GROWTH_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     identity: Identity
     acknowledged: Totals
@@ -69,7 +71,9 @@ class ReportRequest(_message.Message):
     warm_up: Totals
     pause: Pause
     hardware_events: _containers.RepeatedCompositeFieldContainer[HardwareEvent]
-    def __init__(self, sequence: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., acknowledged: _Optional[_Union[Totals, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., gpu: _Optional[_Union[GpuReading, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., ending: _Optional[_Union[Ending, _Mapping]] = ..., recent_steps: _Optional[_Union[RecentSteps, _Mapping]] = ..., warm_up: _Optional[_Union[Totals, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., hardware_events: _Optional[_Iterable[_Union[HardwareEvent, _Mapping]]] = ...) -> None: ...
+    collectives: Collectives
+    memory_growth: _containers.RepeatedCompositeFieldContainer[MemoryGrowth]
+    def __init__(self, sequence: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., acknowledged: _Optional[_Union[Totals, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., gpu: _Optional[_Union[GpuReading, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., ending: _Optional[_Union[Ending, _Mapping]] = ..., recent_steps: _Optional[_Union[RecentSteps, _Mapping]] = ..., warm_up: _Optional[_Union[Totals, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., hardware_events: _Optional[_Iterable[_Union[HardwareEvent, _Mapping]]] = ..., collectives: _Optional[_Union[Collectives, _Mapping]] = ..., memory_growth: _Optional[_Iterable[_Union[MemoryGrowth, _Mapping]]] = ...) -> None: ...
 
 class RecentSteps(_message.Message):
     __slots__ = ("step_seconds", "gap_seconds", "phases", "wall_seconds", "waits", "flops", "cpu", "slowed_steps", "parts")
@@ -255,7 +259,7 @@ class ReportResponse(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., interval_seconds: _Optional[float] = ..., figures: _Optional[_Mapping[str, float]] = ..., summary: _Optional[str] = ..., summary_is_final: bool = ...) -> None: ...
 
 class Identity(_message.Message):
-    __slots__ = ("run", "attempt", "incarnation", "rank", "world_size", "hostname", "job_id", "namespace", "user", "simulated", "process_age_seconds", "agent_version", "master", "command", "experiment", "resumes_experiment")
+    __slots__ = ("run", "attempt", "incarnation", "rank", "world_size", "hostname", "job_id", "namespace", "user", "simulated", "process_age_seconds", "agent_version", "master", "command", "experiment", "resumes_experiment", "is_init")
     RUN_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
@@ -272,6 +276,7 @@ class Identity(_message.Message):
     COMMAND_FIELD_NUMBER: _ClassVar[int]
     EXPERIMENT_FIELD_NUMBER: _ClassVar[int]
     RESUMES_EXPERIMENT_FIELD_NUMBER: _ClassVar[int]
+    IS_INIT_FIELD_NUMBER: _ClassVar[int]
     run: str
     attempt: str
     incarnation: str
@@ -288,7 +293,8 @@ class Identity(_message.Message):
     command: str
     experiment: str
     resumes_experiment: bool
-    def __init__(self, run: _Optional[str] = ..., attempt: _Optional[str] = ..., incarnation: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., hostname: _Optional[str] = ..., job_id: _Optional[str] = ..., namespace: _Optional[str] = ..., user: _Optional[str] = ..., simulated: bool = ..., process_age_seconds: _Optional[float] = ..., agent_version: _Optional[str] = ..., master: _Optional[str] = ..., command: _Optional[str] = ..., experiment: _Optional[str] = ..., resumes_experiment: bool = ...) -> None: ...
+    is_init: bool
+    def __init__(self, run: _Optional[str] = ..., attempt: _Optional[str] = ..., incarnation: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., hostname: _Optional[str] = ..., job_id: _Optional[str] = ..., namespace: _Optional[str] = ..., user: _Optional[str] = ..., simulated: bool = ..., process_age_seconds: _Optional[float] = ..., agent_version: _Optional[str] = ..., master: _Optional[str] = ..., command: _Optional[str] = ..., experiment: _Optional[str] = ..., resumes_experiment: bool = ..., is_init: bool = ...) -> None: ...
 
 class Profile(_message.Message):
     __slots__ = ("model", "attention", "layout", "model_parallel_size", "pipeline_stage", "replica", "global_scope", "stage_weighted", "precision_source", "requested_precision", "recipe", "quantized_weight_ratio", "gpu_uuid", "gpu_name", "boost_hertz", "tensor_cap_hertz", "unavailable_reason", "owner", "labels", "gpu_provisional", "tokens_unknown", "peak_given", "waits", "pipeline", "counts_samples", "flops_source", "notes", "sees_padding", "activity_problem", "board_uuid", "hides_set_clock", "uncounted", "recomputed_linear_ratio", "recomputed_score_ratio", "capture")
@@ -541,7 +547,7 @@ class Ending(_message.Message):
     def __init__(self, kind: _Optional[_Union[EndingKind, str]] = ..., detail: _Optional[str] = ..., age_seconds: _Optional[float] = ..., withdrawn: bool = ..., cause: _Optional[str] = ..., message: _Optional[str] = ..., stack: _Optional[_Union[Stack, _Mapping]] = ..., host_memory_bytes: _Optional[float] = ..., host_memory_limit_bytes: _Optional[float] = ..., gpu_memory_bytes: _Optional[float] = ..., gpu_memory_limit_bytes: _Optional[float] = ...) -> None: ...
 
 class Pause(_message.Message):
-    __slots__ = ("stack", "worker_stack", "unmoved_seconds", "idle_seconds", "work", "state", "gpu_state", "blocked_workers", "is_in_new_collective", "step_collectives", "awaited_collective")
+    __slots__ = ("stack", "worker_stack", "unmoved_seconds", "idle_seconds", "work", "state", "gpu_state", "blocked_workers", "timeout_seconds")
     STACK_FIELD_NUMBER: _ClassVar[int]
     WORKER_STACK_FIELD_NUMBER: _ClassVar[int]
     UNMOVED_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -550,9 +556,7 @@ class Pause(_message.Message):
     STATE_FIELD_NUMBER: _ClassVar[int]
     GPU_STATE_FIELD_NUMBER: _ClassVar[int]
     BLOCKED_WORKERS_FIELD_NUMBER: _ClassVar[int]
-    IS_IN_NEW_COLLECTIVE_FIELD_NUMBER: _ClassVar[int]
-    STEP_COLLECTIVES_FIELD_NUMBER: _ClassVar[int]
-    AWAITED_COLLECTIVE_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     stack: Stack
     worker_stack: Stack
     unmoved_seconds: float
@@ -561,10 +565,64 @@ class Pause(_message.Message):
     state: str
     gpu_state: str
     blocked_workers: int
-    is_in_new_collective: bool
-    step_collectives: _containers.RepeatedScalarFieldContainer[int]
-    awaited_collective: int
-    def __init__(self, stack: _Optional[_Union[Stack, _Mapping]] = ..., worker_stack: _Optional[_Union[Stack, _Mapping]] = ..., unmoved_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., work: _Optional[str] = ..., state: _Optional[str] = ..., gpu_state: _Optional[str] = ..., blocked_workers: _Optional[int] = ..., is_in_new_collective: bool = ..., step_collectives: _Optional[_Iterable[int]] = ..., awaited_collective: _Optional[int] = ...) -> None: ...
+    timeout_seconds: float
+    def __init__(self, stack: _Optional[_Union[Stack, _Mapping]] = ..., worker_stack: _Optional[_Union[Stack, _Mapping]] = ..., unmoved_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., work: _Optional[str] = ..., state: _Optional[str] = ..., gpu_state: _Optional[str] = ..., blocked_workers: _Optional[int] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class Collectives(_message.Message):
+    __slots__ = ("groups", "pending")
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    PENDING_FIELD_NUMBER: _ClassVar[int]
+    groups: _containers.RepeatedCompositeFieldContainer[ProcessGroup]
+    pending: _containers.RepeatedCompositeFieldContainer[PendingOperation]
+    def __init__(self, groups: _Optional[_Iterable[_Union[ProcessGroup, _Mapping]]] = ..., pending: _Optional[_Iterable[_Union[PendingOperation, _Mapping]]] = ...) -> None: ...
+
+class ProcessGroup(_message.Message):
+    __slots__ = ("key", "title", "size", "members", "finished", "counted", "has_transfers")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    TITLE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    COUNTED_FIELD_NUMBER: _ClassVar[int]
+    HAS_TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    title: str
+    size: int
+    members: _containers.RepeatedScalarFieldContainer[int]
+    finished: int
+    counted: int
+    has_transfers: bool
+    def __init__(self, key: _Optional[str] = ..., title: _Optional[str] = ..., size: _Optional[int] = ..., members: _Optional[_Iterable[int]] = ..., finished: _Optional[int] = ..., counted: _Optional[int] = ..., has_transfers: bool = ...) -> None: ...
+
+class PendingOperation(_message.Message):
+    __slots__ = ("group", "name", "number", "elements", "peer", "has_started")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    HAS_STARTED_FIELD_NUMBER: _ClassVar[int]
+    group: str
+    name: str
+    number: int
+    elements: int
+    peer: int
+    has_started: bool
+    def __init__(self, group: _Optional[str] = ..., name: _Optional[str] = ..., number: _Optional[int] = ..., elements: _Optional[int] = ..., peer: _Optional[int] = ..., has_started: bool = ...) -> None: ...
+
+class MemoryGrowth(_message.Message):
+    __slots__ = ("pool", "used_bytes", "limit_bytes", "grown_bytes", "seconds")
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GROWN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    pool: str
+    used_bytes: float
+    limit_bytes: float
+    grown_bytes: float
+    seconds: float
+    def __init__(self, pool: _Optional[str] = ..., used_bytes: _Optional[float] = ..., limit_bytes: _Optional[float] = ..., grown_bytes: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Stack(_message.Message):
     __slots__ = ("frames", "collective", "problem")

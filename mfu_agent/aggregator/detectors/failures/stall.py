@@ -10,8 +10,8 @@ from itertools import pairwise
 
 from mfu_agent.aggregator.evidence.detector import AttemptSnapshot, Detector, Evidence
 from mfu_agent.aggregator.evidence.hang_text import advise, describe_hang
-from mfu_agent.aggregator.evidence.hangs import Hang, find_hang
-from mfu_agent.aggregator.model.endings import Outcome, find_reason
+from mfu_agent.aggregator.evidence.hangs import Hang, HangFinder
+from mfu_agent.aggregator.model.endings import Outcome
 from mfu_agent.aggregator.model.finding import Finding, finding_for_ranks, name_with_hosts
 from mfu_agent.aggregator.model.rank import Rank
 from mfu_agent.records.run_states import FINISHED
@@ -23,6 +23,7 @@ _CAPTURING_STEPS = 5  # Megatron captures its CUDA graphs after step 3.
 _CAPTURING_RATIO = 5  # How many times longer a stall takes until then.
 _PAUSE_SECONDS, _PAUSE_STEPS = 10.0, 3
 _IDLE_RATIO = 0.8  # The part of the shortest stall for which a culprit must have shown no work.
+_TIMEOUT_RATIO = 0.75  # A wait for this much of the time-out is a stall.
 _SURE_WORK = ("compile", "io", "gpu")  # An endless loop uses the CPU too, but does none of these.
 
 
@@ -66,7 +67,7 @@ class StallDetector(Detector):
         self._stall: Finding | None = None  # It is kept until the next step.
         self._paused: Finding | None = None
         self._hang: Hang | None = None  # The stacks behind those two.
-        self._ended_ranks = 0  # When those stacks were read.
+        self._hangs, self._wait = HangFinder(), ""
         self._stall_seconds = 0.0
         self._steps = math.inf  # The lead rank's steps at the review before.
         self._stalled_at_step = 0.0
@@ -82,20 +83,18 @@ class StallDetector(Detector):
             self._stall = None
             self._pauses.add_stall(self._stall_seconds)
         if attempt.outcome:
-            yield from self._at_ending(attempt.outcome, evidence)
+            yield from self._at_ending(attempt, attempt.outcome, evidence)
             return
         heard = groups.running or ([] if groups.stepped else groups.starting)
         if not heard:
             return
         # Ranks that give up waiting leave one by one, and what they waited for must not be lost.
-        if self._hang and self._hang.blamed and len(groups.ended) > self._ended_ranks:
-            hang: Hang | None = self._hang
-        else:
-            hang, self._ended_ranks = find_hang(heard), len(groups.ended)
+        hang = self._hangs.find([*heard, *filter(_has_paused, groups.ended)], groups.world_size)
         usual_seconds = evidence.speed.usual_step_seconds()
+        self._wait = _describe_wait(heard, usual_seconds)
         if debugged := [rank for rank in heard if rank.pause and rank.pause.state == "debugger"]:
             where = f"{name_with_hosts(debugged)} at a debugger's prompt"
-            message, self._stall = f"{_describe_wait(heard, usual_seconds)}: {where}", None
+            message, self._stall = f"{self._wait}: {where}", None
             yield finding_for_ranks("paused", "info", message, debugged, "debugger")
         elif stall := self._find(attempt, heard, usual_seconds, hang):
             opened_at = self._stall.opened_at if self._stall else attempt.now
@@ -105,22 +104,31 @@ class StallDetector(Detector):
             evidence.stalled, evidence.hang, self._hang = True, hang, hang
             yield self._stall
         elif hang and self._is_paused(heard, usual_seconds, hang):
-            message = f"{_describe_wait(heard, usual_seconds)}: {describe_hang(hang)}"
+            message = f"{self._wait}: {describe_hang(hang)}"
             paused = finding_for_ranks("paused", "info", message, _in_order(hang.culprits))
             opened_at = self._paused.opened_at if self._paused else attempt.now
             self._paused = dataclasses.replace(paused, opened_at=opened_at)
             evidence.hang = self._hang = hang
             yield self._paused
 
-    def _at_ending(self, outcome: Outcome, evidence: Evidence) -> Iterator[Finding]:
-        """A pause is kept too if a collective timed out in it, since it names the cause."""
-        first = outcome.first_to_leave
-        timed_out = first is not None and find_reason(*first) == "collective"
-        last = self._stall or (self._paused if timed_out else None)
-        if last and outcome.state != FINISHED:
+    def _at_ending(
+        self, attempt: AttemptSnapshot, outcome: Outcome, evidence: Evidence
+    ) -> Iterator[Finding]:
+        """The dumps that NCCL's watchdog leaves arrive with the ranks' endings."""
+        last, groups = self._stall or self._paused, attempt.ranks
+        if last is None or outcome.state == FINISHED:
+            return
+        hang = self._hangs.find([*groups.running, *groups.ended], groups.world_size)
+        if hang and hang.faults and not (self._hang and self._hang.faults):
+            message, evidence.hang = f"{self._wait}: {describe_hang(hang)}", hang
+            reason = last.kind == "stalled" and hang.verdict
+            last = finding_for_ranks(last.kind, last.severity, message, _in_order(hang.culprits))
+            blame, advice = advise(hang)
+            last = dataclasses.replace(last, reason=reason or "", blame=blame, advice=advice)
+        else:
             evidence.hang = self._hang
-            message = f"The run ended while it was {last.kind}. {last.message}"
-            yield dataclasses.replace(last, message=message)
+        message = f"The run ended while it was {last.kind}. {last.message}"
+        yield dataclasses.replace(last, message=message)
 
     def _is_paused(self, heard: list[Rank], usual_seconds: float, hang: Hang) -> bool:
         """Start-up and named phases are expected to take time, unless nothing is at work."""
@@ -137,7 +145,10 @@ class StallDetector(Detector):
         groups, settings, first = attempt.ranks, self.settings, heard[0].activity
         shortest = max(settings.stall_seconds, settings.stall_steps * usual_seconds)
         # Each rank measures how long it has been quiet, so a late report can't look like a stall.
-        if max(first.quiet_seconds, first.step_age_seconds) <= shortest and not first.stopped:
+        is_early = max(first.quiet_seconds, first.step_age_seconds) <= shortest
+        is_idle = hang is not None and hang.find_work(first.quiet_seconds / 3) == ""
+        is_doomed = hang is not None and hang.has_waited(_TIMEOUT_RATIO, is_idle)
+        if is_early and not first.stopped and not is_doomed:
             return None
         stopped = [rank for rank in (*groups.running, *groups.starting) if rank.activity.stopped]
         work = hang.find_work(_IDLE_RATIO * shortest) if hang else None
@@ -146,7 +157,7 @@ class StallDetector(Detector):
             work = None  # A rank that is not watched may be the one at work.
         # A suspended process can't be saving a checkpoint, so it gets no extra time.
         allowed = shortest if stopped else max(shortest, self._allowed_quiet_seconds(heard, work))
-        quiet = min(rank.activity.quiet_seconds for rank in heard) > allowed
+        quiet = is_doomed or min(rank.activity.quiet_seconds for rank in heard) > allowed
         if not quiet and not self._only_enters_phases(heard, shortest):
             return None
 
@@ -155,7 +166,7 @@ class StallDetector(Detector):
         by_reason = {
             "stopped": stopped,
             "silent": groups.silent,
-            "gone": groups.ended,
+            "gone": [rank for rank in groups.ended if not _has_paused(rank)],
             "behind": behind,
             "in a phase": [rank for rank in heard if rank.activity.phase],
         }
@@ -165,14 +176,13 @@ class StallDetector(Detector):
         if culprits:  # The stacks tell better than a step count who holds up the run.
             for how in by_reason.keys() & {"behind", "in a phase"}:
                 by_reason[how] = _in_order(set(by_reason[how]).intersection(culprits))
-            by_reason["gone"] = groups.ended if self._ended_ranks else []
         if hang and hang.verdict != "stuck":
             del by_reason["behind"]  # A rank in a wrong collective is not waited for.
         named = [f"{name_with_hosts(ranks)} {how}" for how, ranks in by_reason.items() if ranks]
         waiting = "all ranks wait at the same step" if quiet else "the loop keeps entering phases"
         opening = "; ".join(named) or ("" if culprits else waiting)
         evidence = ". ".join(filter(None, (opening, describe_hang(hang) if hang else "")))
-        message = f"{_describe_wait(heard, usual_seconds)}: {evidence}"
+        message = f"{self._wait}: {evidence}"
         reason = next((how.replace(" ", "_") for how, ranks in by_reason.items() if ranks), "")
         if hang and culprits and not reason:
             reason = "stuck" if hang.verdict == "stuck" else "mismatch"
@@ -212,6 +222,10 @@ class StallDetector(Detector):
         return min(a.step_age_seconds for a in activities) > allowed and any(
             a.step_age_seconds - a.quiet_seconds > allowed for a in activities
         )
+
+
+def _has_paused(rank: Rank) -> bool:
+    return rank.pause is not None
 
 
 def _in_order(ranks: Iterable[Rank]) -> list[Rank]:

@@ -1,0 +1,1 @@
+"""Detectors of runs that are stuck, dead or about to be."""
