@@ -15,6 +15,7 @@ test: .venv/installed .cache/oldest/installed
 
 test-slow: .venv/installed .cache/ray/installed .cache/trl/installed .cache/wandb/installed
 test-slow: .cache/oldest/installed .cache/python3.10/bin/python .cache/python3.13/bin/python
+test-slow: .cache/firefox/bin/geckodriver
 	.ci/install-slurm
 	.venv/bin/python -m pytest -m slow
 
@@ -80,6 +81,10 @@ check-protocol: .cache/protoc/installed
 	.cache/oldest/bin/python -m pip install --quiet --no-compile --editable . \
 		transformers==4.47.0 accelerate==1.2.0 lightning==2.5.0
 	touch $@
+
+.cache/firefox/bin/geckodriver:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.cache/firefox --channel conda-forge \
+		firefox geckodriver
 
 # The oldest and the newest Python that the wheel is installed on.
 .cache/python%/bin/python:

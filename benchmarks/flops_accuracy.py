@@ -1,4 +1,4 @@
-"""Measures each family's error against FlopCounterMode, and prints the table in docs/flops.md.
+"""Measures each family's error against FlopCounterMode.
 
 From the repository's root: python -m benchmarks.flops_accuracy
 """

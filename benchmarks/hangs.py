@@ -4,10 +4,11 @@ import hashlib
 import math
 import os
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from mfu_agent.agent.stacks.py_spy import StackError, read_threads
-from tests.hangs.trials import Launcher, plan_jobs
+from tests.hangs.trials import FINAL_KINDS, Launcher, plan_jobs
 from tests.megatron.harness import machine, wheels
 from tests.support.nvml import Nvml, build_library
 from tests.support.servers import Aggregator, findings
@@ -60,13 +61,20 @@ def _name_hangs(processes, title, ranks, moments, *flags, env=()):
             trials += [trial for job in pool.map(list, jobs) for trial in job]
         launcher.process.end()
     aggregator.process.end()
-    missed = [trial for trial in trials if not (trial.names_rank and trial.names_line)]
-    figure = f"{len(trials) - len(missed)} of {len(trials)}"
+    stuck = [trial for trial in trials if trial.hang.kind not in FINAL_KINDS]
+    missed = [trial for trial in stuck if not (trial.names_rank and trial.names_line)]
+    figure = f"{len(stuck) - len(missed)} of {len(stuck)}"
     figure += "".join(f"; {trial.hang} gave {trial.stall['message']!r}" for trial in missed)
     what = f"{title}, {ranks} ranks: the rank alone, and its line (95%)"
-    yield what, figure, len(missed) <= 0.05 * len(trials)
-    skips = [f"{t.skipped_line} " in t.stall["message"] for t in trials if t.skipped_line]
-    yield "  the skipped line too", f"{sum(skips)} of {len(skips)}", None
+    yield what, figure, len(missed) <= 0.05 * len(stuck)
+    # Gloo has no dump to ask for, so only a majority of stacks tells which collective is wrong.
+    named = Counter(
+        "alone" if t.names_rank else "among others" if t.hang.culprit in t.stall["ranks"]
+        else "ANOTHER RANK" if t.stall["ranks"] else "nobody"
+        for t in trials
+        if t.hang.kind in FINAL_KINDS
+    )  # fmt: skip
+    yield "  a skipped or wrong collective", ", ".join(f"{n} {k}" for k, n in named.items()), None
 
 
 def gloo(processes):

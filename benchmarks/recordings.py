@@ -1,6 +1,23 @@
 """Reads a folder of other people's step times and clock traces, and plays each one.
 
-docs/performance.md gives the folder's format.
+The folder may hold any of these files:
+
+steps/mlperf_v5.1.json: a list of runs. `ms` has the time between log lines, and `steps` the steps
+    in each. 0 steps is an evaluation.
+steps/megatron_golden.json: a list of runs, with a `name`. `ms` has one value every `stride` steps,
+    which is the mean of `log_interval` steps. Restarts are not marked, so a value over five times
+    the median is taken as one.
+steps/modded_nanogpt.json: a list of runs. `ms` has every step, and `window_grows` says whether the
+    work changes.
+raw/*.log: Megatron's log lines around the onset of a lasting slowdown.
+clocks/h100_index.json: a list of runs, with the trace's `file`, `gpus`, `locked_gpus`,
+    `step_and_train_seconds` as pairs, and `validation_step_and_seconds` as a pair or null.
+A trace, and clocks/a40_*.csv: the columns `t` in seconds from the first step, and `mhzN` and `wN`
+    for the clock and power of GPU N.
+manifest.json: a list with each `file` and its `status`. An A40 trace whose status begins with
+    `fault` has a hot GPU.
+stragglers/bytedance_NAME.csv: forward times from ByteDance-Seed/StragglerAnalysis.
+gpu_check_recording.json, at any depth: what `make gpu-check` recorded of one GPU.
 """
 
 import csv

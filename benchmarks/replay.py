@@ -35,7 +35,7 @@ def run(folder):
                 figures += 1
                 yield figure
         if not figures:
-            yield "recordings", f"{folder} has none of the files in docs/performance.md", False
+            yield "recordings", f"{folder} has none of the files in benchmarks/recordings.py", False
     finally:
         logging.disable(logging.NOTSET)
 

@@ -1,4 +1,4 @@
-"""A small job on CPUs that is slow, gets stuck or dies, to try docs/troubleshooting.md on.
+"""A small job on CPUs that is slow, gets stuck or dies, to try the guides in docs/ on.
 
 It does not import mfu_agent. A CPU has no datasheet, so give it a peak:
 

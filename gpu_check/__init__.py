@@ -1,4 +1,4 @@
-"""Measures, on one real GPU, what the project's tests can only assume. See docs/gpu-check.md."""
+"""Measures, on one real GPU, what the project's tests can only assume."""
 
 from pathlib import Path
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 # The parts share this time, so a part that comes after several hung ones may get less than its own.
-TOTAL_SECONDS = 560.0
+TOTAL_SECONDS = 460.0
 _PRODUCT = ("aiohttp", "click", "grpc", "pynvml", "prometheus_client", "google.protobuf", "rich")
 _PYTEST = ("pytest", "pytest_timeout", "xdist", "hypothesis", "psutil")
 _PACKAGES = {

@@ -17,7 +17,7 @@ _KERNEL_SECONDS = 8.0  # Longer than the reader's time limit.
 
 def run(rig: Rig) -> Iterator[Figure]:
     if find_py_spy() is None:
-        raise MissingError("py-spy is not installed: see docs/gpu-check.md")
+        raise MissingError("py-spy is not installed")
     stream = rig.stream
     allow_reader(os.getpid())  # py-spy is a descendant of this process.
     stream.keep_busy(_KERNEL_SECONDS)

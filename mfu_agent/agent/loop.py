@@ -41,6 +41,7 @@ class Agent:
         *,
         trainer_pid: int | None = None,
         simulated: bool = False,
+        captures: CaptureWatch | None = None,
     ) -> None:
         self._channel, self._trainer, self._job = channel, trainer, job
         self._simulated, self._credentials = simulated, ClientCredentials()
@@ -48,7 +49,7 @@ class Agent:
         self._response = pb.ReportResponse()  # The newest.
         self._state = SavedState(channel.agent_state)
         self._log = JobLog(channel.setup.read(), self._state)
-        captures = CaptureWatch(channel, job)
+        captures = captures or CaptureWatch(channel, job)
         self._reporter = Reporter(
             channel, trainer, open_gpu, catalogue, self._state, self._log, trainer_pid, captures
         )

@@ -24,7 +24,7 @@ from mfu_agent.cli.terminal.cells import is_interactive, open_console, print_lin
 from mfu_agent.cli.terminal.screen import open_screen
 from mfu_agent.logs import log_to_stderr
 from mfu_agent.settings.thresholds import Settings
-from mfu_agent.simulation.job import RANKS, RUN, SimulatedJob
+from mfu_agent.simulation.job import BOUND_RUN, RANKS, RUN, SimulatedJob
 from mfu_agent.wording.summary import summarise
 
 _FRAME_SECONDS = 0.5
@@ -56,6 +56,7 @@ def command(seconds: float, http: tuple[str, int] | None) -> None:
         signal.signal(number, lambda *_: stop.set())
     log_to_stderr("%(message)s", logging.ERROR)  # The view shows the findings itself.
     cluster = Cluster(Settings(window_seconds=10))  # Short, so that the fall shows at once.
+    cluster.ends_with_job = True
     thread = ServerThread(cluster, Security(is_open=True))  # All that it shows is simulated.
     server = thread.server
     try:
@@ -79,10 +80,14 @@ def command(seconds: float, http: tuple[str, int] | None) -> None:
             "bold",
         ),
         Text(f"Status page: {server.url}  Metrics: {server.url}/metrics"),
+        Text(f"The page also has {BOUND_RUN}, whose MFU is only a lower bound."),
     ]
     console = open_console()
     print_lines(console, banner)
-    job = SimulatedJob(server.grpc_address, overheat_seconds, loader_seconds)
+    jobs = [
+        SimulatedJob(server.grpc_address, RUN, overheat_seconds, loader_seconds),
+        SimulatedJob(server.grpc_address, BOUND_RUN),
+    ]
     deadline = time.monotonic() + seconds
 
     def frames() -> Iterator[tuple[dict[str, Any] | None, float]]:
@@ -97,8 +102,10 @@ def command(seconds: float, http: tuple[str, int] | None) -> None:
         if run := thread.call(describe):
             print_lines(console, [Text(), *view.run_lines(run, console.width), Text()])
     finally:
-        job.finish()
+        for job in jobs:
+            job.finish()
         run = thread.call(describe)
+        thread.call(server.final_figures.publish)
         thread.wait_for(server.stop())
     if run:
         print_lines(console, [Text(summarise(run))])

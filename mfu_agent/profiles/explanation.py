@@ -9,9 +9,10 @@ from typing import Any
 
 from mfu_agent.devices import load_catalogue
 from mfu_agent.profiles.account.kernel_names import PRODUCTS
+from mfu_agent.profiles.account.parts import ACCOUNT
 from mfu_agent.profiles.account.rank import Amount, RankAccount
 from mfu_agent.profiles.blind_spots import find_blind_spots
-from mfu_agent.profiles.job import ACCOUNT, JobAccount
+from mfu_agent.profiles.job import JobAccount
 from mfu_agent.profiles.ranks import read_ranks
 from mfu_agent.profiles.reading.captures import find_capture
 from mfu_agent.profiles.verdict import price_losses, reach_verdict, word_sizes

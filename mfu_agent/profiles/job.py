@@ -8,34 +8,10 @@ from statistics import mean
 
 from mfu_agent.devices import Catalogue
 from mfu_agent.profiles.account.kernel_names import PRODUCTS
+from mfu_agent.profiles.account.parts import ACCOUNT
 from mfu_agent.profiles.account.rank import Amount, RankAccount, Work
 from mfu_agent.profiles.communication import compare_ranks
 from mfu_agent.profiles.rates import Rates
-
-# The parts of the account, in its order: the name, the group and the label of each.
-ACCOUNT = (
-    ("input_wait", "idle", "the data loader"),
-    ("sync", "idle", "after a sync"),
-    ("allocation", "idle", "allocating memory"),
-    ("launches", "idle", "launches that can't keep up"),
-    ("host_code", "idle", "the host's own code"),
-    ("checkpoint", "idle", "saving a checkpoint"),
-    ("warm_up", "idle", "compiling or capturing"),
-    ("queued", "idle", "with work queued"),
-    ("kernel_gaps", "idle", "the usual gaps between kernels"),
-    ("profiler", "idle", "the profiler's own doing"),
-    ("waiting", "communication", "waiting for a later rank"),
-    ("pipeline_bubble", "communication", "the pipeline's bubble"),
-    ("moving", "communication", "moving data"),
-    ("communication", "communication", "moving data, or waiting"),
-    ("copies", "kernels", "copies"),
-    ("other_kernels", "kernels", "unknown kernels"),
-    ("optimizer", "kernels", "the optimizer"),
-    ("memory_bound", "kernels", "memory-bound kernels"),
-    ("below_peak", "products", "running below the peak"),
-    ("unrated", "products", "at a rate that is not known"),
-    ("useful", "products", "their FLOPs at the peak"),
-)
 
 
 class JobAccount:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from mfu_agent.profiles.account.idle import Causes
 from mfu_agent.profiles.account.kernel_names import COMPUTE
+from mfu_agent.profiles.account.parts import ACCOUNT
 from mfu_agent.profiles.advice import LOSSES, advise
 from mfu_agent.profiles.communication import Traffic
-from mfu_agent.profiles.job import ACCOUNT, JobAccount
+from mfu_agent.profiles.job import JobAccount
 from mfu_agent.wording.numbers import abbreviate, count, duration, name_ranks
 
 _MOST_ITEMS, _LEAST_COST = 5, 0.02

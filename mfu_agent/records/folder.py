@@ -99,15 +99,20 @@ class Folder:
         files = _heads_by_run(likely, skipped).get(run) or _heads_by_run(entries, []).get(run)
         return _read_whole(files or (), skipped), skipped
 
-    def listing(self) -> Listing:
-        """Raises OSError."""
+    def listing(self, with_findings: int = 0) -> Listing:
+        """Raises OSError. For the newest `with_findings`, an older format is read whole."""
         heads, skipped = list[Record](), list[str]()
-        for files in _heads_by_run(self.entries(), skipped).values():
-            if len(files) == 1:
-                heads += files.values()
+        runs = sorted(
+            _heads_by_run(self.entries(), skipped).values(),
+            key=lambda files: -max(head["updated_at"] for head in files.values()),
+        )
+        for place, files in enumerate(runs):
+            first, *others = files.values()
+            if not others and (place >= with_findings or "standing" in first):
+                heads.append(first)
             elif record := _read_whole(files, skipped):
                 heads.append(record_format.head_of(record))
-        return Listing(sorted(heads, key=lambda head: -head["updated_at"]), skipped)
+        return Listing(heads, skipped)
 
     def replace(self, path: Path, old: Record | None, new: Record | None) -> bool:
         """Puts `new` in the place of `old`, where None is no file. Raises OSError.

@@ -17,7 +17,17 @@ Record = dict[str, Any]
 
 VERSION = 2  # In version 1 a run has one file, with an entry for every attempt.
 UNKNOWN_STATE = "unknown"  # The aggregator stopped before the run did.
-_STALE_SECONDS = 600.0  # A live run's record is written far more often than this.
+# A job's own aggregator writes each minute for as long as it lives, and a busy shared one less.
+SILENT_SECONDS, _SHARED_SILENT_SECONDS = 90.0, 600.0
+_CUT_OFF = {
+    "kind": "ending_unknown",
+    "severity": "warning",
+    "title": "The ending is not known",
+    "message": "The record stops with no ending: the job was killed together with its aggregator, "
+    "or the aggregator stopped first.",
+    "advice": "Read the launcher's log.",
+    "hostname": "",
+}
 _HEAD = Head.__struct_fields__
 
 
@@ -50,6 +60,12 @@ def check(document: Any) -> Record:
         raise RecordError("is damaged: its history does not match its times")
     if not record["attempt_log"]:
         raise RecordError("is damaged: it has no attempt")
+    if record.get("standing") is None:  # Older releases left it out.
+        found = record["attempt_log"][-1]["findings"]
+        record["standing"] = sorted(
+            (one for one in found if one.get("open_at_end") or not one.get("closed_at")),
+            key=lambda one: (one["severity"] != "critical", one["severity"] != "warning"),
+        )
     return record
 
 
@@ -69,9 +85,14 @@ def head_of(record: Record) -> Record:
 
 def as_of(record: Record, now: float) -> Record:
     """A run whose record has stopped growing can't be said to be running."""
-    if record["ended_at"] is None and now - record["updated_at"] > _STALE_SECONDS:
-        return {**record, "state": UNKNOWN_STATE}
-    return record
+    is_own = not (record.get("written_from") or {}).get("shared", True)
+    patience = SILENT_SECONDS if is_own else _SHARED_SILENT_SECONDS
+    if record["ended_at"] is not None or now - record["updated_at"] <= patience:
+        return record
+    lists = {
+        name: [_CUT_OFF, *(record[name] or ())] for name in {"standing", "findings"} & {*record}
+    }
+    return {**record, **lists, "state": UNKNOWN_STATE}
 
 
 def _dump(document: Mapping[str, Any]) -> str:

@@ -28,11 +28,14 @@ class Steady(Rates, kw_only=True):
     spread: Number | None = None
 
 
-class RecordedFinding(Struct, kw_only=True):
+class StandingFinding(Struct, kw_only=True):
     kind: str
     severity: str
     title: str
     message: str
+
+
+class RecordedFinding(StandingFinding, kw_only=True):
     hostname: str
     advice: str | None = None
     blame: str | None = None
@@ -50,11 +53,14 @@ class RecordedCause(Struct):
     advice: str
 
 
-class RecordedLoss(Struct):
+class Share(Struct):
     part: str
-    phase: str
     label: str
     ratio: Number
+
+
+class RecordedLoss(Share):
+    phase: str
 
 
 class Unexplained(Struct):
@@ -72,6 +78,7 @@ class RecordedProfile(Struct, kw_only=True):
     slowdown: Number | None
     verdict: list[RecordedCause]
     rest_losses: list[RecordedLoss]
+    account: list[Share] | None = None
 
 
 class Writer(Struct):
@@ -129,6 +136,7 @@ class Head(Rates, kw_only=True):
     experiment: str | None = None
     revision: str | None = None
     written_from: Writer | None = None
+    standing: list[StandingFinding] | None = None
 
 
 class Whole(Head, kw_only=True):

@@ -1,7 +1,8 @@
-"""A simulated training job under real agents, for the demo."""
+"""Simulated training jobs under real agents, for the demo."""
 
 from __future__ import annotations
 
+import math
 import os
 import random
 import threading
@@ -14,11 +15,14 @@ from mfu_agent.channel.memory import Channel
 from mfu_agent.channel.messages import WaitNotes
 from mfu_agent.devices import load_catalogue
 from mfu_agent.simulation import workload
+from mfu_agent.simulation.capture import SimulatedCapture
 from mfu_agent.simulation.gpu import SimulatedGpu
 from mfu_agent.wire.credentials import ClientCredentials
 
 RUN = "demo-simulated"
 RANKS = 8
+BOUND_RUN = "demo-lower-bound"
+_UNCOUNTED = "the kernel of a simulated FusedExperts layer is not counted"
 HOT_RANK, SLOW_LOADER_RANK = 5, 2
 _LOADER_SECONDS = 0.15
 _GPUS_PER_HOST = 4
@@ -51,21 +55,34 @@ class SimulatedJob:
     """Each step takes as long as its slowest GPU needs, once every rank has its batch."""
 
     def __init__(
-        self, address: str, overheat_after_seconds: float, slow_loader_after_seconds: float
+        self,
+        address: str,
+        run: str,
+        overheat_at: float = math.inf,
+        slow_loader_at: float = math.inf,
     ) -> None:
-        self._gpus = [SimulatedGpu(rank) for rank in range(RANKS)]
+        """The faults begin after so many seconds. BOUND_RUN has one GPU, and only a bound."""
+        self._gpus = [SimulatedGpu(rank) for rank in range(1 if run == BOUND_RUN else RANKS)]
         self._channels = [Channel() for _ in self._gpus]
         self._stopping, self._ended = threading.Event(), threading.Event()
-        onsets = overheat_after_seconds, slow_loader_after_seconds
-        self._threads = [threading.Thread(target=self._train, args=onsets)]
+        self._threads = [threading.Thread(target=self._train, args=(overheat_at, slow_loader_at))]
         catalogue, attempt = load_catalogue(), os.urandom(8).hex()
         for rank, (gpu, channel) in enumerate(zip(self._gpus, self._channels, strict=True)):
-            channel.setup.write(
-                workload.setup(rank, RANKS)._replace(waits=WaitNotes(loader_workers=2))
-            )
+            setup = workload.setup(rank, len(self._gpus))
+            counted = setup.workload._replace(uncounted=_UNCOUNTED * (run == BOUND_RUN))
+            channel.setup.write(setup._replace(waits=WaitNotes(loader_workers=2), workload=counted))
             host = f"sim-node{rank // _GPUS_PER_HOST}"
-            job = Job(RUN, attempt, host, "", "", "demo", False, "", ())
-            agent = Agent(channel, _Trainer(self._ended), job, gpu.open, catalogue, simulated=True)
+            job = Job(run, attempt, host, "", "", "demo", False, "", ())
+            captures = SimulatedCapture(channel, job) if (run, rank) == (RUN, 0) else None
+            agent = Agent(
+                channel,
+                _Trainer(self._ended),
+                job,
+                gpu.open,
+                catalogue,
+                simulated=True,
+                captures=captures,
+            )
             self._threads.append(
                 threading.Thread(target=agent.run, args=([address], ClientCredentials()))
             )
@@ -78,29 +95,29 @@ class SimulatedJob:
         for thread in self._threads:
             thread.join(5)
 
-    def _train(self, overheat_after_seconds: float, slow_loader_after_seconds: float) -> None:
+    def _train(self, overheat_at: float, slow_loader_at: float) -> None:
         began = last = time.monotonic()
         steps, loading_seconds, rng = 0, 0.0, random.Random(0)
         while True:
-            self._gpus[HOT_RANK].hot = last - began >= overheat_after_seconds
-            wait_seconds = _LOADER_SECONDS * (last - began >= slow_loader_after_seconds)
+            if last - began >= overheat_at:
+                self._gpus[HOT_RANK].hot = True
+            wait_seconds = _LOADER_SECONDS * (last - began >= slow_loader_at)
             slowest = min(gpu.clock_hz for gpu in self._gpus)
             work_seconds = workload.step_seconds(_TOKENS, slowest) * rng.uniform(0.99, 1.01)
+            own_seconds = {gpu: workload.step_seconds(_TOKENS, gpu.clock_hz) for gpu in self._gpus}
             for gpu in self._gpus:
-                own_seconds = workload.step_seconds(_TOKENS, gpu.clock_hz)
-                gpu.busy_ratio = own_seconds / (wait_seconds + work_seconds)
+                gpu.busy_ratio = own_seconds[gpu] / (wait_seconds + work_seconds)
             if self._stopping.wait(wait_seconds + work_seconds):
                 break
-            steps, last, loading_seconds = (
-                steps + 1,
-                time.monotonic(),
-                loading_seconds + wait_seconds,
-            )
-            for rank, channel in enumerate(self._channels):
+            steps, last = steps + 1, time.monotonic()
+            loading_seconds += wait_seconds
+            for rank, (gpu, channel) in enumerate(zip(self._gpus, self._channels, strict=True)):
                 # One rank waits between its steps, and the others wait for it inside theirs.
-                own_seconds = loading_seconds * (rank == SLOW_LOADER_RANK)
-                seconds = last - began - own_seconds
-                totals = workload.totals(steps, steps * _TOKENS * RANKS, seconds, last)
-                waits = workload.wait_totals("input", "gap", own_seconds)
-                channel.write_step(totals._replace(wait_totals=waits))
+                is_loading = rank == SLOW_LOADER_RANK
+                seconds = last - began - loading_seconds * is_loading
+                totals = workload.totals(steps, steps * _TOKENS * len(self._gpus), seconds, last)
+                waits = workload.wait_totals("input", "gap", loading_seconds * is_loading)
+                waited, own = wait_seconds * (not is_loading), min(own_seconds[gpu], work_seconds)
+                parts = workload.timed_parts(steps, waited, own, work_seconds)
+                channel.write_step(totals._replace(wait_totals=waits, timed_parts=parts))
         self._ended.set()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import struct
 from array import array
 
 from mfu_agent.channel.messages import Layout, Placement, Precision, RankSetup, StepTotals, Workload
-from mfu_agent.limits import WAIT_CAUSES, WAIT_PLACES
+from mfu_agent.limits import TIMED_PARTS_FORMAT, WAIT_CAUSES, WAIT_PLACES
 
 GPU_NAME = "NVIDIA H100 80GB HBM3"
 FLOPS_PER_TOKEN = 51.47e9  # At 8,192 tokens a sequence.
@@ -35,6 +36,14 @@ def wait_totals(cause: str, place: str, seconds: float) -> bytes:
     """Those of a rank that has only ever waited for one thing."""
     totals = [seconds * ((c, p) == (cause, place)) for c in WAIT_CAUSES for p in WAIT_PLACES]
     return array("d", totals).tobytes()
+
+
+def timed_parts(step: int, waited: float, own_seconds: float, work_seconds: float) -> bytes:
+    """A rank waits for a peer's batch in its forward pass, and for a slower GPU at the exchange."""
+    forward, backward, optimizer = (own_seconds * share for share in (0.31, 0.61, 0.06))
+    exchange = work_seconds - 0.99 * own_seconds
+    parts = waited + forward, backward, exchange, optimizer
+    return struct.pack(TIMED_PARTS_FORMAT, step, 1, waited + work_seconds, *parts)
 
 
 def uuid(rank: int) -> str:

@@ -64,6 +64,10 @@ class CallTimer(Protocol):
 
     def end_call(self) -> None: ...
 
+    def begin_update(self) -> bool: ...
+
+    def end_update(self) -> None: ...
+
 
 class Tap:
     """The one pair of hooks that a module ever gets from us. Listeners come and go.

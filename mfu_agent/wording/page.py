@@ -19,9 +19,12 @@ from mfu_agent.wording.run import (
     BLAMES,
     explain_precision,
     urgency,
+    without_verdict,
+    word_account,
     word_facts,
     word_losses,
     word_precision,
+    word_standing,
 )
 from mfu_agent.wording.verdict import word_capture, word_unexplained
 
@@ -40,6 +43,8 @@ def in_detail(run: Run, window_seconds: float | None = None) -> dict[str, Any]:
         "period": word_period(run, window_seconds),
         "figures": {name: figure._asdict() for name, figure in word_figures(run).items()},
         "lines": {name: mfu_meaning(run, name) for name in MFUS},
+        "findings": [without_verdict(finding, run) for finding in word_standing(run)],
+        "account": word_account(run),
         "losses": word_losses(run),
         "step_parts": word_step_parts(run),
         "unexplained": word_unexplained(run),

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
+import re
+import time
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
-from mfu_agent.records.run_states import FAILED, LIVE_STATES
+from mfu_agent.records.run_states import FAILED, FINISHED, LIVE_STATES
 from mfu_agent.records.usage import gpu_hours
 from mfu_agent.wording.figures import Run
 from mfu_agent.wording.numbers import count, percent, word_hours
 
 BLAMES = {"code": "Change the job, not the node.", "node": "Check the node, not the job."}
 _SMALLEST_LOSS = 0.0005
+_NEWS_SECONDS = 3600.0  # An older record comes last, however its run ended.
 _FLOPS_SOURCES = {"formula": "by formula", "observed": "as observed", "given": "as given"}
 _PRECISION_SOURCES = {
     "observed": "Observed in the model.",
@@ -49,12 +54,26 @@ _LOSS_HINTS = {
 
 def urgency(run: Run) -> int:
     """The key to sort by: trouble first, then the other live runs, then those that ended well."""
-    found = {finding["severity"] for finding in run.get("findings", ())}
-    is_trouble = run["state"] == FAILED or "critical" in found
+    if time.time() - run.get("updated_at", math.inf) > _NEWS_SECONDS:
+        return 6
+    standing = run.get("standing") or run.get("findings", ())
+    found = {finding["severity"] for finding in standing}
+    was_killed = any(finding["kind"] == "ending_unknown" for finding in standing)
     has_ended = run["state"] not in LIVE_STATES
-    if is_trouble:
+    if run["state"] == FAILED or was_killed or ("critical" in found and run["state"] != FINISHED):
         return 1 if has_ended else 0
-    return (4 if has_ended else 2) + ("warning" not in found)
+    return (4 if has_ended else 2) + (not found & {"critical", "warning"})
+
+
+def without_verdict(finding: Mapping[str, Any], run: Run) -> dict[str, Any]:
+    """A finding, less the sentences that the verdict above it has said."""
+    said = " ".join(item["advice"] for item in run.get("verdict") or ())
+
+    def shorten(text: str | None) -> str:
+        return " ".join(one for one in re.split(r"(?<=\.) ", text or "") if one not in said)
+
+    message = shorten(finding["message"]) or "See the largest losses."
+    return {**finding, "message": message, "advice": shorten(finding.get("advice"))}
 
 
 def word_facts(run: Run) -> str:
@@ -96,6 +115,22 @@ def word_losses(run: Run) -> list[dict[str, Any]]:
         for part in (split if split and loss["part"] == "rest" else [loss])
         if part["part"] == "useful" or part["ratio"] >= _SMALLEST_LOSS
     ]
+
+
+def word_account(run: Run) -> list[dict[str, Any]]:
+    """That of the run's profile."""
+    parts = (run.get("profile") or {}).get("account") or ()
+    return [{**part, "value": percent(part["ratio"])} for part in parts]
+
+
+def word_standing(run: Run) -> list[Mapping[str, Any]]:
+    """The findings that are open, or were at the end: the worst, and then the costliest, first."""
+    lasting = (one for one in run.get("closed_findings", ()) if one.get("open_at_end"))
+    places = {(one["kind"], one["message"]): n for n, one in enumerate(run.get("standing") or ())}
+    return sorted(
+        (*run["findings"], *lasting),
+        key=lambda one: places.get((one["kind"], one["message"]), len(places)),
+    )
 
 
 def word_precision(run: Run) -> list[dict[str, Any]]:

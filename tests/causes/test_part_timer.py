@@ -87,8 +87,8 @@ class Loop:
 
 @pytest.fixture(params=["cpu", "gpu"])
 def loop(request, monkeypatch):
-    loop = Loop(monkeypatch, request.param == "gpu")
     gc.disable()
+    loop = Loop(monkeypatch, request.param == "gpu")
     yield loop
     gc.enable()
     loop.timers.close()

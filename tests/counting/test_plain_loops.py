@@ -122,7 +122,7 @@ def test_layers_frozen_and_thawed_in_mid_run_are_followed(reported, make_model):
     assert reported.flops == pytest.approx(flops, rel=0.001)
 
 
-def test_a_formula_with_a_length_has_no_hook_and_follows_freezing(reported, recordings):
+def test_a_formula_with_a_length_is_never_watched_and_follows_freezing(reported, recordings):
     def freeze(model, step):
         model.model.requires_grad_(step < 2)
 
@@ -134,7 +134,6 @@ def test_a_formula_with_a_length_has_no_hook_and_follows_freezing(reported, reco
         mfu_agent.report_step(40, 0.001)
     assert reported.flops == pytest.approx(flops, rel=0.001)
     assert (reported.workload.flops_source, recordings) == ("formula", [])
-    assert not model._forward_pre_hooks
 
 
 def test_a_formula_that_is_right_is_kept(reported, recordings):

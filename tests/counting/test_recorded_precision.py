@@ -28,7 +28,7 @@ def test_a_layer_that_keeps_16_bit_weights_and_multiplies_in_fp8(reported, given
         in_fp8 = 3 * (48 + 64) / (2 * 48 + 3 * (48 + 64))
         shares = reported.workload.precision.linear_shares
         assert shares == pytest.approx({"fp8": in_fp8, "bf16": 1 - in_fp8}, abs=1e-3)
-    assert bool(model._forward_pre_hooks) == (not given)
+    assert len(model._forward_pre_hooks) == 1  # Reading its calls and timing them share one.
 
 
 @GIVEN

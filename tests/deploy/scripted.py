@@ -33,6 +33,7 @@ class ScriptedRun:
             gpu_uuid=f"GPU-{rank}",
             gpu_name="NVIDIA H100 80GB HBM3",
             boost_hertz=_BOOST_HZ,
+            capture=pb.Capture(first_step=9, account={"memory_bound": 0.3, "useful": 0.7}),
         )
         gpu = pb.GpuReading(
             sm_clock_hertz=_BOOST_HZ,
@@ -123,12 +124,13 @@ class ScriptedRun:
         totals.throttle_seconds[:] = [
             s + seconds * (reasons >> b & 1) for b, s in enumerate(before)
         ]
+        totals.phase_seconds["data"] += 0.5
         if not report.recent_steps.wall_seconds or report.recent_steps.parts.steps:
             parts = pb.StepParts(steps=_STEPS, seconds=seconds, forward_seconds=seconds / 3)
+            phases = [{"name": n, "total_seconds": s} for n, s in totals.phase_seconds.items()]
             report.recent_steps.CopyFrom(
-                pb.RecentSteps(wall_seconds=totals.wall_seconds, parts=parts)
+                pb.RecentSteps(wall_seconds=totals.wall_seconds, parts=parts, phases=phases)
             )
-        totals.phase_seconds["data"] += 0.5
         report.activity.timer_samples += _STEPS
 
 

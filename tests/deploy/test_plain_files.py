@@ -96,7 +96,7 @@ def test_the_compose_file_joins_the_demo_prometheus_and_grafana(tmp_path):
 def test_the_runbook_has_an_entry_for_each_alert_and_finding():
     text = (ROOT / "docs/runbook.md").read_text()
     assert set(ALERTS) <= set(re.findall(r"^### (\w+)$", text, re.MULTILINE))
-    entries = re.findall(r"^(?:### |Finding: `)(\w+)", text, re.MULTILINE)
+    entries = re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE)
     assert set(KINDS) <= set(entries)
 
 

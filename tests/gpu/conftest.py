@@ -1,4 +1,4 @@
-"""These tests need an NVIDIA GPU that nothing else is using. docs/viewing.md says if they ran."""
+"""These tests need an NVIDIA GPU that nothing else is using."""
 
 import pytest
 

@@ -78,7 +78,9 @@ def test_a_bare_python_is_told_what_it_lacks(processes, tmp_path):
     assert "nvidia-ml-py" in output and "pytest-xdist" in output and "Traceback" not in output
     document = json.loads((tmp_path / "out/report.json").read_text())
     assert document["rehearsal"] is False
-    assert [(p["status"], p["figures"]) for p in document["parts"]] == [("skipped", [])] * 14
+    assert [(p["status"], p["figures"]) for p in document["parts"]] == [("skipped", [])] * len(
+        PARTS
+    )
 
 
 def test_an_output_folder_that_cannot_be_made_is_refused_at_once(processes, tmp_path):
@@ -90,6 +92,6 @@ def test_an_output_folder_that_cannot_be_made_is_refused_at_once(processes, tmp_
 def test_every_part_is_planned_and_documented_and_the_plan_fits_in_eight_minutes():
     files = {path.stem for path in (ROOT / "gpu_check/parts").glob("[a-z]*.py")}
     assert {part.name for part in PARTS} == files
-    page = (ROOT / "docs/gpu-check.md").read_text()
+    page = (ROOT / "docs/contributing.md").read_text()
     assert [name for name in files if f"| `{name}` |" not in page] == []
     assert TOTAL_SECONDS + 10 < 8 * 60

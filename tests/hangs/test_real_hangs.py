@@ -11,7 +11,7 @@ import pytest
 
 from mfu_agent.agent.stacks import py_spy
 from mfu_agent.agent.stacks.frames import NativeWaits
-from tests.hangs.trials import FIRST_STEP, Hang, Launcher, plan_jobs
+from tests.hangs.trials import FINAL_KINDS, FIRST_STEP, Hang, Launcher, plan_jobs
 from tests.support.processes import is_running, wait_for
 from tests.support.servers import Aggregator, findings
 from tests.support.trainers import MEASURABLE, Trainer, start_job, tell_all
@@ -37,7 +37,9 @@ def test_a_gloo_job_that_hangs_names_the_rank_and_the_line(processes, impatient,
     launcher = Launcher(processes, impatient)
     for trial in launcher.run("job", ranks, hangs):
         message, run = trial.stall["message"], trial.run
-        assert trial.names_rank and trial.names_line, message
+        is_tie = ranks == 2 and trial.hang.kind in FINAL_KINDS  # Each is in another collective.
+        assert trial.stall["ranks"] == ([0, 1] if is_tie else [trial.hang.culprit]), message
+        assert trial.names_line, message
         assert trial.skipped_line in message
         assert re.search(r" in all_(reduce|gather), at jobs.py:", message)
         assert run["gpus"]["flagged"][trial.hang.culprit] == "stalled"

@@ -141,12 +141,12 @@ dist.init_process_group("gloo")
 is_first = dist.get_rank() == 0
 layers = [nn.Embedding(50, 16)] * is_first + [nn.Linear(16, 16, bias=False)]
 part = nn.Sequential(*layers)
+part[-1].register_forward_hook(lambda *_: time.sleep(0.08))
 stage = PipelineStage(part, dist.get_rank(), 2, torch.device("cpu"))
 schedule = Schedule1F1B(stage, 3, loss_fn=lambda output, _: output.mean())
 optimizer = torch.optim.SGD(part.parameters(), lr=0.01)
 batch = torch.ones(6, 5, dtype=torch.long)
 for _ in range(20):
-    time.sleep(0.3)
     schedule.step(batch) if is_first else schedule.step(target=batch)
     optimizer.step()
 dist.destroy_process_group()

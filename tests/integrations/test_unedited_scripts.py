@@ -90,6 +90,14 @@ class Job:
         """`size` is the tokens or samples of one microbatch."""
         for run, alone in self.compare(command, **options).values():
             check_run(run, alone, size, replicas)
+            self.check_parts(run)
+
+    def check_parts(self, run):
+        parts, step_seconds = run["step_parts"], (run["steady"] or run)["step_seconds"]
+        if parts or self.python == sys.executable:  # The oldest torch has all five steps observed.
+            assert parts, run["step_parts_reason"]
+            assert min(parts["forward"], parts["backward"], parts["optimizer"]) > 0, parts
+            assert sum(parts.values()) == pytest.approx(step_seconds)
 
     def result(self, way, name):
         return json.loads((self.folder / way / f"{name}0.json").read_text())
@@ -137,6 +145,7 @@ def test_plain_loops_on_a_cnn_and_on_a_custom_transformer(either):
             assert excuse in run["reason"]
         else:
             check_run(run, alone, SAMPLES if way == "cnn" else TOKENS)
+            either.check_parts(run)
         assert bool(alone["graphs"]) == (way in compiled)
     assert found["cnn"][0]["step_seconds"] < 4 / STEPS  # The script first sleeps for 4 s.
 

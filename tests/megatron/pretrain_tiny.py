@@ -63,12 +63,13 @@ def forward_step(batches, model):
             is_short = VARY["packed"] == os.environ["RANK"]
             ends = DOCUMENT_ENDS[:3] if is_short else DOCUMENT_ENDS
             training.update_seqlen_stats_from_cu_seqlens(torch.tensor(ends))
-            if VARY["packed"]:  # A CPU's own time does not follow the lengths at this size.
-                time.sleep(0.005 * ends[-1])
     models[:] = [weakref.ref(model)]
     positions = torch.arange(tokens.shape[1]).expand_as(tokens)
     future = torch.ones(1, 1, tokens.shape[1], tokens.shape[1]).triu(1).bool()
-    return model(tokens, positions, future, labels=tokens), loss_function
+    losses = model(tokens, positions, future, labels=tokens)
+    if VARY.get("packed") and model.training:  # At this size a CPU's time does not follow lengths.
+        time.sleep(0.005 * ends[-1] * len(tokens))
+    return losses, loss_function
 
 
 def add_the_line(tokens):

@@ -51,6 +51,18 @@ def check_totals(outcome, tokens=TOKENS, steps=ITERATIONS):
 )
 def test_tokens_are_exact_and_flops_are_megatrons(cluster, layout):
     check_totals(train(cluster, layout))
+    parts = train(cluster, layout).run["step_parts"]
+    if layout == "dp2-tp2-pp2":  # Its made-up `dt` holds neither pass.
+        assert parts is None
+    else:
+        assert min(parts["forward"], parts["backward"], parts["optimizer"]) > 0, parts
+
+
+@pytest.mark.slow
+def test_updates_that_megatron_skips_are_found(cluster):
+    flags = "--fp16 --initial-loss-scale 1e30 --min-loss-scale 1e29 --train-iters 90"
+    [skips] = findings(cluster.train("skips", flags).run, "skipped_updates")
+    assert skips["message"].startswith("89 of 90 updates")  # The first came before the wrap.
 
 
 @pytest.mark.slow

@@ -78,8 +78,8 @@ def test_the_variables_in_the_code_are_those_in_the_manual():
 
 
 def test_the_findings_reference_equals_the_code():
-    rows = [(f"`{k.name}`", k.title, k.severity, k.opens_when) for k in KINDS.values()]
-    check_table(ROOT / "docs/findings.md", ("Kind", "Title", "Severity", "Opens when"), rows)
+    rows = [(f"`{k.name}`", k.severity, k.opens_when) for k in KINDS.values()]
+    check_table(ROOT / "docs/runbook.md", ("Kind", "Severity", "Opens when"), rows)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -99,8 +99,8 @@ def test_every_help_has_an_example(name):
     assert re.search(rf"Examples?:\n.*(mfu-agent|mfu_agent) {name}", result.output, re.S)
 
 
-def snippets(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGES[0].read_text(), re.S)
+def snippets(language, page=PAGES[0]):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
 
 
 _AROUND_THE_SNIPPET = """
@@ -112,8 +112,8 @@ loader = [torch.randint(64, (1, 1024))] * 5
 """
 
 
-def test_the_readmes_training_loop_gives_an_mfu(processes, nvml):
-    [loop] = snippets("python")
+def test_the_guides_training_loop_gives_an_mfu(processes, nvml):
+    [loop] = snippets("python", ROOT / "docs/attach.md")
     job = processes.python(
         _AROUND_THE_SNIPPET + loop, {**nvml.add(1).env, "CUDA_VISIBLE_DEVICES": "0"}
     )
@@ -178,7 +178,7 @@ Engine().train()
 def test_the_manuals_new_framework_is_followed(processes, aggregator):
     (processes.folder / "pipelined").mkdir()
     (processes.folder / "pipelined/engine.py").write_text(_PIPELINED)
-    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)[0]
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/contributing.md").read_text(), re.S)[0]
     processes.python(_AROUND_THE_INTEGRATION.format(code), aggregator.env).finish()
     run = aggregator.wait_for_run(state="finished", steps=5, tokens=15)
     assert (run["model_flops"], list(run["phase_seconds"])) == (15 * 2 * 2 * 16, ["checkpoint"])

@@ -11,8 +11,9 @@ EPOCH = 1_790_000_000.0  # The Unix time at which the fake clock reads 0.
 
 
 class RecordedBench(Bench):
-    def __init__(self, path, now=1000.0, epoch=EPOCH, **settings):
+    def __init__(self, path, now=1000.0, epoch=EPOCH, ends_with_job=False, **settings):
         super().__init__(**settings)
+        self.cluster.ends_with_job = ends_with_job
         self.now, self.folder, self._epoch = now, Folder(path), epoch
         self.keeper = RecordKeeper(self.cluster, self.folder, "", lambda: epoch + self.now)
 

@@ -223,3 +223,9 @@ def test_the_report_leads_with_the_losses_to_act_on_and_totals_real_tokens(bench
     assert "40,000 tokens, 30,000 without padding" in verdict
     # A third of the FLOPs are repeated, in the three quarters of the time that are not padding.
     assert "Recomputation cost 25%. Recompute fewer layers" in verdict
+
+
+def test_a_slow_first_step_draws_no_ramp(bench):
+    warm_up_slowly(bench)
+    drawn = [value for value in bench.record()["history"]["mfu"] if value is not None]
+    assert len(drawn) > 20 and drawn == pytest.approx([0.4] * len(drawn), abs=0.001)

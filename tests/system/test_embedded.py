@@ -115,7 +115,7 @@ def test_the_bare_one_line_says_what_it_lacks(processes):
     _, reason, summary = trainer.finish()
     assert "pass the model, or flops_per_token" in reason
     assert "3 steps, 3,000 tokens, 20,000 tokens/s" in summary
-    assert summary.endswith("no MFU")
+    assert ", no MFU. " in summary
 
 
 @pytest.mark.slow

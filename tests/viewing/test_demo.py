@@ -15,7 +15,7 @@ def test_piped_it_prints_its_url_live_figures_and_both_faults(processes):
     demo.wait_for_output("MFU 4")
     first, second = demo.output.splitlines()[:2]
     assert "simulated H100s" in first
-    assert Api(re.search(r"Status page: (\S+)", second)[1]).run()["simulated"]
+    assert Api(re.search(r"Status page: (\S+)", second)[1]).run("demo-simulated")["simulated"]
 
     demo.wait_for_output("GPU overheating (throttled): rank 5, sim-node1", 120)
     demo.wait_for_output("for the data loader, on rank 2 (sim-node0)", 120)

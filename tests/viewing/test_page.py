@@ -1,11 +1,16 @@
 """The status page, in real Chromium."""
 
+import re
+import signal
+from itertools import pairwise
+
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.processes import MFU_AGENT
 from tests.support.reports import job
 from tests.support.servers import fetch
-from tests.viewing.scenes import HOSTILE, hostile_job, hot_job, job_without_mfu
+from tests.viewing.scenes import HOSTILE, hostile_job, hot_job, job_without_mfu, overheat
 
 pytestmark = pytest.mark.xdist_group("chromium")
 
@@ -217,3 +222,62 @@ def test_a_run_leads_with_its_largest_losses(serve, page):
     page.goto(served.url)
     expect(page.locator("#verdict")).to_contain_text("1. PaddingPack sequences")
     expect(page.locator("#verdict")).to_contain_text("costs 25.0%")
+    expect(page.locator("#verdict-section h2")).to_have_text("Largest losses, and what to change")
+    assert page.locator("main").inner_text().count("Pack sequences") == 1
+
+
+def test_a_loss_with_no_finding_is_no_all_clear_and_neighbours_differ_in_colour(serve, page):
+    served, [script] = serve(), job(1)
+    script.totals.phase_seconds.update(checkpoint=2.0, eval=1.0, logging=0.5)
+    script.totals.wall_seconds = 3.5
+    served.train([script], 12)
+    page.goto(served.url)
+    expect(page.locator("#verdict")).to_contain_text("1. checkpoint")
+    expect(page.locator("#findings-section")).to_be_hidden()
+    colours = [colour(part) for part in page.locator("#losses .bar i").all()]
+    assert len(colours) == 5 and all(one != other for one, other in pairwise(colours))
+
+
+def test_the_costliest_finding_comes_first(serve, page):
+    served, scripts = serve(), job(64)
+    for place, script in enumerate(scripts[:40:8]):
+        overheat(script)
+        script.gpu.step_clock_hertz = (1100 - 50 * place) * 1e6
+    served.train(scripts, 6)
+    page.goto(served.url)
+    expect(page.locator("#findings .finding").first).to_contain_text("rank 32, node4")
+    expect(page.locator("#more-count")).to_have_text("2 more findings")
+
+
+def test_on_a_phone_the_slowest_gpus_fit_and_a_tap_leaves_its_tip(serve, browser):
+    served = serve()
+    hot_job(served, world=128)
+    page = browser.new_page(viewport={"width": 390, "height": 800}, has_touch=True)
+    page.goto(served.url)
+    expect(page.locator("#gpu-slowest")).to_contain_text("hw_thermal")
+    assert page.locator("#gpu-slowest").evaluate("box => box.scrollWidth <= box.clientWidth")
+    page.locator("#gpu-map").scroll_into_view_if_needed()
+    page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+    page.touchscreen.tap(*page.locator("#gpu-map").evaluate(_FIND_RED)[:2])
+    expect(page.locator("#tip")).to_contain_text("Rank 5 on node0")
+    expect(page.locator("#tip")).to_be_visible()
+    page.locator("#gpu-note").tap()
+    expect(page.locator("#tip")).to_be_hidden()
+    page.close()
+
+
+def test_the_demo_shows_parts_a_profile_and_a_bound_and_ends_as_finished(processes, page):
+    demo = processes.start(*MFU_AGENT, "demo", "--seconds", 600, "--http", "127.0.0.1:0")
+    demo.wait_for_output("Metrics:")
+    url = re.search(r"Status page: (\S+)", demo.output)[1]
+    with page.expect_response("**/api/v1/final"):
+        page.goto(f"{url}/#run=demo-simulated")
+    expect(page.locator("#step-parts")).to_contain_text("Backward")
+    expect(page.locator("#profile-account")).to_contain_text("memory-bound kernels22.0%")
+    expect(page.locator("#runs")).to_contain_text("≥ 4")
+    demo.send_signal(signal.SIGINT)
+    demo.finish()
+    with page.expect_event("requestfailed", lambda request: request.url.endswith("/runs")):
+        expect(page.locator("#title .finished")).to_be_visible()
+    expect(page.locator("#connection")).to_have_text("ended")
+    expect(page.locator("#lost")).to_be_hidden()

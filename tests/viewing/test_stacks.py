@@ -31,3 +31,18 @@ def test_a_hang_is_shown_with_its_stacks(serve, page, processes):
         rank.pause = None
     served.train(ranks)
     expect(page.locator("#stacks")).to_be_hidden()
+
+
+def test_a_stack_is_whole_and_has_only_the_jobs_own_frames(serve, page):
+    own = [("model.py", "forward", line) for line in range(20)]
+    wrapper = ("/x/site-packages/mfu_agent/torch_access/compiler.py", "call", 1)
+    start = [("<frozen runpy>", "run_path", 1), ("/x/mfu_agent/launch/script.py", "run", 1)]
+    served = serve()
+    [rank] = served.train(job(1), 6)
+    frames = stack(*own[:5], wrapper, *own[5:], *start, ("/x/bin/mfu-agent", "<module>", 8))
+    rank.pause = pb.Pause(stack=frames, unmoved_seconds=80, idle_seconds=80)
+    served.heartbeat([rank], 80)
+    page.goto(served.url)
+    box = page.locator(".stack pre")
+    assert box.inner_text().splitlines() == [f"model.py:{line} in forward" for line in range(20)]
+    assert box.evaluate("box => box.scrollHeight <= box.clientHeight")

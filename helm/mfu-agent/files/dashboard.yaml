@@ -281,6 +281,12 @@ dashboard:
       targets:
         - {legendFormat: "{{part}}", expr: 'max by (part) (mfu_rest_loss_ratio{run="$run"})'}
     - <<: *graph
+      title: Account of the newest profile
+      description: Each part's share of the steps that `mfu-agent profile` recorded.
+      fieldConfig: *ratio
+      targets:
+        - {legendFormat: "{{part}}", expr: 'max by (part) (mfu_profile_ratio{run="$run"}) > 0'}
+    - <<: *graph
       title: Activity of the GPUs
       description: The mean over the GPUs that have series, over wall time.
       fieldConfig: *ratio

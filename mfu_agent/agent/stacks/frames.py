@@ -16,6 +16,7 @@ from mfu_agent.wire import pb
 _OUTER_USER_FRAMES = 8  # Kept of a deep stack, beside its innermost frames.
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.+)")
 _RUNTIME_PACKAGE = re.compile(r"(?:.*/)?((?:torch|mfu_agent)/.+)")
+_SCAFFOLDING = re.compile(r"mfu_agent/|_mfu_agent_hook\.py|runpy\.py|<frozen runpy>")
 _STANDARD_LIBRARY = re.compile(r".*/lib(?:64)?/python3\.\d+t?/(.+)|(<frozen .+)")
 _COLLECTIVE_FILES = (
     "torch/distributed/distributed_c10d.py",
@@ -46,7 +47,7 @@ _SOURCE_SECONDS = 0.5
 
 
 def make_stack(frames: Sequence[RawFrame]) -> pb.Stack:
-    whole = [_make_frame(frame) for frame in frames]
+    whole = _without_scaffolding([_make_frame(frame) for frame in frames])
     inner = MAX_FRAMES - _OUTER_USER_FRAMES
     outer = [frame for frame in whole[inner:] if frame.origin == pb.FRAME_ORIGIN_USER]
     kept = whole if len(whole) <= MAX_FRAMES else whole[:inner] + outer[:_OUTER_USER_FRAMES]
@@ -122,6 +123,12 @@ def _make_frame(frame: RawFrame) -> pb.Frame:
         line=min(max(frame.line, 0), 2**31),
         origin=origin,
     )
+
+
+def _without_scaffolding(frames: list[pb.Frame]) -> list[pb.Frame]:
+    """What started the script, and our wrappers, are left out. The innermost frame never is."""
+    script = takewhile(lambda frame: frame.file != "mfu_agent/launch/script.py", frames[1:])
+    return frames[:1] + [frame for frame in script if not _SCAFFOLDING.match(frame.file)]
 
 
 def _find_collective(frames: Sequence[pb.Frame]) -> str:

@@ -16,11 +16,10 @@ from mfu_agent.aggregator.runs.namesakes import numbered
 from mfu_agent.channel.process import is_running
 from mfu_agent.records.adding import Entry, combine
 from mfu_agent.records.folder import Folder, RunFiles, read_head, read_record
-from mfu_agent.records.format import Record, RecordError
+from mfu_agent.records.format import SILENT_SECONDS, Record, RecordError
 from mfu_agent.records.merging import LISTED_ATTEMPTS, find_twin, merge
 from mfu_agent.records.run_states import FINISHED
 
-_SILENT_SECONDS = 90.0  # A job's own aggregator writes each minute for as long as it lives.
 _WRITE_SECONDS = 0.2
 _OVERLAP_SECONDS = 2.0  # A job that was alive this long after another began ran beside it.
 # A run is looked for among this many numbered names below the first free one, and above it.
@@ -115,7 +114,7 @@ class Filer:
 
     def _has_stopped(self, record: Record, now: float) -> bool:
         """A wrong guess loses nothing: a writer that finds its file taken moves to another."""
-        if record["ended_at"] or now - record["updated_at"] > _SILENT_SECONDS:
+        if record["ended_at"] or now - record["updated_at"] > SILENT_SECONDS:
             return True
         origin = record.get("written_from")
         if not origin or origin["host"] != self.origin["host"]:

@@ -28,7 +28,7 @@ class RecordKeeper:
         unix_clock: Callable[[], float] = time.time,
     ) -> None:
         """`owner` is whoever gave the cluster's limits on records."""
-        settings, is_shared = cluster.settings, not cluster.is_embedded
+        settings, is_shared = cluster.settings, not cluster.ends_with_job
         limits = Limits(settings.record_days, settings.record_megabytes, owner, is_shared)
         self.folder, self.writer = folder, RecordWriter(folder, limits, settings.max_runs)
         self._cluster, self._unix_clock = cluster, unix_clock

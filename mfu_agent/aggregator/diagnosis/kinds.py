@@ -28,7 +28,7 @@ class Kind:
     detector: type[Detector]  # Several kinds may share one.
     title: str
     severity: str  # As the docs give it. The detector sets each finding's own.
-    opens_when: str  # Markdown, for docs/findings.md.
+    opens_when: str  # Markdown, for docs/runbook.md.
     advice: str = ""  # With no numbers: for a finding that brings none, and for a metric's label.
     titles_by_reason: Mapping[str, str] = field(default_factory=dict)
     per_host: bool = False  # Each host has its own finding, whose severity never falls.
@@ -41,53 +41,47 @@ class Kind:
     logged_by_agents: bool = False  # The agents of its ranks write it to the job's log.
 
 
-_NEW_OR_ADVICE = "warning if it began later and slowed the run, else info"
+_NEW_OR_ADVICE = "warning if new"
 _CHECK_THE_NODE = "Have the GPU checked, or move the job off its node."
 
 # Causes come before their effects: detectors run in this order, and findings are listed in it.
 # fmt: off
 _ROWS = (
     Kind("gpu_lost", absences.LossDetector, "GPU lost", "critical",
-         "NVML says that the GPU is lost or needs a reset, or gives only unknown errors for 3 s",
+         "NVML says that the GPU is lost or needs a reset",
          outlives_attempt=True, explains_drop=True),
     Kind("gpu_fault", hardware.HardwareDetector, "GPU fault",
-         "critical, or warning for an Xid that needs no reset or may be harmless",
-         "the driver reports a [hardware fault](failures.md#hardware-warnings) during the run",
+         "by its Xid",
+         "the driver reports a [hardware fault](stuck-or-dead.md#hardware) during the run",
          per_host=True, outlives_attempt=True, flags_gpus=True),
     Kind("rank_lost", absences.LossDetector, "Rank lost", "critical",
-         "the run [failed](#endings). It names the rank that left first, and "
-         "[why](failures.md#deaths).",
+         "the run [failed](stuck-or-dead.md#it-is-dead)",
          outlives_attempt=True, logs_new_ranks=True, flags_gpus=True),
     Kind("stalled", stall.StallDetector, "Training has stalled", "critical",
-         "there is no step for [too long](#stalls). It names the "
-         "[rank and line](failures.md#hangs).",
+         "there is no step for [too long](stuck-or-dead.md#when-a-pause-pages)",
          flags_gpus=True),
     Kind("paused", stall.StallDetector, "Steps have stopped", "info",
-         "there is no step for 10 s and three usual steps, and it is too early for `stalled`",
+         "there is no step for 10 s and three usual steps",
          flags_gpus=True, labels_ranks=False),
     Kind("skipped_updates", skips.SkipDetector, "Updates are skipped",
-         "critical if nearly all are, else warning",
-         "GradScaler or Megatron has [skipped](causes.md#skipped-updates) 20 of the last 200 "
-         "updates, after the first 50 steps",
+         "warning or critical",
+         "GradScaler or Megatron has skipped 20 of the last 200 updates",
          advice="Go back to a checkpoint from before the loss turned NaN."),
     Kind("memory_growth", memory.MemoryDetector, "Memory is running out", "warning",
-         "the host's or a GPU's memory has [climbed steadily](failures.md#memory) through half of "
-         "the room that it had",
+         "the host's or a GPU's memory has [climbed steadily](stuck-or-dead.md#memory)",
          labels_ranks=False, advice="Save a checkpoint, and find what each step keeps."),
     Kind("link_degraded", hardware.HardwareDetector, "A link is degraded",
-         "warning, or info for a PCIe link that was always narrow",
-         "a PCIe, NVLink or InfiniBand [link fails](failures.md#hardware-warnings) during the run",
+         "warning if new",
+         "a PCIe, NVLink or InfiniBand [link fails](stuck-or-dead.md#hardware) during the run",
          per_host=True),
     Kind("throttled", throttle.ThrottleDetector, "GPU running slow",
-         "critical with a hardware reason or a cost of 5%, info if a sound GPU can be so, else "
-         "warning",
-         "a GPU's clock is [held down](#throttled-gpus)",
+         "by its cause and cost",
+         "a GPU's clock is [held down](slow.md#a-slow-gpu)",
          titles_by_reason=throttle.TITLES, per_host=True, explains_drop=True,
          advice=_CHECK_THE_NODE),
     Kind("straggler", straggler.StragglerDetector, "Slower than its peers",
-         "critical with a cost of 5%, else warning from 40% longer and info below",
-         "a rank's [timed module](causes.md#the-straggler-timer) takes 20% longer than its "
-         "stage's, three samples running, and its clock does not explain that",
+         "by its cost",
+         "a rank's [timed module](slow.md#a-slow-gpu) takes 20% longer than its peers'",
          per_host=True, explains_drop=True, flags_gpus=True,
          advice=_CHECK_THE_NODE),
     Kind("precision_fallback", precision.FallbackDetector, "Precision fell back", "warning",
@@ -97,11 +91,11 @@ _ROWS = (
          "profiler is left on",
          explains_drop=True, labels_ranks=False, advice="Turn the debugging switch off."),
     Kind("input_wait", waits.WaitDetector, "Waiting for input", _NEW_OR_ADVICE,
-         "the named ranks keep the run [waiting](causes.md) for their data loader",
+         "the named ranks keep the run waiting for their data loader",
          explains_drop=True, labels_ranks=False,
          advice="Have the data loader read further ahead."),
     Kind("host_code", waits.WaitDetector, "Waiting for the loop's own code", _NEW_OR_ADVICE,
-         "the same, for code outside the model while the GPU idles. It names the line.",
+         "the same, for code outside the model while the GPU idles",
          explains_drop=True, labels_ranks=False,
          advice="Move the work at the finding's line to a worker, or do it less often."),
     Kind("gc_pauses", waits.WaitDetector, "Garbage collection pauses", _NEW_OR_ADVICE,
@@ -121,13 +115,12 @@ _ROWS = (
          explains_drop=True, labels_ranks=False,
          advice="Pack sequences, or sort them by length."),
     Kind("gradient_sync", exchange.ExchangeDetector, "Waiting for gradients", _NEW_OR_ADVICE,
-         "steps wait for the [exchange of gradients](causes.md#the-exchange-of-gradients) itself "
-         "(`slow_exchange`), or for a rank that comes late to it (`late_rank`)",
+         "steps wait for the exchange itself (`slow_exchange`), or for a `late_rank`",
          titles_by_reason={"late_rank": "Waiting for a late rank"},
          explains_drop=True, labels_ranks=False,
          advice="Use a larger batch or check the network, or look at the rank that is late."),
     Kind("stage_imbalance", waste.WasteDetector, "Uneven pipeline stages", "info",
-         "one [pipeline stage](causes.md#the-set-up) has more FLOPs than the others",
+         "one pipeline stage has more FLOPs than the others",
          explains_drop=True, labels_ranks=False,
          advice="Move layers off the heaviest stage."),
     Kind("pipeline_bubble", waste.WasteDetector, "Pipeline bubble", "info",
@@ -143,9 +136,8 @@ _ROWS = (
          explains_drop=True, labels_ranks=False,
          advice="Compute in BF16."),
     Kind("mfu_drop", drops.DropDetector, "MFU has dropped",
-         "warning, or info for a decay that recurs",
-         "`mfu_bf16_ratio`, or else `mfu_at_least_ratio`, is [10% under its baseline](#drops) for "
-         "60 s (`sudden`), or 4.5% under its best level for half an hour (`slow`)",
+         "warning if new",
+         "MFU is 10% under its baseline for 60 s (`sudden`), or 4.5% for half an hour (`slow`)",
          labels_ranks=False),
     Kind("goodput_drop", drops.DropDetector, "More time outside steps", "warning",
          "goodput is 10% under its baseline for 60 s", labels_ranks=False),
@@ -157,16 +149,17 @@ _ROWS = (
     Kind("token_mismatch", measurement.DoubtDetector, "Ranks disagree on tokens", "warning",
          "ranks that share a batch report different tokens"),
     Kind("mfu_unavailable", measurement.SetupDetector, "MFU is missing",
-         "warning, or info where there is a [lower bound](flops.md#a-lower-bound)",
-         "a ratio is [absent](mfu.md#when-a-figure-is-absent). It gives the reason.",
+         "warning",
+         "a ratio is [absent](mfu.md#when-a-figure-is-absent), or only a lower bound (`info`)",
+         titles_by_reason={"lower_bound": "MFU is a lower bound"},
          explains_missing_mfu=True, logged_by_agents=True),
     Kind("duplicate_run", measurement.SetupDetector, "Two jobs share a name", "warning",
          "two live jobs have one name"),
     Kind("agent_unreachable", absences.SilenceDetector, "Ranks have gone quiet", "warning",
-         "an agent stopped reporting without notice. Training may be going on.",
+         "an agent stopped reporting without notice",
          explains_missing_mfu=True),
     Kind("ending_unknown", absences.LossDetector, "The ending is not known", "info",
-         "all ranks were [killed at once](#endings), and none reported a fault"),
+         "all ranks were killed at once, and none reported a fault"),
     Kind("ranks_missing", absences.SilenceDetector, "Not all ranks report", "info",
          "some ranks report no steps"),
     Kind("steps_dropped", measurement.SetupDetector, "Steps were dropped", "info",
@@ -183,6 +176,11 @@ def detector_types() -> list[type[Detector]]:
 def worst_first(finding: Finding) -> tuple[int, int, str]:
     """The key to sort findings by."""
     return SEVERITIES.index(finding.severity), list(KINDS).index(finding.kind), finding.hostname
+
+
+def costliest_first(finding: Finding) -> tuple[int, float]:
+    """For people, in a list that `worst_first` has sorted. What has no bound comes first."""
+    return SEVERITIES.index(finding.severity), -finding.price
 
 
 def title(finding: Finding) -> str:

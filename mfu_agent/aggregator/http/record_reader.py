@@ -28,7 +28,7 @@ class RecordReader:
 
     async def listing(self, limit: int | None) -> bytes:
         def read() -> bytes:
-            heads, skipped = self._folder.listing() if self._folder else ([], [])
+            heads, skipped = self._folder.listing(limit or 0) if self._folder else ([], [])
             runs = [as_row(as_of(head, time.time())) for head in heads[:limit]]
             about = {"recording": bool(self._folder), "total": len(heads), "skipped": skipped}
             return encode({**about, "runs": runs}).encode()
@@ -37,7 +37,12 @@ class RecordReader:
 
     async def find(self, name: str) -> bytes | None:
         def read() -> bytes | None:
-            record = self._folder.find(name)[0] if self._folder else None
+            if self._folder is None:
+                return None
+            record, skipped = self._folder.find(name)
+            own = str(self._folder.file_of(name).with_suffix(""))
+            if problem := next((one for one in skipped if not record and own in one), None):
+                raise OSError(problem)
             return encode(in_detail(as_of(record, time.time()))).encode() if record else None
 
         return await self._off_the_loop(read)

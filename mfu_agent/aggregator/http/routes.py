@@ -94,7 +94,7 @@ def make_app(
     add("/api/v1/run", access.for_runs, run)
     add("/api/v1/records", access.for_records, records)
     add("/api/v1/record", access.for_records, record)
-    if cluster.is_embedded:
+    if cluster.ends_with_job:
         add("/api/v1/final", access.for_runs, final)
     add("/healthz", access.for_page, _probe(review_died, "the figures are no longer updated"))
     add("/readyz", access.for_page, _probe(stopping, "stopping"))

@@ -44,6 +44,8 @@ _ROWS = (
      "Where the peak over wall time goes. A run's parts add up to 1."),
     ("mfu_rest_loss_ratio", ("run", "part"),
      "The part rest of mfu_loss_ratio, split by the GPUs' activity. The parts add up to it."),
+    ("mfu_profile_ratio", ("run", "part"),
+     "The account of the newest profile: each part's share of the recorded steps."),
     ("mfu_step_part_seconds", ("run", "part"),
      "A step's time in forward, backward, gradient_sync, optimizer and outside the model."),
     ("mfu_tokens_total", _RUN, "Tokens trained on."),

@@ -14,6 +14,7 @@ from mfu_agent.aggregator.prometheus.text import Sample, label, labels
 from mfu_agent.aggregator.runs.attempt import Attempt
 from mfu_agent.aggregator.runs.cluster import Cluster
 from mfu_agent.aggregator.runs.run import Run
+from mfu_agent.profiles.account.parts import ACCOUNT
 from mfu_agent.version import __version__
 from mfu_agent.wire.vocabulary import STEP_BOUNDS_SECONDS
 
@@ -125,6 +126,9 @@ def _gauges(attempt: Attempt) -> Iterator[Sample]:
         yield "mfu_loss_ratio", labels({"part": loss.part, "phase": loss.phase}), loss.ratio
     for loss in attempt.measured.rest_losses:
         yield "mfu_rest_loss_ratio", label("part", loss.part), loss.ratio
+    if capture := attempt.profiled and attempt.profiled.capture:
+        for part, *_ in ACCOUNT:
+            yield "mfu_profile_ratio", label("part", part), capture.account.get(part, 0.0)
     for part, seconds in (attempt.measured.step_parts(has_ended=False) or {}).items():
         yield "mfu_step_part_seconds", label("part", part), seconds
     for state, count in attempt.rank_groups.counts().items():

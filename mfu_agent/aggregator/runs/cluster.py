@@ -40,15 +40,11 @@ class Cluster:
         self.guard = ErrorGuard()
         self.flops: dict[tuple[str, str], float] = {}  # As in RunTotals, over the real runs.
         self._only_job = only_job
+        self.ends_with_job = only_job is not None
         self._roster = Roster(settings, self.guard, on_retirement=self._credit)
         self.runs = self._roster.runs
         self.attempt_of, self.run_of = self._roster.attempt_of, self._roster.run_of
         self.rename = self._roster.rename
-
-    @property
-    def is_embedded(self) -> bool:
-        """Whether it serves one job, and ends with that job."""
-        return self._only_job is not None
 
     @property
     def rank_count(self) -> int:
@@ -148,7 +144,7 @@ class Cluster:
         elif now - attempt.reviewed_at >= self._review_gap_seconds(attempt) - 0.5:
             attempt.review(run.name, now)
             if not attempt.ended_at and not attempt.is_joining:
-                run.history.add(now, attempt.figures, is_idle=attempt.time.is_overdue)
+                run.extend_history(now)
         run.log_state()
         if not attempt.dropped:
             self._credit(attempt)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 
-from mfu_agent.aggregator.accounting.figures.history import History
+from mfu_agent.aggregator.accounting.figures.history import SERIES, History
 from mfu_agent.aggregator.accounting.figures.totals import RunTotals, add_up
 from mfu_agent.aggregator.diagnosis.kinds import KINDS, worst_first
 from mfu_agent.aggregator.model.finding import Finding
@@ -25,6 +25,7 @@ class Run:
         self.attempts = 1
         self.retired: list[Attempt] = []  # Older attempts, whose last reports may still come.
         self.history = History()
+        self._warm_up_steps = 0  # As the history knows them.
         self.on_forget: Callable[[Attempt], None] | None = None  # For the run's record.
         self._logged_state = RUNNING
         self._old_totals = RunTotals()
@@ -88,6 +89,20 @@ class Run:
     def internal_errors(self) -> int:
         held = (attempt.internal_errors for attempt in (*self.retired, self.current))
         return self._old_internal_errors + sum(held)
+
+    def extend_history(self, now: float) -> None:
+        """A mean over a window with a slow first step in it would rise for all that window."""
+        attempt, lead = self.current, self.current.lead
+        if lead.warm_up.steps > self._warm_up_steps:
+            self.history.forget_since(attempt.first_step_at)
+        self._warm_up_steps = lead.warm_up.steps
+        figures = {name: getattr(attempt.figures, name) for name in SERIES}
+        if lead.sums.steps - attempt.measured.period.steps < lead.warm_up.steps:
+            figures = {
+                name: value and (attempt.measured.steady or {}).get(name)
+                for name, value in figures.items()
+            }
+        self.history.add(now, tuple(figures.values()), is_idle=attempt.time.is_overdue)
 
     def findings(self, now: float) -> list[Finding]:
         """The open findings, worst first."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from mfu_agent.aggregator.accounting.figures.history import SERIES
 from mfu_agent.aggregator.accounting.figures.ratios import HEADLINES
-from mfu_agent.aggregator.diagnosis.kinds import KINDS, title, worst_first
+from mfu_agent.aggregator.diagnosis.kinds import KINDS, costliest_first, title, worst_first
 from mfu_agent.aggregator.model.finding import Finding
 from mfu_agent.aggregator.runs.attempt import Attempt
 from mfu_agent.aggregator.runs.cluster import Cluster
@@ -20,7 +20,7 @@ from mfu_agent.version import __version__
 from mfu_agent.wire.signals import SIGNALS, Signal
 from mfu_agent.wording.page import as_row
 
-_MAX_LISTED = 1024
+_MAX_LISTED, _MAX_STANDING = 1024, 8
 
 
 def encode(document: object) -> str:
@@ -34,7 +34,7 @@ def encode_cluster(cluster: Cluster) -> str:
         with cluster.guard.around("api", name):
             runs.append(encode(as_row(describe_run(run, now))))
     head: dict[str, Any] = {"version": __version__, "cluster_mfu": cluster.ratio()}
-    head["embedded"] = cluster.is_embedded
+    head["embedded"] = cluster.ends_with_job
     text = encode({**head, "window_seconds": cluster.settings.window_seconds})
     return f'{text.removesuffix("}")},"runs":[{",".join(runs)}]}}'
 
@@ -43,6 +43,7 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
     """The figures cover the window while the run lives, and its whole last attempt after."""
     attempt, totals, findings = run.current, run.totals(), run.findings(now)
     groups, profile = attempt.rank_groups, attempt.lead.profile
+    standing = sorted(sorted([*findings, *_lasting(attempt)], key=worst_first), key=costliest_first)
     own = set(map(id, attempt.diagnosis.open.values()))
     tokens, real_tokens = round(totals.tokens), max(round(totals.tokens - totals.padding_tokens), 0)
     has_tokens = not attempt.is_mixed_up and bool(tokens or not profile.tokens_unknown)
@@ -75,7 +76,18 @@ def describe_run(run: Run, now: float) -> dict[str, Any]:
         "verdict": [{**v._asdict(), "ranks": list(v.ranks)} for v in attempt.diagnosis.verdict],
         **describe_rest(run),
         "findings": [
-            {**describe_finding(f, now), "earlier_attempt": id(f) not in own} for f in findings
+            {**describe_finding(f, now), "earlier_attempt": id(f) not in own}
+            for f in sorted(findings, key=costliest_first)
+        ],
+        "standing": [
+            {
+                "kind": f.kind,
+                "severity": f.severity,
+                "title": title(f),
+                "message": f.message,
+                "earlier_attempt": not attempt.ended_at and id(f) not in own,
+            }
+            for f in standing[:_MAX_STANDING]
         ],
         "losses": [describe_loss(loss) for loss in attempt.measured.losses],
         "rest_losses": [describe_loss(loss) for loss in attempt.measured.rest_losses],
@@ -112,9 +124,8 @@ def describe_run_in_detail(run: Run, now: float) -> dict[str, Any]:
         "lost" if r.gpu_lost else "ended" if r.departure else "silent" if r in silent else "ok"
         for r in ranks
     ]
-    lasting = [f for f, at in attempt.diagnosis.closed if was_open_at_end(attempt, at)]
     found = [f for f in attempt.diagnosis.open.values() if KINDS[f.kind].flags_gpus]
-    found += [f for f in lasting if KINDS[f.kind].flags_gpus or KINDS[f.kind].per_host]
+    found += [f for f in _lasting(attempt) if KINDS[f.kind].flags_gpus or KINDS[f.kind].per_host]
     flagged = {n: f.kind for f in sorted(found, key=worst_first)[::-1] for n in f.ranks}
     signals = [signal for signal in SIGNALS.values() if signal.title]
     return {
@@ -143,6 +154,12 @@ def describe_run_in_detail(run: Run, now: float) -> dict[str, Any]:
         },
         "signals": [{"name": s.name, "title": s.title, "unit": s.unit} for s in signals],
     }
+
+
+def _lasting(attempt: Attempt) -> list[Finding]:
+    return [
+        one for one, closed_at in attempt.diagnosis.closed if was_open_at_end(attempt, closed_at)
+    ]
 
 
 def was_open_at_end(attempt: Attempt, closed_at: float | None) -> bool:

@@ -9,6 +9,8 @@ from mfu_agent.aggregator.accounting.figures.captures import split_by_capture
 from mfu_agent.aggregator.accounting.figures.ratios import Loss
 from mfu_agent.aggregator.runs.attempt import Attempt
 from mfu_agent.aggregator.runs.run import Run
+from mfu_agent.profiles.account.parts import ACCOUNT
+from mfu_agent.wording.explanation import GROUPS, LEAST_RATIO
 from mfu_agent.wording.verdict import advise_profiling
 
 _UNTIMED = "No steady step has shown a call of a torch module, and then a backward pass."
@@ -43,6 +45,11 @@ def describe_rest(run: Run) -> dict[str, Any]:
         "verdict": [
             {"name": item.name, "label": item.label, "cost": item.cost, "advice": item.advice}
             for item in capture.verdict
+        ],
+        "account": [
+            {"part": name, "label": f"{GROUPS[group]}: {label}", "ratio": capture.account[name]}
+            for name, group, label in reversed(ACCOUNT)
+            if capture.account.get(name, 0.0) >= LEAST_RATIO
         ],
         "rest_losses": list(map(describe_loss, split_by_capture(costs, capture.account))),
     }

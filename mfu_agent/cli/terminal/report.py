@@ -24,9 +24,11 @@ from mfu_agent.wording.numbers import (
     word_mfu,
 )
 from mfu_agent.wording.run import (
+    without_verdict,
     word_gpu_hours,
     word_losses,
     word_reason,
+    word_standing,
 )
 from mfu_agent.wording.verdict import word_cost, word_unexplained
 
@@ -82,15 +84,13 @@ def _verdict(record: Record) -> list[Text]:
         facts.append(hours)
     simulated = " (simulated)" * record["simulated"]
     lines = [name(f"Run {record['run']}{simulated} {state}: {', '.join(facts)}.", "bold")]
-    last = record["attempt_log"][-1]["findings"]
-    standing = [f for f in last if f.get("open_at_end") or not f.get("closed_at")]
-    standing.sort(key=lambda finding: finding["severity"] != "critical")
-    lines += map(finding_line, [f for f in standing if f["severity"] != "info"][:3])
+    standing = [finding for finding in word_standing(record) if finding["severity"] != "info"]
+    lines += [finding_line(without_verdict(finding, record)) for finding in standing[:3]]
     for item in record.get("verdict") or ():
         lines.append(name(f"{' cost '.join(word_cost(item))}. {item['advice']}"))
     if rest := word_unexplained(record):
         lines.append(name(rest))
-    said = [finding["message"] for finding in standing if finding["severity"] != "info"]
+    said = [finding["message"] for finding in standing]
     if record.get("reason") and record["reason"] not in said:
         lines.append(name(word_reason(record)))
     return lines

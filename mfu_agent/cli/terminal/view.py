@@ -18,6 +18,8 @@ from mfu_agent.wording.numbers import amount, duration, percent, word_mfu
 from mfu_agent.wording.run import (
     BLAMES,
     explain_precision,
+    without_verdict,
+    word_account,
     word_facts,
     word_losses,
     word_precision,
@@ -70,11 +72,7 @@ def run_lines(run: Run, width: int, most_findings: int | None = None) -> list[Te
     """The most important lines come first, because a short terminal cuts off the rest."""
     room = max(width - _LABEL_WIDTH, 20)
     verdict = run["verdict"]
-    advised = " ".join(item["advice"] for item in verdict)
-    findings = [
-        finding_line({**finding, "advice": ""} if finding["advice"] in advised else finding)
-        for finding in run["findings"][:most_findings]
-    ]
+    findings = [finding_line(without_verdict(one, run)) for one in run["findings"][:most_findings]]
     if hidden := len(run["findings"]) - len(findings):
         findings.append(Text(f"and {hidden:,} more: `mfu-agent top --once` lists all", "dim"))
     if run["reason"] and all(run["reason"] != f["message"] for f in run["findings"]):
@@ -88,7 +86,7 @@ def run_lines(run: Run, width: int, most_findings: int | None = None) -> list[Te
         *flow(figures(run), width),
         *(verdict_line(place, item) for place, item in enumerate(verdict, 1)),
         *([name(rest)] if (rest := word_unexplained(run)) else []),
-        *(findings or [Text("No findings.", "green")]),
+        *(findings or [Text("No findings.", "green")] * (not verdict)),
         Text(),
         *_section("Stacks", stack_lines(run)),
         *_history(run["history"], rate_label(run), room),
@@ -176,7 +174,8 @@ def profile_lines(run: Run) -> list[Text]:
     if not (profile := run.get("profile")):
         return []
     items = (verdict_line(place, item) for place, item in enumerate(profile["verdict"], 1))
-    return [*items, name(word_capture(profile), "dim")]
+    account = " · ".join(f"{part['label']} {part['value']}" for part in word_account(run))
+    return [*items, *[name(account)] * bool(account), name(word_capture(profile), "dim")]
 
 
 def _precision(run: Run) -> list[Text]:

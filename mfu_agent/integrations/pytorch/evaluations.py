@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -49,7 +48,7 @@ class Evaluations:
             is_outermost = not any(type(one) in kinds for one in outer)
             if is_new and is_outermost and len(self._copies) < _MAX_COPIES:
                 copy = self._copies[module] = _Copy(self.steps - 1)
-                copy.hooks = HiddenHooks(module, partial(self._see_copy, copy))
+                copy.hooks = HiddenHooks(module, self._see_copy)
 
     def see_mode(self, module: Any, is_training: object) -> None:
         """An evaluation lasts from `eval()` until `train()`, or until the model trains again."""
@@ -71,7 +70,9 @@ class Evaluations:
                 copy.hooks.remove()
         self._copies.clear()
 
-    def _see_copy(self, copy: _Copy, *_: Any) -> None:
+    def _see_copy(self, module: Any, *_: Any) -> None:
+        if (copy := self._copies.get(module)) is None:  # A replica of DataParallel shares hooks.
+            return
         if copy.called_in_step != self.steps:
             copy.is_teacher, copy.called_in_step = copy.called_in_step == self.steps - 1, self.steps
         has_gradients = sys.modules["torch"].is_grad_enabled()

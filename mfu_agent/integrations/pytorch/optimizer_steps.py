@@ -15,7 +15,7 @@ from mfu_agent.safety.patches import STEPS
 from mfu_agent.torch_access.autograd import NO_BACKWARD, backward_task
 from mfu_agent.torch_access.compiler import is_compiled
 from mfu_agent.torch_access.distributed import exchanges_in_backward
-from mfu_agent.torch_access.hooks import HiddenHooks
+from mfu_agent.torch_access.hooks import HiddenHooks, Tap
 from mfu_agent.torch_access.live_modules import LIVE_MODULES
 from mfu_agent.torch_access.modules import WeakModules, weights_in, weights_of
 from mfu_agent.torch_access.pipelining import Schedule, read_schedule
@@ -225,8 +225,11 @@ class OptimizerSteps(StepSource, DTensorJob):
             for optimizer in filter(None, (reference() for reference in captured.optimizers)):
                 self.see_step(optimizer)
 
+    @guarded
     def enter_step(self) -> None:
         self._open_steps += 1
+        if Tap.timer is not None:  # torch's own hooks do not run in a compiled update.
+            Tap.timer.begin_update()
 
     def see_returned(self, optimizer: Any, *_: Any) -> None:
         self.enter_step()
@@ -236,6 +239,8 @@ class OptimizerSteps(StepSource, DTensorJob):
     def leave_step(self, optimizer: Any) -> None:
         """`optimizer` is None if its step raised. It may have stepped others inside its own."""
         self._open_steps -= 1
+        if Tap.timer is not None:
+            Tap.timer.end_update()
         if optimizer is not None:
             self._returned[id(optimizer)] = optimizer
         if not self._open_steps:

@@ -105,7 +105,8 @@ class PartClock:
         previous_end, self._previous_step_ended_at = self._previous_step_ended_at, ended_at
         self.misses_forward = not has_forward if has_backward else self.misses_forward
         self.packed_parts = self.packed_windows = b""
-        is_timed = has_forward and has_backward
+        # A `dt` that holds no backward pass is not the step's.
+        is_timed = has_forward and has_backward and bool(on_gpu or seconds[BACKWARD])
         if is_timed and not on_gpu:
             self.packed_parts = _TIMED_PARTS.pack(number, 1, dt, *seconds)
         elif is_timed:

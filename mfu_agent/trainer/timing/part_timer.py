@@ -105,7 +105,7 @@ class PartTimer:
     def _wrap(self, framework: Framework) -> None:
         Tap.timer, as_backward = self, surrounding(self._begin_backward, self._end_backward)
         as_update = surrounding(self._begin_scaled_update, self._end_scaled_update)
-        as_frameworks = surrounding(self._begin_update, self._end_frameworks_update)
+        as_frameworks = surrounding(self.begin_update, self._end_frameworks_update)
         self._patches.wrap_loaded(
             {
                 **dict.fromkeys((targets.BACKWARD, *framework.backward_calls), as_backward),
@@ -117,8 +117,8 @@ class PartTimer:
         if not self._handles:
             hooks = sys.modules["torch.optim.optimizer"]
             self._handles = [
-                hooks.register_optimizer_step_pre_hook(as_hook(self._begin_update)),
-                hooks.register_optimizer_step_post_hook(as_hook(self._end_update)),
+                hooks.register_optimizer_step_pre_hook(as_hook(self.begin_update)),
+                hooks.register_optimizer_step_post_hook(as_hook(self.end_update)),
             ]
 
     def _tap(self, models: list[Any]) -> None:
@@ -185,26 +185,26 @@ class PartTimer:
         timed = surrounding(begin, lambda *_: self.clock.enter(BACKWARD))
         return lambda reducer, state, hook: register(reducer, state, timed(hook))
 
-    def _begin_update(self, *_: Any) -> bool:
+    def begin_update(self, *_: Any) -> bool:
         if self._open_passes or self._is_closed or get_ident() != self.clock.thread:
             return False  # An optimizer may step in a gradient's hook.
         self._open_updates += 1
         self.clock.enter(OPTIMIZER)
         return True
 
-    def _end_update(self, *_: Any) -> None:
+    def end_update(self, *_: Any) -> None:
         if not self._open_passes and get_ident() == self.clock.thread:
             self._open_updates -= self._open_updates > 0
             if not self._open_updates:
                 self.clock.enter(OUTSIDE)
 
     def _begin_scaled_update(self, scaler: Any, *_: Any) -> bool:
-        if has_begun := self._begin_update():
+        if has_begun := self.begin_update():
             self._scaler = scaler
         return has_begun
 
     def _end_scaled_update(self, *_: Any) -> None:
-        self._end_update()
+        self.end_update()
         self._read_scaler()
 
     def _read_scaler(self) -> None:
@@ -215,4 +215,4 @@ class PartTimer:
     def _end_frameworks_update(self, result: Any) -> None:
         if isinstance(result, tuple) and result and result[0] is False:
             self.skips.see_skip()
-        self._end_update()
+        self.end_update()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mfu_agent.aggregator.accounting.figures.ratios import MFUS, Figures
+from mfu_agent.aggregator.accounting.figures.ratios import MFUS
 
 SERIES = (*MFUS, "tokens_per_second")
 MAX_POINTS = 360
@@ -30,7 +30,10 @@ class History:
             self._spacing_seconds = max(self._spacing_seconds, spacing)
             self.points = (earlier + self.points)[-MAX_POINTS:]
 
-    def add(self, now: float, figures: Figures, *, is_idle: bool = False) -> None:
+    def forget_since(self, when: float) -> None:
+        self.points = [point for point in self.points if point[0] < when]
+
+    def add(self, now: float, values: tuple[float | None, ...], *, is_idle: bool = False) -> None:
         """While no step comes, each line that has been drawn is at 0."""
         if self.points and now - self.points[-1][0] < self._spacing_seconds:
             return
@@ -39,7 +42,6 @@ class History:
                 self.points, self._spacing_seconds = self.points[::2], self._spacing_seconds * 2
             else:
                 del self.points[0]
-        values = tuple(getattr(figures, name) for name in SERIES)
         if is_idle and self.points:
             values = tuple(None if value is None else 0.0 for value in self.points[-1][1])
         self.points.append((now, values))

@@ -5,7 +5,8 @@ const TIMEOUT_MS = 10_000;
 const HELD_TIMEOUT_MS = 40_000; // The aggregator holds a request for 25 s.
 
 export class TokenNeeded extends Error {}
-export class Forbidden extends Error {}
+/** Its message is the aggregator's own. */
+export class Refusal extends Error {}
 
 let token = "";
 try {
@@ -55,8 +56,8 @@ async function get(path, { mayBeAbsent = false, timeoutMs = TIMEOUT_MS } = {}) {
     signal: AbortSignal.timeout(timeoutMs),
   });
   if (response.status === 401) throw new TokenNeeded();
-  if (response.status === 403) throw new Forbidden((await response.json()).error);
   if (response.status === 404 && mayBeAbsent) return null;
-  if (!response.ok) throw new Error(`HTTP ${response.status}`);
-  return response;
+  if (response.ok) return response;
+  const { error } = await response.json().catch(() => ({})); // A proxy's answer is no JSON.
+  throw error ? new Refusal(error) : new Error(`HTTP ${response.status}`);
 }

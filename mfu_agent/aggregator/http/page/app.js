@@ -1,7 +1,7 @@
 // Polls the aggregator, and decides which parts of the page show.
 
 import {
-  Forbidden,
+  Refusal,
   TokenNeeded,
   getCluster,
   getFinalRuns,
@@ -20,6 +20,7 @@ const EXIT_MS = 6000; // A job's own aggregator has gone this long after its fin
 
 let cluster = null;
 let run = null;
+let problem = null; // Why the run that was asked for can't be shown.
 let heardAt = null;
 let timer = null;
 let turn = 0;
@@ -35,7 +36,7 @@ async function fetchRun(runs) {
   }
   const name = askedName();
   const held = runs.some((each) => each.run === name) ? await getRun(name) : null;
-  return held ?? (name === null ? null : openRecord(name));
+  return held || name === null ? { run: held } : openRecord(name);
 }
 
 async function poll() {
@@ -44,7 +45,7 @@ async function poll() {
   let answer;
   try {
     const all = await getCluster();
-    answer = { all, one: await fetchRun(all.runs) };
+    answer = { ...(await fetchRun(all.runs)), all };
   } catch (error) {
     answer = { error };
   }
@@ -52,13 +53,14 @@ async function poll() {
   const locked = answer.error instanceof TokenNeeded;
   if (!locked) {
     // Large runs report seldom, and cost the aggregator more to describe.
-    pollIn(Math.min(Math.max((answer.one?.report_interval_seconds ?? 1) / 2, 1), 5) * 1000);
+    pollIn(Math.min(Math.max((answer.run?.report_interval_seconds ?? 1) / 2, 1), 5) * 1000);
   }
   byId("login").hidden = !locked;
   if (locked) askForToken();
   else if (answer.error) showLastKnown(answer.error);
   else {
-    [cluster, run, heardAt, finalRuns] = [answer.all, answer.one, Date.now() / 1000, null];
+    ({ all: cluster, run, problem } = answer);
+    [heardAt, finalRuns] = [Date.now() / 1000, null];
     setConnection("live");
     draw();
     refreshRecords(cluster.runs, draw);
@@ -108,7 +110,7 @@ function askForToken() {
 function sayLost(error) {
   setConnection("lost");
   document.title = "Lost · mfu-agent";
-  if (error instanceof Forbidden) return fill(byId("lost"), error.message);
+  if (error instanceof Refusal) return fill(byId("lost"), error.message);
   const status = error.message.startsWith("HTTP") ? ` (${error.message})` : "";
   fill(
     byId("lost"),
@@ -118,27 +120,41 @@ function sayLost(error) {
   );
 }
 
+function explainAbsence(name, connection) {
+  const card = (heading, ...text) => [
+    el("h1", {}, heading, el("code", {}, name)),
+    el("p", {}, text),
+  ];
+  if (connection !== "live") {
+    const how = connection === "ended" ? "has ended with its job" : "is out of reach";
+    const command = el("code", {}, `mfu-agent report ${name}`);
+    return card("This page can't open ", `Its aggregator ${how}. `, command, " shows the record.");
+  }
+  if (problem) return card("The record can't be read for ", problem);
+  return [
+    card("No run is called ", "It has not reported yet, or it ended long ago and has no record here."),
+    el("a", { href: "#" }, "Show what there is"),
+  ];
+}
+
 function draw() {
   const runs = cluster?.runs ?? [];
   const recorded = recordedRuns(runs);
-  const isConnected = document.body.dataset.connection === "live";
-  const gone = isConnected && run === null && askedName() !== null;
-  byId("empty").hidden = !cluster || runs.length > 0 || askedName() !== null;
-  byId("runs").hidden = !cluster || runs.length + recorded.runs.length < (run ? 2 : 1);
+  const { connection } = document.body.dataset;
+  const listed = runs.length + recorded.runs.length;
+  const gone = Boolean(cluster) && run === null && askedName() !== null;
+  byId("empty").hidden = !cluster || !recorded.isLoaded || listed > 0 || gone || recorded.problem;
+  byId("records-problem").hidden = !cluster || !recorded.problem || (gone && problem);
+  byId("runs").hidden = !cluster || listed < (run ? 2 : 1);
+  byId("runs").classList.toggle("alone", !run && !gone);
   byId("gone").hidden = !gone;
   byId("run").hidden = !run;
   fill(byId("version"), cluster?.version);
-  if (gone) {
-    fill(
-      byId("gone"),
-      el("h1", {}, "No run is called ", el("code", {}, askedName())),
-      el("p", {}, "It has not reported yet, or it ended a while ago and has no record here."),
-      el("a", { href: "#" }, "Show what there is"),
-    );
-  }
-  if (cluster) showRuns(cluster, recorded, run?.run);
+  fill(byId("records-problem"), el("b", {}, "Records"), el("span", {}, recorded.problem));
+  if (gone) fill(byId("gone"), explainAbsence(askedName(), connection));
+  if (cluster) showRuns(cluster, recorded, askedName());
   if (run) showRun(run);
-  if (document.body.dataset.connection !== "lost") {
+  if (connection !== "lost") {
     document.title = [run?.mfu != null && percent(run.mfu), run?.run, "mfu-agent"]
       .filter(Boolean)
       .join(" · ");
@@ -169,5 +185,5 @@ addEventListener("resize", draw);
 addEventListener("themechange", draw);
 addEventListener("hashchange", poll);
 document.addEventListener("visibilitychange", () => document.hidden || poll());
-fill(byId("example"), `MFU_AGENT_ADDRESS=${location.hostname}:9470 torchrun train.py`);
+fill(byId("example"), `MFU_AGENT_ADDRESS=${location.hostname}:9470 mfu-agent run torchrun train.py`);
 poll();

@@ -95,5 +95,7 @@ export function addTip(target, describe) {
   };
   target.addEventListener("pointermove", show);
   target.addEventListener("pointerdown", show);
-  target.addEventListener("pointerleave", () => (tip.hidden = true));
+  // A finger leaves as it lifts, so its tip stays until the next touch or scroll.
+  target.addEventListener("pointerleave", (event) => (tip.hidden ||= event.pointerType === "mouse"));
+  for (const type of ["pointerdown", "scroll"]) addEventListener(type, () => (tip.hidden = true), true);
 }

@@ -4,7 +4,7 @@ import { addTip, byId, el, fill, note, table } from "./dom.js";
 import { UNKNOWN, count, isLive, percent, unit, whole } from "./format.js";
 
 const MOST_TILES = 64;
-const SLOWEST_LISTED = 6;
+const [SLOWEST_LISTED, SLOWEST_WITHOUT_MAP] = [6, 16];
 const BLOCK = 8; // A host with more GPUs takes several blocks.
 const MAP_HEIGHT = 480;
 // Healthy GPUs under load sit at 75-95% of boost, so that range is calm. Blue against orange
@@ -44,10 +44,14 @@ export function showGpus(run) {
   const hosts = groupByHost(gpus);
   const seen = gpus.some((gpu) => gpu.uuid || gpu.clock_mhz || gpu.state === "lost");
   const many = seen && gpus.length > MOST_TILES;
+  // The record of a large run keeps only its worst GPUs, whose map would be full of holes.
+  const isSelection = many && gpus.length < run.world_size - (run.ranks?.missing ?? 0);
   const flagged = gpus.filter((gpu) => gpu.flag).length;
   const summary = [
-    `${whole(gpus.length)} on ${count(hosts.length, "host")}`,
-    run.recorded && gpus.length < run.world_size && `of ${count(run.world_size, "rank")}`,
+    isSelection
+      ? `the record kept the worst ${whole(gpus.length)} of ${whole(run.world_size)}`
+      : `${whole(gpus.length)} on ${count(hosts.length, "host")}`,
+    !isSelection && gpus.length < run.world_size && `of ${count(run.world_size, "rank")}`,
     flagged && `${whole(flagged)} flagged`,
     !isLive(run) && "as they last were",
   ];
@@ -58,13 +62,13 @@ export function showGpus(run) {
     !seen && note("No rank has found a GPU. ", el("code", {}, "mfu-agent doctor"), " says why."),
     seen && !many && hosts.map(hostTiles),
   );
-  canvas.hidden = !many;
+  canvas.hidden = !many || isSelection;
   canvas.setAttribute(
     "aria-label",
     `A map of ${count(gpus.length, "GPU")}. The slowest are listed below.`,
   );
-  if (many) drawMap(hosts);
-  fill(byId("gpu-slowest"), many && slowestTable(gpus, run.signals));
+  if (!canvas.hidden) drawMap(hosts);
+  fill(byId("gpu-slowest"), many && slowestTable(gpus, run.signals, !isSelection));
 }
 
 function readColumns({ gpus: columns, signals }) {
@@ -213,16 +217,17 @@ function drawMap(hosts) {
   };
 }
 
-function slowestTable(gpus, signals) {
+function slowestTable(gpus, signals, hasMap) {
+  const most = hasMap ? SLOWEST_LISTED : SLOWEST_WITHOUT_MAP;
   const ranked = gpus
     .filter((gpu) => gpu.flag || gpu.clock_mhz)
     .sort((a, b) => !a.flag - !b.flag || a.ratio - b.ratio || a.clock_mhz - b.clock_mhz);
-  const slowest = ranked.slice(0, SLOWEST_LISTED);
-  const unlisted = ranked.slice(SLOWEST_LISTED).filter((gpu) => gpu.flag).length;
+  const slowest = ranked.slice(0, most);
+  const unlisted = ranked.slice(most).filter((gpu) => gpu.flag).length;
   const headings = {
     "Slowest GPUs": "name",
     Rank: "number",
-    Clock: "number",
+    Clock: "number wide",
     "Of boost": "number",
     ...Object.fromEntries(signals.map((signal) => [signal.title, "number wide"])),
     Flag: "",
@@ -241,6 +246,6 @@ function slowestTable(gpus, signals) {
   });
   return [
     slowest.length > 0 && table(headings, slowest.map(row)),
-    unlisted && note(`${whole(unlisted)} more flagged: the map rings their hosts.`),
+    unlisted && note(`${whole(unlisted)} more flagged${hasMap ? ": the map rings their hosts" : ""}.`),
   ];
 }

@@ -8,7 +8,8 @@ import { badges } from "./runs.js";
 import { showStacks } from "./stacks.js";
 
 const FINDINGS_ON_VIEW = 3;
-const SEVERITIES = ["critical", "warning", "info"];
+// The first part is blue, and what is left over grey. The others take these in turn.
+const COLOURS = ["amber", "gold", "violet", "teal", "red", "green", "quiet"];
 
 const drawMfu = makeChart(byId("mfu-chart"), percent, (v) => `${+(v * 100).toFixed(3)}%`);
 const drawTokens = makeChart(byId("tokens-chart"), amount, short);
@@ -62,7 +63,7 @@ const loss = ({ label, cost, advice }, index) =>
   );
 
 function showVerdict({ verdict, wording: { unexplained } }) {
-  byId("verdict").hidden = !verdict?.length && !unexplained;
+  byId("verdict-section").hidden = !verdict?.length && !unexplained;
   fill(
     byId("verdict"),
     (verdict ?? []).map(loss),
@@ -74,6 +75,7 @@ function showProfile({ profile, wording }) {
   byId("profile").hidden = !profile;
   fill(byId("profile-note"), wording.profile);
   fill(byId("profile-verdict"), profile?.verdict.map(loss));
+  fill(byId("profile-account"), wording.account.length && shares(wording.account));
 }
 
 function showFindings(run) {
@@ -87,7 +89,7 @@ function showFindings(run) {
     );
   const open = (finding) => {
     if (finding.earlier_attempt) return item(finding, "from an earlier attempt");
-    if (run.state === "unknown") return item(finding, `${finding.severity}, open when last seen`);
+    if (run.state === "unknown") return item(finding, `${finding.severity}, when last seen`);
     const when = isLive(run) ? `for ${age(finding.age_seconds)}` : "open at the end";
     return item(finding, `${finding.severity}, ${when}`);
   };
@@ -97,20 +99,18 @@ function showFindings(run) {
       `${age(finding.closed_seconds_ago)} ago`,
     ]);
   const lasted = (finding) => finding.open_at_end && !finding.earlier_attempt;
-  const findings = [...run.findings, ...run.closed_findings.filter(lasted)].sort(
-    (a, b) => SEVERITIES.indexOf(a.severity) - SEVERITIES.indexOf(b.severity),
-  );
+  const { findings } = run.wording;
   const closed = run.closed_findings.filter((finding) => !lasted(finding));
   const { reason } = run;
   const allClear = closed.length ? "Those that were found have cleared." : "Nothing was found wrong.";
-  const unexplained = reason && !findings.some((finding) => finding.message === reason);
+  const isUnsaid = reason && !run.findings.some((finding) => finding.message === reason);
+  const isWell = !findings.length && !reason && !run.verdict?.length && run.state !== "failed";
+  byId("findings-section").hidden = !findings.length && !isUnsaid && !isWell;
   fill(
     byId("findings"),
     findings.slice(0, FINDINGS_ON_VIEW).map(open),
-    unexplained && item({ severity: "info", title: "No MFU", message: reason }),
-    !findings.length &&
-      !reason &&
-      item({ severity: "fine", title: "No findings", message: allClear }),
+    isUnsaid && item({ severity: "info", title: "No MFU", message: reason }),
+    isWell && item({ severity: "fine", title: "No findings", message: allClear }),
   );
   const more = findings.slice(FINDINGS_ON_VIEW);
   byId("more").hidden = !more.length;
@@ -144,22 +144,24 @@ function showHistory(run) {
 /** A stacked bar, and a row for each part. */
 function shares(parts) {
   const title = ({ label, value }) => `${label}: ${value}`;
+  const colour = ({ part }, index) =>
+    `--colour: var(--${part === "rest" ? "grey" : index ? COLOURS[index % COLOURS.length] : "blue"})`;
   return [
     el(
       "div",
       { class: "bar" },
-      parts.map((p) =>
-        el("i", { class: p.part, style: `flex-grow: ${p.ratio}`, title: title(p) }),
+      parts.map((p, i) =>
+        el("i", { style: `flex-grow: ${p.ratio}; ${colour(p, i)}`, title: title(p) }),
       ),
     ),
     el(
       "ul",
       { class: "shares" },
-      parts.map((p) =>
+      parts.map((p, i) =>
         el(
           "li",
           {},
-          el("span", { class: `marked ${p.part}` }, p.label),
+          el("span", { class: "marked", style: colour(p, i) }, p.label),
           el("small", {}, p.hint),
           el("b", {}, p.value),
         ),
@@ -173,7 +175,9 @@ function showLosses(run) {
   const why =
     run.state === "stalled"
       ? "All of it is lost while the run is stalled."
-      : "This shows once the run has an MFU of at most 100%.";
+      : run.mfu_at_least != null
+        ? "It needs all the model's FLOPs, and this run has only a lower bound."
+        : "This shows once the run has an MFU of at most 100%.";
   const unmeasured =
     run.tensor_reason && el("p", { class: "quiet" }, `No tensor activity: ${run.tensor_reason}`);
   fill(byId("losses"), parts.length ? shares(parts) : note(why), unmeasured);

@@ -5,6 +5,8 @@ import { count, date, isLive, percent, typeset, whole } from "./format.js";
 
 const MOST_ROWS = 200;
 
+let scrolledTo = null;
+
 export const linkTo = (run) => `#run=${encodeURIComponent(run.run)}`;
 
 export const badges = (run) => [
@@ -20,15 +22,27 @@ const searchable = (run) => [
   run.info.model,
   run.info.owner,
   ...Object.entries(run.labels).map(([name, text]) => `${name}=${text}`),
-  ...run.findings.flatMap(({ kind, title }) => [kind, title]),
+  ...(run.standing ?? []).flatMap(({ kind, title }) => [kind, title]),
 ];
 
 function remark(run) {
-  if (run.recorded) return el("span", { class: "quiet" }, `recorded ${date(run.updated_at)}`);
-  return run.findings.slice(0, 1).map(({ severity, title, message, earlier_attempt: old }) => {
-    const text = `${title}${old ? " (earlier attempt)" : ""}: ${message}`;
+  const worst = (run.standing ?? []).slice(0, 1).map(({ severity, title, message, ...finding }) => {
+    const text = `${title}${finding.earlier_attempt ? " (earlier attempt)" : ""}: ${message}`;
     return el("span", { class: `marked ${severity}`, title: message }, text);
   });
+  return [run.recorded && el("span", { class: "quiet" }, `recorded ${date(run.updated_at)} `), worst];
+}
+
+/** Once for each run that is chosen, so that the reader can then scroll away. */
+function scrollToChosen(chosen) {
+  const list = byId("runs-table");
+  const row = list.querySelector("[aria-current]");
+  if (!row?.offsetHeight || scrolledTo === chosen) return;
+  scrolledTo = chosen;
+  const [box, own] = [list.getBoundingClientRect(), row.getBoundingClientRect()];
+  if (own.top < box.top + own.height || own.bottom > box.bottom) {
+    list.scrollTop += own.top - box.top - (box.height - own.height) / 2;
+  }
 }
 
 export function showRuns({ runs, cluster_mfu }, recorded, chosen) {
@@ -41,7 +55,7 @@ export function showRuns({ runs, cluster_mfu }, recorded, chosen) {
     recorded.runs.length && ` · ${whole(recorded.runs.length + recorded.older)} more recorded`,
   );
   const wanted = byId("filter").value.trim().toLowerCase();
-  const found = [...worstFirst(runs), ...recorded.runs].filter((run) =>
+  const found = worstFirst([...runs, ...recorded.runs]).filter((run) =>
     searchable(run).some((text) => text?.toLowerCase().includes(wanted)),
   );
   const headings = {
@@ -52,7 +66,8 @@ export function showRuns({ runs, cluster_mfu }, recorded, chosen) {
     Ranks: "number wide",
     "Worst finding": "rest",
   };
-  const rows = found.slice(0, MOST_ROWS).map((run) => ({
+  const shown = found.filter((run, index) => index < MOST_ROWS || run.run === chosen);
+  const rows = shown.map((run) => ({
     "aria-current": run.run === chosen ? "true" : null,
     cells: [
       el("a", { href: linkTo(run) }, run.run),
@@ -66,7 +81,8 @@ export function showRuns({ runs, cluster_mfu }, recorded, chosen) {
   fill(
     byId("runs-table"),
     found.length ? table(headings, rows) : note("No run matches the filter."),
-    found.length > MOST_ROWS && note(`${whole(found.length - MOST_ROWS)} more: use the filter.`),
+    found.length > shown.length && note(`${whole(found.length - shown.length)} more: use the filter.`),
     recorded.older > 0 && note(el("code", {}, "mfu-agent runs"), " lists the older records."),
   );
+  if (recorded.isLoaded) scrollToChosen(chosen); // Until then, rows may come in above it.
 }

@@ -2,8 +2,12 @@
 
 import { byId, el, fill } from "./dom.js";
 
-const lines = (frames) =>
-  frames.map((frame) => `${frame.file}:${frame.line} in ${frame.function}`).join("\n");
+const FRAMES_OF_OTHERS = 6;
+
+function lines(frames, most = Infinity) {
+  const shown = frames.slice(0, most).map(({ file, line, function: name }) => `${file}:${line} in ${name}`);
+  return [...shown, ...(frames.length > most ? [`and ${frames.length - most} more`] : [])].join("\n");
+}
 
 export function showStacks({ stacks = [] }) {
   byId("stacks").hidden = !stacks.length;
@@ -20,7 +24,7 @@ export function showStacks({ stacks = [] }) {
         group.blamed ? " · blamed" : group.waiting && " · waiting",
       ),
       el("p", {}, group.place || `No stack: ${group.problem}`),
-      group.frames.length && el("pre", {}, lines(group.frames)),
+      group.frames.length && el("pre", {}, lines(group.frames, group.blamed ? Infinity : FRAMES_OF_OTHERS)),
       group.worker_frames.length && [
         el("p", {}, "A loader worker:"),
         el("pre", {}, lines(group.worker_frames)),

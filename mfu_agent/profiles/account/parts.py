@@ -1,0 +1,25 @@
+"""The parts of an account, from the peak down: the name, the group and the label of each."""
+
+ACCOUNT = (
+    ("input_wait", "idle", "the data loader"),
+    ("sync", "idle", "after a sync"),
+    ("allocation", "idle", "allocating memory"),
+    ("launches", "idle", "launches that can't keep up"),
+    ("host_code", "idle", "the host's own code"),
+    ("checkpoint", "idle", "saving a checkpoint"),
+    ("warm_up", "idle", "compiling or capturing"),
+    ("queued", "idle", "with work queued"),
+    ("kernel_gaps", "idle", "the usual gaps between kernels"),
+    ("profiler", "idle", "the profiler's own doing"),
+    ("waiting", "communication", "waiting for a later rank"),
+    ("pipeline_bubble", "communication", "the pipeline's bubble"),
+    ("moving", "communication", "moving data"),
+    ("communication", "communication", "moving data, or waiting"),
+    ("copies", "kernels", "copies"),
+    ("other_kernels", "kernels", "unknown kernels"),
+    ("optimizer", "kernels", "the optimizer"),
+    ("memory_bound", "kernels", "memory-bound kernels"),
+    ("below_peak", "products", "running below the peak"),
+    ("unrated", "products", "at a rate that is not known"),
+    ("useful", "products", "their FLOPs at the peak"),
+)
