@@ -17,6 +17,9 @@ class Rate:
 
     flops_per_clock_per_sm: float
     boost_hz: float
+    # Hopper's cap is an assumption. Nsight Compute has read 1440 MHz on an H100 set to 1590, and
+    # 1780 on others at 1980 (smallscientist1/cutlass-kernels, src/fmha-pipeline/myrun.md), which
+    # favours a ratio. That is one kernel on one machine, and not under a power cap.
     cap_hz: float | None  # Above this clock, the tensor cores get no faster.
     datasheet_tflops: float | None
     source: str

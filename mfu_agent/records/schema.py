@@ -81,6 +81,22 @@ class RecordedProfile(Struct, kw_only=True):
     account: list[Share] | None = None
 
 
+class RecordedFrame(Struct):
+    file: str
+    function: str
+    line: int
+
+
+class RecordedStack(Struct):
+    title: str
+    stage: int
+    blamed: bool
+    place: str
+    collective: str
+    problem: str
+    frames: list[RecordedFrame]
+
+
 class Writer(Struct):
     host: str
     pid: int
@@ -152,6 +168,8 @@ class Whole(Head, kw_only=True):
     step_parts: dict[str, Annotated[float, Meta(ge=0, lt=1e100)]] | None = None
     step_parts_reason: str | None = None
     findings: list[RecordedFinding]
+    closed_findings: list[RecordedFinding] = []
+    stacks: list[RecordedStack] | None = None
     losses: list[RecordedLoss]
     rest_losses: list[RecordedLoss] | None = None
     tensor_ratio: Number | None = None

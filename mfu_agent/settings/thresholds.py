@@ -47,6 +47,7 @@ class Settings:
         0.20, "A rank whose timed module takes this much longer than its peers' is a straggler."
     )
     stall_steps: float = _setting(5.0, "A stall lasts at least this many usual steps.")
+    # Healthy runs in the recordings pause for up to a minute.
     stall_seconds: float = _setting(75.0, "The shortest stall.")
     stall_unnamed_seconds: float = _setting(
         600.0,

@@ -31,9 +31,9 @@ def mark_stream(device: Any, *, only_if_busy: bool = False) -> Any:
 
 def spare_bytes(device: int | None) -> int:
     """The allocator gives this much of its cache back before it fails."""
-    if device is None:
+    cuda: Any = sys.modules.get("torch.cuda")
+    if device is None or not hasattr(cuda, "max_memory_allocated"):
         return 0
-    cuda = sys.modules["torch"].cuda
     return int(max(cuda.memory_reserved(device) - cuda.max_memory_allocated(device), 0))
 
 

@@ -35,7 +35,11 @@ def word_unexplained(run: Mapping[str, Any]) -> str:
     if not (rest := run.get("unexplained")):
         return ""
     has_mfu = run["mfu_datasheet"] is not None
-    what = "of the peak is unexplained" if has_mfu else "of the time is the model, or unexplained"
+    what = (
+        "of the peak is unexplained"
+        if has_mfu
+        else "of the time, with the model's own work, is unexplained"
+    )
     return f"{rest['cost']:.0%} {what}. {rest['advice']}"
 
 

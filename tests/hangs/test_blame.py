@@ -10,6 +10,7 @@ from mfu_agent.agent.uplink import Uplink, _QueuedReport
 from mfu_agent.aggregator.views import api
 from mfu_agent.cli.terminal.stacks import stack_lines
 from mfu_agent.wire import pb
+from tests.records.recorded import RecordedBench, run_command
 from tests.support.reports import Bench, job
 
 PYTHON = "/usr/lib/python3.11"
@@ -68,7 +69,7 @@ def test_a_hang_is_told_at_once_and_pages_within_90_seconds():
     [paused] = wait(bench, ranks, 70, 10)
     assert (paused["kind"], paused["severity"], paused["ranks"]) == ("paused", "info", [58])
     assert paused["message"].endswith(
-        "rank 58, node7 has been at train.py:88 in next_batch (queue.get) for 70 s. "
+        "rank 58 on node7 has been at train.py:88 in next_batch (queue.get) for 70 s. "
         "The other 63 wait in all_reduce, at train.py:102 in main."
     )
     [stall] = wait(bench, ranks, 6)
@@ -186,6 +187,18 @@ def test_a_hang_that_is_cancelled_before_it_pages_keeps_its_stacks(states):
     assert (bench.run()["state"], after["kind"]) == ("terminated", "paused")
     assert after["ranks"] == before["ranks"]
     assert sum(group["count"] for group in detail(bench)["stacks"]) == 2
+
+
+def test_a_cancelled_hangs_report_leads_with_it_and_has_its_stacks(tmp_path):
+    bench, ranks = RecordedBench(tmp_path), job(2)
+    bench.train(ranks, 6)
+    ranks[0].pause, ranks[1].pause = pb.Pause(stack=ALL_REDUCE), pb.Pause(stack=QUEUE)
+    wait(bench, ranks, 20, 10)
+    assert bench.run()["unexplained"] is None  # No profile can be taken now.
+    bench.finish(ranks, "SIGNALLED", "SIGTERM")
+    lines = run_command("report", "--records", tmp_path).stdout.splitlines()
+    assert "The run ended while it was paused" in lines[1]
+    assert "queue.py:171 in get" in [line.strip() for line in lines]
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,18 @@
 """Memory that climbs toward its limit is told in time, and a cache that levels off is not."""
 
 import math
+import os
 import random
+import sys
+from types import SimpleNamespace
 
 import pytest
 
 from mfu_agent.agent.growth import Climb
 from mfu_agent.agent.host.memory import MemoryWatch
+from mfu_agent.agent.symptoms import SymptomReader
+from mfu_agent.channel.messages import RankSetup, StepTotals, TrainerStatus
+from mfu_agent.torch_access.cuda import spare_bytes
 from mfu_agent.wire import pb
 from tests.support.reports import Bench, job
 from tests.support.servers import findings
@@ -123,3 +129,21 @@ def test_a_real_leak_is_told_before_it_ends_the_job(processes, aggregator):
     (processes.folder / "warned").touch()
     [lost] = findings(aggregator.wait_for_run(state="failed"), "rank_lost")
     assert lost["reason"] == "host_oom" and "had been growing steadily" in lost["message"]
+
+
+def test_the_allocators_idle_cache_is_no_use_of_the_gpu(monkeypatch):
+    cuda = SimpleNamespace(
+        memory_reserved=lambda _: 78 * GIB, max_memory_allocated=lambda _: 50 * GIB
+    )
+    monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
+    sampler = SimpleNamespace(recent_memory=lambda: (reserved, 80 * GIB), take_health=list)
+    assert spare_bytes(0) == 28 * GIB
+    for is_cache in (True, False):
+        reader, report = SymptomReader(os.getpid(), sampler), pb.ReportRequest()
+        for step, reserved in enumerate(range(40 * GIB, 70 * GIB, GIB), 1):
+            status = TrainerStatus(spare_gpu_bytes=(reserved - 40 * GIB) * is_cache)
+            reader.watch(
+                RankSetup(), status, StepTotals(step, ended_at=2 * step), False, 2 * step + 1
+            )
+        reader.fill(report, RankSetup(), status, 2 * step + 1)
+        assert [growth.pool for growth in report.memory_growth] == ["gpu"] * (not is_cache)

@@ -40,7 +40,9 @@ class Trial(NamedTuple):
     def names_line(self):
         """In the sentence on the culprit."""
         sentences = self.stall["message"].split(". ")
-        return any(re.search(rf"rank {self.hang.culprit}, .*({self.line}) ", s) for s in sentences)
+        return any(
+            re.search(rf"rank {self.hang.culprit} on .*({self.line}) ", s) for s in sentences
+        )
 
 
 def plan_jobs(seed, ranks, moments):

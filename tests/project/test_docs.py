@@ -25,7 +25,7 @@ from mfu_agent.settings.variable import VARIABLES
 from tests.profiles.traces import Rank
 from tests.support.programs import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CHANGELOG.md"]
 CONFIGURATION = ROOT / "docs/configuration.md"
 
 

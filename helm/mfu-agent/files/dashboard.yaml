@@ -276,18 +276,21 @@ dashboard:
         - {legendFormat: HFU, expr: 'max(mfu_hardware_ratio{run="$run"})'}
     - <<: *graph
       title: Rest of the step
+      size: [12, 8]
       description: The loss breakdown's part rest, split by the GPUs' activity.
       fieldConfig: *ratio
       targets:
         - {legendFormat: "{{part}}", expr: 'max by (part) (mfu_rest_loss_ratio{run="$run"})'}
     - <<: *graph
       title: Account of the newest profile
+      size: [12, 8]
       description: Each part's share of the steps that `mfu-agent profile` recorded.
       fieldConfig: *ratio
       targets:
         - {legendFormat: "{{part}}", expr: 'max by (part) (mfu_profile_ratio{run="$run"}) > 0'}
     - <<: *graph
       title: Activity of the GPUs
+      size: [12, 8]
       description: The mean over the GPUs that have series, over wall time.
       fieldConfig: *ratio
       targets:
@@ -296,6 +299,7 @@ dashboard:
         - {legendFormat: memory bandwidth, expr: 'avg(mfu_gpu_dram_active_ratio{run="$run"})'}
     - <<: *graph
       title: Precision mix
+      size: [12, 8]
       description: The share of model FLOPs that ran at each precision.
       fieldConfig: *shares
       targets:

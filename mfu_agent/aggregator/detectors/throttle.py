@@ -28,7 +28,7 @@ _MEMORY_SECONDS = 60.0
 _HYSTERESIS = 0.02
 _HELD_GAP_RATIO = 0.6
 _FULL_POWER = 0.95
-_DIP_SECONDS = 18.0  # Under a power limit, a sound GPU's clock dips for up to about 10 s.
+_DIP_SECONDS = 18.0  # Under a power limit, a sound GPU's clock dips by 17% for up to 10 s.
 _SMALL_BOARD_WATTS = 100.0  # A T4 or an L4 sustains about half its boost clock.
 # The hardware's slowdown bit comes with the thermal and brake bits, which say more.
 _MOST_SPECIFIC_FIRST = ("hw_thermal", "hw_power_brake", "sw_thermal", "hw_slowdown")

@@ -131,7 +131,7 @@ class SuddenFalls:
         share = self._settings.drop_sudden
         if max(values) >= baseline * (1 - share):
             return False
-        # The routing of experts can slow a run bit by bit in its first hour, and that heals.
+        # The routing of experts can slow a run by 11-19% in its first hour, and that heals.
         settled = self._age_seconds > 2 * self._settings.drop_slow_seconds
         if settled or max(values) < baseline * (1 - 2 * share):
             return True

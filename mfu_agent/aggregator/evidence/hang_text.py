@@ -91,7 +91,7 @@ def _locate(group: StackGroup) -> str:
 
 def _describe_blamed(group: StackGroup, hang: Hang) -> str:
     first, pause, is_one = group.ranks[0], group.pauses[0], len(group.ranks) == 1
-    who = f"rank {first.number}, {first.hostname}" if is_one else name_with_hosts(group.ranks)
+    who = f"rank {first.number} on {first.hostname}" if is_one else name_with_hosts(group.ranks)
     seconds = min(each.unmoved_seconds for each in group.pauses)
     if not group.stack.frames:
         text = f"{who} {'keeps' if is_one else 'keep'} the run waiting"

@@ -32,6 +32,8 @@ def describe_rest(run: Run) -> dict[str, Any]:
     costs, rank = attempt.measured.costs, attempt.profiled
     if rank is None or (capture := rank.capture) is None:
         rest = sum(loss.ratio for loss in costs if loss.part == "rest")
+        if attempt.time.is_overdue and not attempt.ended_at:
+            rest = 0.0  # A profile needs steps, and the findings explain why there are none.
         advice = advise_profiling(run.name, is_live=attempt.ended_at is None)
         return {"unexplained": {"cost": rest, "advice": advice} if rest else None, "profile": None}
     profile = {

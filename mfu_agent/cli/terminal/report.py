@@ -9,6 +9,7 @@ from typing import Any
 from rich.text import Text
 
 from mfu_agent.cli.terminal.cells import columns, name, section
+from mfu_agent.cli.terminal.stacks import stack_lines
 from mfu_agent.cli.terminal.view import finding_line, profile_lines
 from mfu_agent.records.adding import count_attempts, is_sum
 from mfu_agent.records.comparison import word_checkpointing
@@ -59,6 +60,7 @@ def report_lines(record: Record) -> list[Text]:
         heading = f"Steady figures{last}, over {count(int(steady['steps']), 'step')}"
     return [
         *_verdict(record),
+        *section("Stacks", stack_lines(record) if record.get("stacks") else []),
         *section(heading, columns(figures, right=(1,))),
         *section("Parts of a step", _step_parts(record)),
         *section(f"As the GPUs measured it{period}", _activity(record)),
@@ -84,7 +86,7 @@ def _verdict(record: Record) -> list[Text]:
         facts.append(hours)
     simulated = " (simulated)" * record["simulated"]
     lines = [name(f"Run {record['run']}{simulated} {state}: {', '.join(facts)}.", "bold")]
-    standing = [finding for finding in word_standing(record) if finding["severity"] != "info"]
+    standing = [finding for finding in word_standing(record) if _is_headline(finding)]
     lines += [finding_line(without_verdict(finding, record)) for finding in standing[:3]]
     for item in record.get("verdict") or ():
         lines.append(name(f"{' cost '.join(word_cost(item))}. {item['advice']}"))
@@ -94,6 +96,11 @@ def _verdict(record: Record) -> list[Text]:
     if record.get("reason") and record["reason"] not in said:
         lines.append(name(word_reason(record)))
     return lines
+
+
+def _is_headline(finding: Mapping[str, Any]) -> bool:
+    """A pause pages nobody, but a run that was cancelled in one was most likely stuck."""
+    return bool(finding["severity"] != "info" or finding["kind"] == "paused")
 
 
 def _step_parts(record: Record) -> list[Text]:

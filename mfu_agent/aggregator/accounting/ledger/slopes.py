@@ -10,7 +10,7 @@ _MEMORY = 200  # Samples. Older ones fade.
 _LEAST_SAMPLES = 8
 _LEAST_VARIATION = 0.03  # The quantity's standard deviation, over its mean.
 _NEIGHBOURS = 15  # The recent samples that tell what is usual.
-_OUTLIER_RATIO = 1.25
+_OUTLIER_RATIO = 1.25  # A step this much longer than foretold had another cause, and is left out.
 
 
 class Slope:
