@@ -24,6 +24,7 @@ def monitor(path):
     pipe = os.open(path, os.O_RDWR)
     while os.read(pipe, 128):
         print("preparing to dump", flush=True)
+        open(os.devnull, "wb").write(bytes(30_000_000))  # As much as a large recorder's dump.
         shutil.copy(f"recorder_{rank}", f"cache/torch/comm_lib_trace_rank_{rank}")
 path = f"{os.environ['TORCH_NCCL_DEBUG_INFO_PIPE_FILE']}{rank}.pipe"
 threading.Thread(target=monitor, args=(path,), daemon=True).start()
@@ -50,6 +51,7 @@ def test_the_agent_asks_for_a_dump_in_time_and_leaves_the_files_alone(processes,
     run = aggregator.wait_for_run(lambda run: "has not finished" in str(run), state="stalled")
     [stall] = findings(run, "stalled")
     assert stall["ranks"] == [1] and "of TENSOR_MODEL_PARALLEL_GROUP" in stall["message"]
+    assert "reading or writing" not in stall["message"]
     assert [rank.output.count("preparing to dump") for rank in ranks] == [1, 1]
     assert (list(dumps.iterdir()), earlier.read_text()) == ([earlier], "an earlier time-out")
     pipes = [Path(next(w for w in rank.output.split() if w.endswith(".pipe"))) for rank in ranks]

@@ -81,7 +81,7 @@ class PauseWatch:
     def read_last_dump(self, setup: RankSetup, wait_seconds: float) -> None:
         """NCCL's watchdog leaves one just before it ends the trainer."""
         if pause := self._pause:
-            Background("the last dump").start(lambda: pause.read_dump(setup), wait_seconds)
+            Background("the last dump").start(lambda: pause.read_dump(setup, 0.0), wait_seconds)
 
 
 class _Looks:
@@ -156,8 +156,8 @@ class _Looks:
         self._seen = pause, now
         self._follow_recorder(setup, dump_seconds, can_answer=not state or state == "disk")
 
-    def read_dump(self, setup: RankSetup) -> None:
-        since, now = max(self._began_at, self._dump_read_at), time.monotonic()
+    def read_dump(self, setup: RankSetup, newer_than: float) -> None:
+        since, now = max(self._began_at, newer_than), time.monotonic()
         if dump := flight_recorder.read_newer(setup.recorder, since):
             self.collectives, self._dump_read_at = flight_recorder.pack(dump), now
 
@@ -166,7 +166,7 @@ class _Looks:
         still_since, now = max(self._moved_at, self._worked_at), time.monotonic()
         if still_since > self._dump_read_at:
             self.collectives = pb.Collectives()
-        self.read_dump(setup)
+        self.read_dump(setup, self._dump_read_at)
         if self.collectives.groups or not can_answer:
             return
         still_seconds, timeout_seconds = now - still_since, setup.recorder.timeout_seconds
@@ -176,6 +176,8 @@ class _Looks:
         if is_due and is_still and is_in_time:
             self._requests += 1
             dump, now = flight_recorder.ask_for_dump(setup.recorder), time.monotonic()
+            usage = read_family(self._pid, setup.thread.native_id)  # Writing it was no work.
+            self._looks[-1] = self._looks[-1]._replace(time=now, usage=usage)
             if dump and dump.queued_at > flight_recorder.to_unix(still_since + 1):
                 self._moved_at = now  # It goes through one collective after another at that line.
             elif dump:

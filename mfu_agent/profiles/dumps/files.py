@@ -17,7 +17,7 @@ from mfu_agent.wording.numbers import count, name_ranks
 
 _RANK = re.compile(r"(\d+)\D*$")
 _MARKS = (b"pg_config", b"pg_status", b"collective_seq_id")
-_FIRST_BYTES = 4096
+_FIRST_BYTES = 2**15
 _NO_HANG = (
     "No rank has an unfinished collective, so these dumps show no hang in one. The ranks may all "
     "have waited for something else, such as the storage."

@@ -60,12 +60,12 @@ def summarise(dump: Mapping[str, Any]) -> Progress:
     entries = defaultdict[str, list[Entry]](list)
     for entry in dump.get("entries", ()):
         entries[str(entry["process_group"][0])].append(entry)
-    configs, counters = dump.get("pg_config", {}), _find_counters(dump, entries)
+    configs, counters = dump["pg_config"], _find_counters(dump, entries)
     has_finished_entries = any(map(_is_finished, dump.get("entries", ())))
     groups, pending = {}, []
     for name in {*configs, *entries} - {""}:
         config, own = configs.get(name, {}), entries[name]
-        members = [int(rank) for rank in json.loads(config.get("ranks") or "[]")]
+        members = [int(rank) for rank in json.loads(str(config.get("ranks") or []))]
         key = f"{name}@{members[0] if members else 0}"  # The parts of a split share a name.
         unfinished = _find_unfinished(own, {} if has_finished_entries else counters.get(name, {}))
         numbers = [entry["collective_seq_id"] for entry in unfinished if not entry["is_p2p"]]
@@ -91,7 +91,7 @@ def summarise(dump: Mapping[str, Any]) -> Progress:
 
 def _find_counters(dump: Mapping[str, Any], entries: Mapping[str, list[Entry]]) -> dict[str, Entry]:
     """By the groups' names. The dump has them by a number that only entries tie to a name."""
-    status, names = dump.get("pg_status", {}), list(dump.get("pg_config", {}))
+    status, names = dump.get("pg_status", {}), list(dump["pg_config"])
     ids = {name: str(own[0]["pg_id"]) for name, own in entries.items()}
     if len(names) == len(status) and all(name.isdigit() for name in names):
         # Both count the groups in the order in which they were made.
