@@ -14,8 +14,8 @@ from tests.support.nvml import Nvml, build_library
 from tests.support.servers import Aggregator, findings
 from tests.support.trainers import MEASURABLE, Trainer
 
-CAPTURES = int(os.environ.get("CAPTURES", 10_000))
-SEEDS = os.environ.get("SEEDS", "201 202 203").split()  # No rule was shaped on these.
+CAPTURES = int(os.environ.get("BENCH_CAPTURES", 10_000))
+SEEDS = os.environ.get("BENCH_SEEDS", "201 202 203").split()  # No rule was shaped on these.
 _STALL_SECONDS = "5"
 _FUNCTIONS = """
 def square(n): return n * n

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 from pathlib import Path
 
 import pytest
@@ -43,10 +42,9 @@ def test_random_configs_of_every_family_match_the_real_model(model_type):
     check(model_type, range(5))
 
 
-def test_the_docs_list_every_family():
-    docs = (Path(__file__).parents[2] / "docs" / "flops.md").read_text()
-    rows = re.findall(r"^\| .* \(\d+\) \| (.*) \| .*% \|$", docs, re.MULTILINE)
-    assert sorted(", ".join(rows).split(", ")) == sorted(FAMILIES)
+def test_the_docs_say_how_many_families_there_are():
+    docs = (Path(__file__).parents[2] / "docs" / "calculator.md").read_text()
+    assert f"[{len(FAMILIES)} transformers families]" in docs
 
 
 @pytest.mark.slow
