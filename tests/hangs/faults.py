@@ -75,7 +75,8 @@ def arm(kind, moment, note):
                 return threading.Thread(target=_follow, args=(note, skipped), daemon=True).start()
             lines = Path(__file__).read_text().splitlines()
             marked = [n for n, text in enumerate(lines, 1) if text.endswith(f"# {kind}")]
-            signal.signal(signal.SIGCONT, _release)
+            # A stopped process goes on by itself, and might run a handler only after this block.
+            signal.signal(signal.SIGCONT, signal.SIG_DFL if kind == "stopped" else _release)
             with contextlib.suppress(ReleasedError):
                 _write(note, "|".join(f"faults.py:{number}" for number in marked))
                 hang(kind)

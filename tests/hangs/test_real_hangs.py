@@ -92,7 +92,7 @@ def test_where_stacks_are_denied_or_off_the_gpus_name_the_rank(processes, impati
     assert "No stack from rank 1: MFU_AGENT_STACKS turns them off." in stall["message"]
     assert "No stack from rank 0: the kernel or the container denies" in stall["message"]
     calls = (processes.folder / "calls").read_text()
-    assert calls == f"dump --nonblocking --json --pid {ranks[0].process.pid}\n"
+    assert calls == f"dump --json --nonblocking --pid {ranks[0].process.pid}\n"
 
 
 @pytest.mark.slow

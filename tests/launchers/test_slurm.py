@@ -47,8 +47,10 @@ def assert_ended_well(run, state, ranks, steps=10):
     assert (run["state"], run["world_size"]) == (state, ranks), run["findings"]
     assert (run["steps"], run["tokens"]) == (steps, steps * 1000 * ranks)
     assert run["mfu_datasheet"] == pytest.approx(0.4)
-    assert run["findings"] == []
-    assert {finding["kind"] for finding in run["closed_findings"]} <= {"paused"}  # It sleeps.
+    # The script sleeps. A run that is terminated in a pause keeps that pause's stacks.
+    assert run["findings"] == [] or state == "terminated"
+    for finding in (*run["findings"], *run["closed_findings"]):
+        assert (finding["kind"], finding["severity"], finding["ranks"]) == ("paused", "info", [])
 
 
 def test_a_batch_script_without_srun_is_one_rank(sbatch, aggregator):
@@ -96,6 +98,7 @@ def test_the_time_limit_terminates_the_run_and_blames_nobody(slurm, sbatch, aggr
     # The shortest limit is a minute, and Slurm checks it every 30 s.
     run = wait_for_end(aggregator, f"llama-{job_id}", ranks=2, seconds=150)
     assert_ended_well(run, "terminated", ranks=2)
+    assert "All 2 ranks are at train.py:" in run["findings"][0]["message"]
     wait_for(lambda: slurm.state(job_id) == "TIMEOUT")
 
 

@@ -44,7 +44,7 @@ def run_demo_and_job(processes, folder):
     demo = processes.start(folder / "bin/mfu-agent", "demo", "--http", address, "--seconds", 300)
     api = Api(f"http://{address}")
     wait_for(lambda: answers(f"{api.url}/readyz"), what=lambda: demo.output)
-    api.wait_for_run(lambda run: run["mfu"], simulated=True)
+    api.wait_for_run(lambda run: run["mfu"], "demo-simulated", simulated=True)
     assets = re.findall(r'(?:src|href)="(page/[^"]+)"', fetch(api.url))
     assert assets
     assert all(fetch(f"{api.url}/{asset}") for asset in assets)

@@ -41,7 +41,7 @@ def describe_hang(hang: Hang) -> str:
         count = len(group.ranks)
         subject = name_ranks(rank.number for rank in group.ranks).capitalize()
         if len(seen) == 1 < count == sum(len(other.ranks) for other in hang.others):
-            subject = f"The other {count:,}" if hang.blamed else f"All {count:,}"
+            subject = f"The other {count:,}" if hang.blamed else f"All {count:,} ranks"
         sentences.append(f"{subject} {_locate(group)}.")
     if hidden := sum(len(group.ranks) for group in seen[_MAX_GROUPS:]):
         sentences.append(f"{hidden:,} more ranks are in other places.")

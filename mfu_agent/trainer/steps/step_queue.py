@@ -169,6 +169,8 @@ class StepQueue:
                 self.work.end_step(monotonic(), None)
             self.confirm_first_step()
             self._write_arrived()
+            if not is_cell:  # The next cell may go on with the same loop.
+                self.link.timers.parts.release_models()
             if self.link.finished_at is None:
                 self._is_idle, self._clock_started_at = True, None
                 self.link.finished_at = monotonic()

@@ -75,10 +75,14 @@ class PartTimer:
         if Tap.timer is self:
             Tap.timer = None
         self._patches.undo()
-        self._tap([])
-        self._end_search()
+        self.release_models()
         while self._handles:
             self._handles.pop().remove()
+
+    def release_models(self) -> None:
+        """Takes the hooks off, until the next inspection."""
+        self._tap([])
+        self._end_search()
 
     def begin_call(self) -> None:
         """Any module that mfu-agent has tapped is called."""
