@@ -22,7 +22,7 @@ class CallCounter:
 
         self.has_decoder = has_decoder(shape)
         self._tokens, self._targets = counter("tokens"), counter("targets")
-        self._cross, self._head = counter("cross"), counter("head")
+        self._cross, self._head = counter("cross"), counter("head").per_token(1)
 
     def count(
         self,
@@ -33,11 +33,17 @@ class CallCounter:
         """The head takes every token, or every target, unless `head_tokens` says how many."""
         if head_tokens is None:
             head_tokens = sum(target_lengths if self.has_decoder else lengths)
-        parts = [self._tokens.packed(lengths), self._head.packed((head_tokens,))]
+        layers = self._tokens.packed(lengths)
         if self.has_decoder:
-            parts.append(self._targets.packed(target_lengths))
-            parts.append(self._cross.packed((cross_pairs(lengths, target_lengths) ** 0.5,)))
-        return StepFlops(*map(sum, zip(*parts, strict=True)))
+            cross = self._cross.packed((cross_pairs(lengths, target_lengths) ** 0.5,))
+            towers = layers, self._targets.packed(target_lengths), cross
+            layers = StepFlops(*map(sum, zip(*towers, strict=True)))
+        return StepFlops(
+            layers.linear + head_tokens * self._head.linear,
+            layers.scores,
+            layers.recomputed_linear + head_tokens * self._head.recomputed_linear,
+            layers.recomputed_scores,
+        )
 
 
 def cross_pairs(lengths: Sequence[int], target_lengths: Sequence[int]) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from operator import mul
 from typing import NamedTuple
 
 from mfu_agent.flops.recompute import Recompute
@@ -69,7 +70,7 @@ class StepCounter:
         lengths = list(seq_lens)
         if lengths and min(lengths) < 0:
             raise ValueError(f"seq_lens holds a negative length, {min(lengths)}.")
-        return self._total(sum(lengths), sum([length * length for length in lengths]), lengths)
+        return self._total(sum(lengths), sum(map(mul, lengths, lengths)), lengths)
 
     def packed_sums(self, tokens: float, squared_lengths_sum: float) -> StepFlops | None:
         """Like `packed`, from sums alone. None for windowed attention, which needs each length."""

@@ -52,10 +52,10 @@ class NewOptimizers:
         self._hook: Any = None
 
     def follow(self) -> None:
-        if "torch.optim" in sys.modules:
-            self.is_following = True
-            LIVE_MODULES.start()
-            self._patches.wrap({OPTIMIZER_INIT: listening(self._see_optimizer, after=True)})
+        """Once torch.optim has been imported."""
+        self.is_following = True
+        LIVE_MODULES.start()
+        self._patches.wrap({OPTIMIZER_INIT: listening(self._see_optimizer, after=True)})
 
     def settle(self) -> tuple[list[Any], bool]:
         """The new optimizers once any has stepped, and whether no older one stepped too."""

@@ -99,7 +99,8 @@ class Lifecycle:
         source = self.source
         if source is not None and source.precedence > OWN_CALLS:
             return
-        if self._optimizers.made or not self._optimizers.is_following:
+        optimizers = self._optimizers
+        if optimizers.made or (not optimizers.is_following and "torch.optim" in sys.modules):
             self._follow_optimizers()
         if (queue := self.queue or self.ensure_queue()) is None:
             return

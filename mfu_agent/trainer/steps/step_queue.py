@@ -23,7 +23,7 @@ from mfu_agent.trainer.timing.phases import PhaseSpan
 from mfu_agent.trainer.work.chooser import UNCOUNTED, FlopsChooser
 
 if TYPE_CHECKING:
-    from mfu_agent.trainer.work.watching.watcher import WatchedStep
+    from mfu_agent.trainer.work.watching.watched_step import WatchedStep
 
 INSPECTION_SECONDS = 3.0
 _REAPING_SECONDS = 0.2  # Inspections are this close while an earlier run's agent is leaving.

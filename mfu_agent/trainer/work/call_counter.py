@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from math import inf
 from time import monotonic
 from typing import Any, NamedTuple
@@ -21,7 +22,8 @@ from mfu_agent.trainer.work.observing.observer import Observation
 from mfu_agent.trainer.work.observing.tally import Tally
 from mfu_agent.trainer.work.scaling import StepShape
 from mfu_agent.trainer.work.watching.batches import Batch, seems_shared, with_whole_batches
-from mfu_agent.trainer.work.watching.watcher import ModelWatcher, WatchedStep
+from mfu_agent.trainer.work.watching.watched_step import WatchedStep
+from mfu_agent.trainer.work.watching.watcher import ModelWatcher
 
 _REMEDY = "Set MFU_AGENT_FLOPS_PER_TOKEN to the FLOPs of one token or sample, forward and backward."
 _OFF = "MFU_AGENT_OBSERVE is 0"
@@ -137,7 +139,7 @@ class WatchedCounter:
             self._learn(known, step.observed_calls, step.observation, reported)
         totals = Counted()
         if is_observed or self._uncounted_steps:
-            step = step._replace(observation=None)
+            step = replace(step, observation=None)
             totals = self._count_owed(step, reported)
         if (flops := self._count(step, reported)) is None:
             self._owed = [*self._owed[1 - _MAX_OWED_STEPS :], _Owed(step, reported, seconds)]
@@ -216,7 +218,7 @@ class WatchedCounter:
         for one in owed:
             # A step whose calls were missed is taken to be like the next one with the same tokens.
             if step.calls and not one.step.calls and one.reported in (0, reported):
-                one = one._replace(step=step._replace(trained=one.step.trained))
+                one = one._replace(step=replace(step, trained=one.step.trained))
             if (flops := self._count(one.step, one.reported)) is None:
                 self._owed.append(one)
             else:

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from mfu_agent.trainer.work.call_counter import WatchedCounter
     from mfu_agent.trainer.work.observed_precision import ObservedPrecision
     from mfu_agent.trainer.work.observing.weights import TrainedWeights
-    from mfu_agent.trainer.work.watching.watcher import ModelWatcher, WatchedStep
+    from mfu_agent.trainer.work.watching.watched_step import WatchedStep
+    from mfu_agent.trainer.work.watching.watcher import ModelWatcher
 
 _DT_MARGIN = 1.1  # A step is reported a little after it has been timed.
 # With a wrong value for one of these options, its default would give a plausible wrong figure.
@@ -260,8 +261,8 @@ class FlopsChooser:
             self._describe(sees_padding=True, unit=self._find_unit(watched, own_tokens))
         if lengths:
             padding = self._find_padding(tokens, lengths)
-        elif watched.tokens and own_tokens != watched.real_tokens:
-            padding = tokens * (1 - watched.real_tokens / watched.tokens)
+        elif watched.tokens and own_tokens != (real_tokens := sum(watched.lengths())):
+            padding = tokens * (1 - real_tokens / watched.tokens)
         # The user's own figures, or lengths and a formula that fits, count the step if they can.
         has_lengths = lengths is not None and self.formula.fits(self._models.get())
         is_told = flops is not None or has_lengths or self._is_stated

@@ -36,11 +36,12 @@ class Call(NamedTuple):
     kept_logits: int = 0  # The tokens of each row that the head is asked to run on, if not all.
     image_pairs: Counts | None = None  # Pairs of patches in the same image.
 
-    def counts(self) -> list[Counts]:
-        """What was read from the inputs' values, and may not have reached the host yet."""
+    def has_arrived(self) -> bool:
+        """Whether what was read from the inputs' values has reached the host."""
         tokens, targets = self.tokens, self.targets
         documents = tokens.documents if tokens else None, targets.documents if targets else None
-        return list(filter(None, (*documents, self.labelled, self.image_pairs)))
+        counts = filter(None, (*documents, self.labelled, self.image_pairs))
+        return all(map(Counts.has_arrived, counts))
 
     def has_shapes_of(self, other: Call) -> bool:
         """Two such calls differ at most in their padding, their documents and their labels."""

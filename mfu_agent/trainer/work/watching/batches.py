@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mfu_agent.trainer.work.inputs.call_reader import CallReader
 from mfu_agent.trainer.work.inputs.calls import Call, Sequences
-from mfu_agent.trainer.work.watching.watcher import WatchedStep
+from mfu_agent.trainer.work.watching.watched_step import WatchedStep
 
 
 class Batch(NamedTuple):
@@ -27,7 +28,7 @@ def with_whole_batches(step: WatchedStep, batches: list[Batch], has_decoder: boo
         for model, has_gradients in sorted(kinds)
         for batch in read
     ]
-    return step._replace(calls=calls, observed_calls=step.observed_calls or calls)
+    return replace(step, calls=calls, observed_calls=step.observed_calls or calls)
 
 
 def seems_shared(batch: Batch, call: Call, world_size: int) -> bool:

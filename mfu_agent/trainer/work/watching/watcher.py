@@ -6,10 +6,10 @@ import os
 import sys
 from _thread import get_ident
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import ref
 
 from mfu_agent.flops.sources import unwrap_model
@@ -21,10 +21,10 @@ from mfu_agent.torch_access.entries import argument_names, find_entries, would_b
 from mfu_agent.torch_access.hooks import Listener, Tap, is_inside_own_call
 from mfu_agent.torch_access.modules import COMPILED_CHILD, classes
 from mfu_agent.trainer.work.inputs.call_reader import CallReader
-from mfu_agent.trainer.work.inputs.calls import Call, Sequences, counted_calls
-from mfu_agent.trainer.work.inputs.documents import Counts, KnownCounts
-from mfu_agent.trainer.work.observing.observer import Observation, Observer
+from mfu_agent.trainer.work.inputs.calls import Call
+from mfu_agent.trainer.work.observing.observer import Observer
 from mfu_agent.trainer.work.observing.weights import TrainedWeights
+from mfu_agent.trainer.work.watching.watched_step import WatchedStep
 
 _MAX_CALLS = 20_000  # In one step. More are a loop that has stopped reporting steps.
 _PROBATION_STEPS = 16  # The hooks on a model's parts come off if so many steps have not used them.
@@ -37,57 +37,6 @@ def _count_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_count_fork)
-
-
-class _StepFields(NamedTuple):
-    calls: list[Call]
-    trained: tuple[bytes, ...]  # Which parameters of each model were trained.
-    nodes: float | None  # The autograd nodes made for each call. None if it compiled or replayed.
-    observation: Observation | None
-    observed_calls: list[Call]
-    is_slowed: bool  # It was observed, or began while the step before it was being read.
-
-
-class WatchedStep(_StepFields):
-    """Its sums are worked out once, and equal steps in a row are one object."""
-
-    def has_arrived(self) -> bool:
-        is_observed = self.observation is None or self.observation.has_arrived()
-        return is_observed and all(map(Counts.has_arrived, self._counts))
-
-    @cached_property
-    def samples(self) -> int:
-        return sum([call.samples for call in counted_calls(self.calls)])
-
-    @cached_property
-    def tokens(self) -> int:
-        return sum([one.tokens for one in self._rows])
-
-    @cached_property
-    def real_tokens(self) -> int:
-        return sum(self.lengths())
-
-    def lengths(self) -> list[int]:
-        return [length for one in self._rows for length in one.lengths()]
-
-    @cached_property
-    def _rows(self) -> list[Sequences]:
-        return [call.tokens for call in counted_calls(self.calls) if call.tokens]
-
-    @cached_property
-    def _counts(self) -> list[Counts]:
-        return [one for call in (*self.calls, *self.observed_calls) for one in call.counts()]
-
-    def with_lengths(self, lengths: list[int]) -> WatchedStep:
-        """Gives all the step's documents to the first call of each kind."""
-        calls, kinds = [], set()
-        for call in self.calls:
-            kind = call.model, call.entry, call.has_gradients
-            documents = KnownCounts([] if kind in kinds else lengths)
-            tokens = call.tokens and call.tokens._replace(documents=documents)
-            calls.append(call._replace(tokens=tokens))
-            kinds.add(kind)
-        return self._replace(calls=calls)
 
 
 class ModelWatcher:
@@ -108,6 +57,7 @@ class ModelWatcher:
         self._aids: dict[int, float] = {}  # When each call without gradients began, by its place.
         self.first_call_at: float | None = None  # This step's first call with gradients.
         self._latest = WatchedStep([], (), None, None, [], False)
+        self._latest_fields: tuple[Any, ...] = ()
         self._is_replayed = False  # This step's calls were made earlier.
         self._state: tuple[bytes, ...] | None = None
         self._open: tuple[int, bool] | None = None  # The running module's id; is it evaluated?
@@ -200,8 +150,8 @@ class ModelWatcher:
         elif self._models_alone_steps == _PROBATION_STEPS and fields[2] != self._latest.nodes:
             self._models_alone_steps += 1  # The loop has taken another path, so they stay on.
             self._hook(with_parts=True)
-        if fields != self._latest:
-            self._latest = WatchedStep._make(fields)
+        if fields != self._latest_fields:
+            self._latest, self._latest_fields = WatchedStep(*fields), fields
         return self._latest
 
     def close(self) -> None:

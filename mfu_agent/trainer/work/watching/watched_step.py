@@ -1,0 +1,53 @@
+"""What was seen of one step: its calls of the models, and their tokens or samples."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from mfu_agent.trainer.work.inputs.calls import Call, counted_calls
+from mfu_agent.trainer.work.inputs.documents import KnownCounts
+from mfu_agent.trainer.work.observing.observer import Observation
+
+
+@dataclass(eq=False)
+class WatchedStep:
+    """Equal steps in a row are one object."""
+
+    calls: list[Call]
+    trained: tuple[bytes, ...]  # Which parameters of each model were trained.
+    nodes: float | None  # The autograd nodes made for each call. None if it compiled or replayed.
+    observation: Observation | None
+    observed_calls: list[Call]
+    is_slowed: bool  # It was observed, or began while the step before it was being read.
+
+    def __post_init__(self) -> None:
+        self.samples = self.tokens = 0
+        self._rows = []
+        self._has_arrived = False
+        for call in counted_calls(self.calls):
+            self.samples += call.samples
+            if call.tokens:
+                self.tokens += call.tokens.tokens
+                self._rows.append(call.tokens)
+
+    def has_arrived(self) -> bool:
+        """Whether all that was read from the inputs' values has reached the host."""
+        if not self._has_arrived:
+            is_observed = self.observation is None or self.observation.has_arrived()
+            calls = self.calls + self.observed_calls
+            self._has_arrived = is_observed and all(map(Call.has_arrived, calls))
+        return self._has_arrived
+
+    def lengths(self) -> list[int]:
+        return [length for one in self._rows for length in one.lengths()]
+
+    def with_lengths(self, lengths: list[int]) -> WatchedStep:
+        """Gives all the step's documents to the first call of each kind."""
+        calls, kinds = [], set()
+        for call in self.calls:
+            kind = call.model, call.entry, call.has_gradients
+            documents = KnownCounts([] if kind in kinds else lengths)
+            tokens = call.tokens and call.tokens._replace(documents=documents)
+            calls.append(call._replace(tokens=tokens))
+            kinds.add(kind)
+        return replace(self, calls=calls)
