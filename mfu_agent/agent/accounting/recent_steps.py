@@ -37,11 +37,12 @@ class RecentSteps:
         self.capacity = min(max(wanted, _LEAST_STEPS), MAX_RECENT_STEPS)
         self._steps: deque[_Step] = deque(maxlen=self.capacity)
         self._described = StepTotals()  # The newest step of the report before.
-        self._timed: deque[TimedParts] = deque(maxlen=_MOST_TIMED)  # Since then.
+        # Each with the step whose record brought it. They are sent until that is acknowledged.
+        self._timed: deque[tuple[int, TimedParts]] = deque(maxlen=_MOST_TIMED)
 
     def add(self, before: StepTotals, record: StepTotals) -> None:
         if (parts := read_timed_parts(record)).steps:
-            self._timed.append(parts)
+            self._timed.append((record.steps, parts))
         if record.steps != before.steps + 1:
             return self._steps.clear()
         seconds = record.seconds - before.seconds
@@ -81,9 +82,8 @@ class RecentSteps:
         before, self._described = self._described, newest
         if newest.steps > before.steps:
             message.waits.extend(_describe_waits(steps, before, newest, names))
-        if self._timed:
-            message.parts.CopyFrom(_describe_parts(list(self._timed), self.capacity))
-            self._timed.clear()
+        if timed := [parts for number, parts in self._timed if number > after]:
+            message.parts.CopyFrom(_describe_parts(timed, self.capacity))
         return message
 
 
