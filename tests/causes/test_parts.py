@@ -1,8 +1,12 @@
 """What the aggregator makes of steps' parts, of skipped updates and of debugging switches."""
 
+from types import SimpleNamespace
+
 import pytest
 from pytest import approx
 
+from mfu_agent.aggregator.accounting.ledger.parts import PartAccounts
+from mfu_agent.aggregator.model.listed_steps import PartSums
 from mfu_agent.wire import pb
 from tests.causes.jobs import Job
 from tests.causes.test_verdict import costs
@@ -43,6 +47,23 @@ def test_lateness_that_moves_from_rank_to_rank_is_no_slow_exchange():
     job = Job(4).train_in_parts(60, passes, exchange=0.002)
     assert job.findings() == {}
     assert job.losses()["gradient_sync"] < 0.03
+
+
+def test_a_report_that_is_sent_again_does_not_stand_in_for_another_ranks():
+    def report(number, step, wait):
+        parts = PartSums(steps=1, seconds=1.0, gradient_sync=wait)
+        listed = SimpleNamespace(parts=parts, gradient_syncs=[(step, wait)])
+        accounts.add(SimpleNamespace(number=number, recent_steps=listed))
+
+    accounts = PartAccounts()
+    for number in (0, 1):
+        report(number, step=1, wait=0.01)
+    accounts.book()
+    for _ in range(2):
+        report(0, step=2, wait=0.5)  # It waits for rank 1, which is late.
+    assert accounts.book()[1] == approx(0.01)
+    report(1, step=2, wait=0.02)
+    assert accounts.book()[1] == approx(0.02)
 
 
 def test_a_drop_names_the_part_that_grew():

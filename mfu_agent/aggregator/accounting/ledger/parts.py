@@ -19,22 +19,25 @@ _NOTHING = PartSums()
 
 class PartAccounts:
     def __init__(self) -> None:
-        self.recent: dict[int, PartSums] = {}  # By rank, as are the next two.
+        self.recent: dict[int, PartSums] = {}  # By rank, as are the next three.
         self.whole: dict[int, PartSums] = {}
         self._booked: dict[int, PartSums] = {}  # `whole` at the last booking.
+        self._newest_steps: dict[int, int] = {}  # Of those whose wait for gradients is known.
         self._shortest: dict[int, float] = {}  # By step: the shortest wait for gradients,
         self._ranks: dict[int, int] = {}  # and how many ranks have reported theirs.
 
     def add(self, rank: Rank) -> None:
-        """Takes one rank's report, as it arrives."""
+        """Takes one rank's report, as it arrives. It may repeat steps, which spoils no mean."""
         listed, number = rank.recent_steps, rank.number
         if listed is None or (parts := listed.parts) is None:
             return
         faded = [seconds * _FADING for seconds in self.recent.get(number, _NOTHING)]
         self.recent[number] = PartSums(*map(add, faded, parts))
         self.whole[number] = PartSums(*map(add, self.whole.get(number, _NOTHING), parts))
-        shortest, ranks = self._shortest, self._ranks
-        for step, seconds in listed.gradient_syncs if len(ranks) < _MAX_KEPT_STEPS else ():
+        shortest, ranks, newest = self._shortest, self._ranks, self._newest_steps.get(number, 0)
+        new = [sync for sync in listed.gradient_syncs if sync[0] > newest]
+        self._newest_steps[number] = max(new)[0] if new else newest
+        for step, seconds in new if len(ranks) < _MAX_KEPT_STEPS else ():
             ranks[step] = ranks.get(step, 0) + 1
             if seconds < shortest.get(step, math.inf):
                 shortest[step] = seconds
