@@ -4,10 +4,15 @@ import os
 import pickle
 import signal
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from mfu_agent.agent.stacks import flight_recorder
+from mfu_agent.channel.messages import FlightRecorder
+from mfu_agent.profiles.dumps.files import find_dumps
 from tests.hangs.dumps import Job
 from tests.support.processes import free_port, wait_for
 from tests.support.servers import Aggregator, findings
@@ -60,6 +65,31 @@ def test_the_agent_asks_for_a_dump_in_time_and_leaves_the_files_alone(processes,
         rank.signal_group(signal.SIGTERM)
     aggregator.wait_for_run(state="terminated")
     wait_for(lambda: [pipe.exists() for pipe in pipes] == [bool(stem)] * 2)
+
+
+@pytest.mark.parametrize("answer", ["late", "half", "never"])
+def test_an_earlier_dump_outlives_a_request_that_is_not_answered_in_time(
+    tmp_path, monkeypatch, answer
+):
+    earlier, new = (pickle.dumps(Job(2, 1, 1).hang(gpus={1: at})[0], 2) for at in (10, 18))
+    (dump := tmp_path / "trace_0").write_bytes(earlier)
+    os.utime(dump, (1, 1))
+    os.mkfifo(pipe := tmp_path / "0.pipe")
+    recorder = FlightRecorder(100.0, str(pipe), [str(dump)])
+    monkeypatch.setattr(flight_recorder, "_ANSWER_SECONDS", 0.5)
+    with open(pipe, "r+b", buffering=0) as requests, ThreadPoolExecutor() as agent:
+        asked = agent.submit(flight_recorder.ask_for_dump, recorder)
+        requests.read(1)
+        if answer == "half":
+            dump.write_bytes(new[:100])
+        assert asked.result() is None
+    if answer == "late":
+        dump.write_bytes(new)
+        assert flight_recorder.read_newer(recorder, time.monotonic() - 60)
+        assert find_dumps([tmp_path]) == [dump]
+    [kept] = tmp_path.glob("earlier-*-trace_0")
+    assert (kept.read_bytes(), find_dumps([kept])) == (earlier, [kept])
+    assert (dump.read_bytes() == earlier) == (answer == "never")
 
 
 @pytest.fixture

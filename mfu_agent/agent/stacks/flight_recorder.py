@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
+import shutil
 import stat
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from mfu_agent.channel.messages import FlightRecorder
 from mfu_agent.limits import MAX_GROUP_MEMBERS, MAX_GROUPS, MAX_PENDING_OPERATIONS, OWN_PIPE_STEM
-from mfu_agent.profiles.dumps.files import DumpError, read_dump
+from mfu_agent.profiles.dumps.files import KEPT_DUMP_PREFIX, DumpError, read_dump
 from mfu_agent.profiles.dumps.progress import Progress
 from mfu_agent.wire import pb
 
@@ -35,21 +35,27 @@ def read_newer(recorder: FlightRecorder, since: float) -> Progress | None:
 
 
 def ask_for_dump(recorder: FlightRecorder) -> Progress | None:
-    """None if torch has no pipe, or does not answer. The files are left as they were found."""
+    """None if torch has no pipe, or does not answer in time.
+
+    torch writes over an earlier time-out's dump, and may do so at any time once it has been asked.
+    So that dump is copied first, and the copy stays unless an answer comes and can be taken away.
+    """
     with ExitStack() as stack, suppress(OSError):
         pipe = os.open(recorder.pipe, os.O_WRONLY | os.O_NONBLOCK)
         stack.callback(os.close, pipe)
         if not stat.S_ISFIFO(os.fstat(pipe).st_mode):
             return None
-        paths = stack.enter_context(_set_aside(recorder.dumps))
+        paths = [Path(path).resolve() for path in recorder.dumps]
+        written = {path: _written_at(path) for path in paths}
+        copies = {path: _copy_aside(path) for path in paths if os.access(path, os.W_OK)}
         os.write(pipe, b"1")
         deadline = time.monotonic() + _ANSWER_SECONDS
         while time.monotonic() < deadline:
             time.sleep(0.2)
-            for path in paths:
-                with suppress(DumpError):  # It is not there, or not whole, until torch is done.
+            for path in (one for one in paths if _written_at(one) != written[one]):
+                with suppress(DumpError):  # It is not whole until torch is done.
                     progress = read_dump(path)
-                    path.unlink()
+                    _put_back(path, copies)
                     return progress
     return None
 
@@ -61,20 +67,23 @@ def remove_own_pipe(recorder: FlightRecorder) -> None:
             os.unlink(recorder.pipe)
 
 
-@contextmanager
-def _set_aside(paths: Sequence[str]) -> Iterator[list[Path]]:
-    """torch would write over an earlier time-out's dump. Yields the paths that are now free."""
-    aside = {Path(path): Path(f"{path}.before-{os.getpid()}") for path in paths}
-    for path, earlier in aside.items():
-        with suppress(OSError):
-            path.rename(earlier)
-    try:
-        yield [path for path in aside if not path.exists()]
-    finally:
-        for path, earlier in aside.items():
-            with suppress(OSError):
-                if not path.exists():
-                    earlier.rename(path)
+def _written_at(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if os.path.exists(path) else None
+
+
+def _copy_aside(path: Path) -> Path:
+    """Tools find a hang's dumps by how their names start, and a rank by how its dump's ends."""
+    written = time.strftime("%Y%m%dT%H%M%S", time.localtime(path.stat().st_mtime))
+    return Path(shutil.copy2(path, path.with_name(f"{KEPT_DUMP_PREFIX}{written}-{path.name}")))
+
+
+def _put_back(answer: Path, copies: dict[Path, Path]) -> None:
+    if answer in copies:
+        copies.pop(answer).replace(answer)
+    else:
+        answer.unlink()
+    for copy in copies.values():
+        copy.unlink()
 
 
 def pack(progress: Progress) -> pb.Collectives:

@@ -15,6 +15,7 @@ from mfu_agent.profiles.dumps.message import ADVICE, describe_faults
 from mfu_agent.profiles.dumps.progress import Progress, summarise
 from mfu_agent.wording.numbers import count, name_ranks
 
+KEPT_DUMP_PREFIX = "earlier-"  # Of the copy that the agent makes before it asks for a new dump.
 _RANK = re.compile(r"(\d+)\D*$")
 _MARKS = (b"pg_config", b"pg_status", b"collective_seq_id")
 _FIRST_BYTES = 2**15
@@ -64,7 +65,7 @@ def find_dumps(paths: Sequence[Path]) -> list[Path]:
 
 def _looks_like_dump(path: Path, is_named: bool) -> bool:
     try:
-        if not path.is_file():
+        if not path.is_file() or (path.name.startswith(KEPT_DUMP_PREFIX) and not is_named):
             return False
         with open(path, "rb") as file:
             start = file.read(_FIRST_BYTES)

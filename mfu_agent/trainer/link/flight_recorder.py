@@ -12,6 +12,7 @@ from mfu_agent.settings.table import STACKS
 from mfu_agent.torch_access.distributed import collective_timeout_seconds, process_group
 
 _PIPE = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
+_DYNAMIC_NAME = "TORCH_FR_DUMP_DYNAMIC_FILE_NAME"  # Where the next dump goes is then not known.
 _DUMP_STEMS = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 
 
@@ -40,7 +41,8 @@ def locate(rank: int) -> FlightRecorder:
     if process_group() is None:
         return FlightRecorder()
     environ, timeout_seconds = os.environ, collective_timeout_seconds()
-    if not STACKS.read():
+    has_dynamic_name = environ.get(_DYNAMIC_NAME, "").lower() in ("1", "y", "yes", "t", "true")
+    if has_dynamic_name or not STACKS.read():
         return FlightRecorder(timeout_seconds)
     cache = environ.get("XDG_CACHE_HOME") or f"{environ.get('HOME', '/tmp')}/.cache"
     # Without a variable, the place depends on torch's release.
