@@ -17,7 +17,7 @@ from mfu_agent.trainer.link.endings import describe_ending
 from mfu_agent.wire import pb
 from tests.support.reports import Bench, job
 from tests.support.servers import findings
-from tests.support.trainers import MEASURABLE, Trainer
+from tests.support.trainers import MEASURABLE, Trainer, unusual_lines
 
 OOM = (
     "CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 79.11 GiB of "
@@ -329,18 +329,36 @@ def test_a_trainer_that_was_pid_1_is_gone_within_a_minute_and_any_other_may_be_c
         assert bench.run()["state"] == state
 
 
+KEPT_EXIT = "try: raise SystemExit(9)\nexcept SystemExit as error: kept = error\n"
+
+
+def run_as_pid_1(processes, aggregator, code):
+    program = "import time, mfu_agent\n"
+    program += f"for _ in range(60): time.sleep(0.05); mfu_agent.report_step(1, 0.05)\n{code}"
+    (processes.folder / "train.py").write_text(program)
+    unshare = "unshare", "--user", "--map-current-user", "--pid", "--fork", "--mount-proc"
+    env = {**aggregator.env, **MEASURABLE}
+    return processes.start(*unshare, sys.executable, "train.py", env=env)
+
+
+@pytest.mark.parametrize("code", ["", pytest.param("raise SystemExit(0)", marks=pytest.mark.slow)])
+def test_a_real_pid_1_that_ends_well_has_finished(processes, aggregator, code):
+    output = run_as_pid_1(processes, aggregator, KEPT_EXIT + code).finish()
+    aggregator.wait_for_run(state="finished", steps=60, findings=[])
+    assert unusual_lines(output) == []
+
+
 @pytest.mark.parametrize(
     ("code", "words"),
     [
         ("1 / 0", "raised ZeroDivisionError"),
+        ("raise SystemExit(3)", "raised SystemExit(3)"),
+        pytest.param(f"{KEPT_EXIT}exit('loss is NaN')", "SystemExit(1)", marks=pytest.mark.slow),
         pytest.param("import ctypes; ctypes.string_at(0)", "PID 1", marks=pytest.mark.slow),
     ],
 )
 def test_a_real_pid_1_that_dies_is_a_lost_rank(processes, aggregator, code, words):
-    program = "import time, mfu_agent\n"
-    program += f"for _ in range(60): time.sleep(0.05); mfu_agent.report_step(1, 0.05)\n{code}"
-    unshare = "unshare", "--user", "--map-current-user", "--pid", "--fork", "--mount-proc"
-    processes.start(*unshare, sys.executable, "-c", program, env={**aggregator.env, **MEASURABLE})
+    run_as_pid_1(processes, aggregator, code)
     run = aggregator.wait_for_run(state="failed")
     assert [finding["kind"] for finding in run["findings"]] == ["rank_lost"]
     assert words in run["findings"][0]["message"]

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from mfu_agent.channel.messages import Ending
 from mfu_agent.safety.patches import Patches, Target
 from mfu_agent.trainer.link.failures import describe_failure, first_error
+from mfu_agent.trainer.link.script_exit import follow_script, stop_following_script
 
 _EXIT, _HARD_EXIT = Target("sys", "exit"), Target("os", "_exit")
 _patches = Patches()
@@ -52,7 +53,7 @@ class _ExitMark:
 
     def __del__(self) -> None:
         if sys._getframe().f_back is None:  # No code is running, so none has caught it.
-            self._watch.script_exit = self._watch.script_exit or self._copy
+            self._watch.see_exit(self._copy)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bool, ()
@@ -67,7 +68,7 @@ class ExitWatch:
         self._worker_frame: FrameType | None = None
 
     def follow_exits(self, before_hard_exit: Callable[[SystemExit], None]) -> None:
-        """The agent learns of a SystemExit that `sys.exit` did not raise from the exit status.
+        """Under `python -m`, only the exit status tells of a SystemExit that is not `sys.exit`'s.
 
         `os._exit` runs no exit hook, and can look like a kill from outside.
         """
@@ -94,6 +95,11 @@ class ExitWatch:
 
         _patches.undo()  # A fork has its parent's.
         _patches.wrap({_EXIT: marking, _HARD_EXIT: announcing})
+        if not self.sees_all_exits:
+            follow_script(self.see_exit)
+
+    def see_exit(self, error: SystemExit) -> None:
+        self.script_exit = self.script_exit or error
 
     def follow_worker(self) -> None:
         """In a multiprocessing worker, keeps the frame that will hold its exit status."""
@@ -107,6 +113,7 @@ class ExitWatch:
 
     def fatal_error(self) -> BaseException | None:
         """To be called from an exit hook."""
+        stop_following_script()
         if self._worker_frame is not None:
             # Before Python 3.12.4 a worker runs its exit hooks while its exception is on its way.
             return sys.exc_info()[1] or SystemExit(self._worker_frame.f_locals.get("exitcode"))
