@@ -15,7 +15,7 @@ test: .venv/installed .cache/oldest/installed
 
 test-slow: .venv/installed .cache/ray/installed .cache/trl/installed .cache/wandb/installed
 test-slow: .cache/oldest/installed .cache/python3.10/bin/python .cache/python3.13/bin/python
-test-slow: .cache/firefox/bin/geckodriver
+test-slow: .cache/firefox/bin/geckodriver .cache/openmpi/lib/libmpi.so
 	.ci/install-slurm
 	.venv/bin/python -m pytest -m slow
 
@@ -85,6 +85,9 @@ check-protocol: .cache/protoc/installed
 .cache/firefox/bin/geckodriver:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.cache/firefox --channel conda-forge \
 		firefox geckodriver
+
+.cache/openmpi/lib/libmpi.so:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.cache/openmpi --channel conda-forge openmpi
 
 # The oldest and the newest Python that the wheel is installed on.
 .cache/python%/bin/python:

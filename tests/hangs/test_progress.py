@@ -1,5 +1,6 @@
 """The agent tells work from waiting, and looks at a trainer only while a step is overdue."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ from mfu_agent.agent.stacks.progress import Look, find_work
 from mfu_agent.agent.stacks.py_spy import RawFrame
 from mfu_agent.channel.messages import RankSetup, StepTotals, TrainerStatus
 from mfu_agent.trainer.link.yama import allow_reader
+from tests.support.programs import ROOT
 
 HERE, THERE = [RawFrame("train.py", "main", 1)], [RawFrame("model.py", "forward", 1)]
 COMPILING = [RawFrame("/x/torch/_inductor/compile_fx.py", "compile_fx", 1), *HERE]
@@ -74,7 +76,8 @@ def test_looks_begin_once_a_step_is_overdue_and_thin_out(monkeypatch, step_secon
         (1, "libuct.so.0", "", True),
         (1, "begun/libmpi.so.40", "", False),
         (1, "ucx/libuct_cma.so.0", "", False),
-        (1, "libfabric.so.1", "", False),
+        (1, "ucc/libucc_tl_cuda.so.1", "", False),
+        (1, "libfabric.so.1", "", True),  # It names no reader, and some builds of MPI link to it.
     ],
 )
 def test_under_yama_the_agent_is_named_as_the_reader(
@@ -92,3 +95,25 @@ def test_under_yama_the_agent_is_named_as_the_reader(
     monkeypatch.setenv("MFU_AGENT_STACKS", variable)
     assert allow_reader(42, str(tmp_path)) == is_named
     assert calls == [(int.from_bytes(b"Yama", "big"), 42)] * is_named
+
+
+WITH_MPI = """
+import ctypes, os, sys
+from mfu_agent.trainer.link.yama import allow_reader
+os.symlink("/proc/self", "proc/self")
+mpi = ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
+print(allow_reader(os.getpid(), "proc"))
+mpi.MPI_Init(None, None)
+print(allow_reader(os.getpid(), "proc"))
+mpi.MPI_Finalize()
+"""
+
+
+@pytest.mark.slow
+def test_a_real_mpi_is_left_its_readers_only_once_it_has_initialised(processes):
+    (scope := processes.folder / "proc/sys/kernel/yama/ptrace_scope").parent.mkdir(parents=True)
+    scope.write_text("1\n")
+    library = ROOT / ".cache/openmpi/lib/libmpi.so"
+    alone = {"OMPI_MCA_btl": "self", "OMPI_MCA_pml": "ob1"}  # It then opens no network.
+    output = processes.start(sys.executable, "-c", WITH_MPI, library, env=alone).finish()
+    assert output.split() == ["True", "False"]

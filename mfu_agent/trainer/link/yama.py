@@ -8,11 +8,11 @@ from mfu_agent.channel.process import read_yama_scope
 from mfu_agent.settings.table import STACKS
 
 _PR_SET_PTRACER = 0x59616D61  # linux/prctl.h
-# A process names one reader at most. As they initialise, MPI, UCX, libfabric and PSM name any
-# process, so that a node's ranks can copy from each other's memory, and naming the agent after
-# that would take the right from the ranks. `import torch` may load MPI and UCX, and initialises
-# neither. These libraries are loaded only by an initialisation.
-_SHARING_LIBRARIES = re.compile(r"/libuct_cma|/libfabric|/libpsm")
+# A process names one reader at most. As they initialise, MPI, UCX, UCC and PSM name any process,
+# so that a node's ranks can copy from each other's memory, and naming the agent after that would
+# take the right from the ranks. `import torch` may load MPI and what that links to, and initialises
+# nothing. These libraries are loaded only by an initialisation.
+_SHARING_LIBRARIES = re.compile(r"/libuct_cma|/libucc_tl_cuda|/libpsm")
 _MPI_LIBRARY = re.compile(r"(/.*/libmpi(?:ch|_cray|_gnu\w*)?\.so[.\d]*)$", re.MULTILINE)
 
 
