@@ -42,20 +42,21 @@ class StepCounter:
         self.attention = attention
         self._linear = self._recomputed_linear = 0.0
         # The FLOPs of one query-key pair, summed over the layers that have each mask.
-        self._pair_flops: dict[Mask, float] = defaultdict(float)
-        self._recomputed_pair_flops: dict[Mask, float] = defaultdict(float)
+        pair_flops: dict[Mask, float] = defaultdict(float)
+        recomputed: dict[Mask, float] = defaultdict(float)
         for part in shape.parts():
             if isinstance(part, Scores):
-                self._pair_flops[part.mask] += part.forward_flops_per_pair * part.passes
+                pair_flops[part.mask] += part.forward_flops_per_pair * part.passes
             else:
                 self._linear += part.forward_flops * part.passes
         for part in (recompute or Recompute()).repeated(shape):
             if isinstance(part, Scores):
-                self._recomputed_pair_flops[part.mask] += part.forward_flops_per_pair
+                recomputed[part.mask] += part.forward_flops_per_pair
             else:
                 self._recomputed_linear += part.forward_flops
+        self._masks = [(mask, flops, recomputed[mask]) for mask, flops in pair_flops.items()]
         self._has_windows = attention == "mask" and any(
-            mask.window or mask.chunk for mask in self._pair_flops
+            mask.window or mask.chunk for mask in pair_flops
         )
 
     def per_token(self, seq_len: float) -> StepFlops:
@@ -79,13 +80,13 @@ class StepCounter:
     def _total(self, tokens: float, squares: float, lengths: Sequence[float]) -> StepFlops:
         longest = max(lengths, default=0) if self._has_windows else 0
         scores = recomputed = 0.0
-        for mask, pair_flops in self._pair_flops.items():
+        for mask, pair_flops, recomputed_pair_flops in self._masks:
             if longest > (mask.window or mask.chunk or longest):
                 pairs = sum(map(mask.pairs, lengths))
             else:
                 pairs = _unwindowed_pairs(mask, tokens, squares, self.attention)
             scores += pairs * pair_flops
-            recomputed += pairs * self._recomputed_pair_flops[mask]
+            recomputed += pairs * recomputed_pair_flops
         return StepFlops(
             tokens * self._linear, scores, tokens * self._recomputed_linear, recomputed
         )

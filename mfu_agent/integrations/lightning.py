@@ -29,6 +29,9 @@ class LightningSteps(StepSource, DTensorJob):
 
     name, library = LIBRARY.title, LIBRARY
     reported_scope = "replica"
+    closure_calls = tuple(
+        Target(package, "strategies.Strategy.training_step") for package in PACKAGES
+    )
 
     def __init__(self, trainer: Any, module: Any, precedence: int) -> None:
         self.precedence = precedence
@@ -139,7 +142,6 @@ def _with_bases(classes: tuple[type, ...]) -> type[MFUCallback]:
     return type(cls.__name__, (cls, *missing), names) if missing else cls
 
 
-@guarded
 def _add_callback(trainer: Any, *_: Any, **__: Any) -> None:
     if not any(isinstance(callback, MFUCallback) for callback in trainer.callbacks):
         trainer.callbacks.insert(0, MFUCallback())  # Lightning keeps its checkpoints last.

@@ -8,7 +8,6 @@ from typing import Any
 from mfu_agent.channel.messages import Layout
 from mfu_agent.flops.shape import ModelShape, decoder_from_flops
 from mfu_agent.integrations.wrapping import as_phase, call_after, call_before, followed_by
-from mfu_agent.safety.guard import guarded
 from mfu_agent.safety.patches import MFU, STEPS, Patches, Target
 from mfu_agent.torch_access.modules import WeakModules, classes, is_all_trained
 from mfu_agent.trainer.job.libraries import Library
@@ -54,7 +53,6 @@ class OlmoSteps(StepSource):
         sizes = {**self._sizes, "dp": self._replicas}
         return Layout(world_size // self._replicas, sizes, self._stage)
 
-    @guarded
     def _begin_step(self, batch: Any, dry_run: bool = False) -> None:
         """The dry run, on a mock batch, is a part of start-up."""
         self._batch = None
@@ -65,7 +63,6 @@ class OlmoSteps(StepSource):
             lengths = given[given > 0].tolist() if is_packed else [width] * rows
             self._batch = rows * width, lengths
 
-    @guarded
     def _end_step(self, _result: Any) -> None:
         if self._batch is not None:
             tokens, lengths = self._batch

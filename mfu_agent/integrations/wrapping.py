@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from mfu_agent.safety.guard import contained
+from mfu_agent.safety.guard import contained, swallow
 from mfu_agent.safety.patches import Wrapper
 from mfu_agent.trainer.steps.api import phase
 from mfu_agent.trainer.steps.sources import FROM_OPTIMIZERS
@@ -13,11 +13,14 @@ from mfu_agent.trainer.steps.step_source import StepSource
 
 
 def call_before(before: Callable[..., None]) -> Wrapper:
-    """Hands each call's arguments to `before`, which must not raise."""
+    """Hands each call's arguments to `before`, whose faults are contained."""
 
     def wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            before(*args, **kwargs)
+            try:
+                before(*args, **kwargs)
+            except Exception as error:
+                swallow(error, "following the training loop")
             return function(*args, **kwargs)
 
         return call
@@ -26,12 +29,15 @@ def call_before(before: Callable[..., None]) -> Wrapper:
 
 
 def call_after(after: Callable[[Any], None]) -> Wrapper:
-    """Hands each call's result to `after`, which must not raise."""
+    """Hands each call's result to `after`, whose faults are contained."""
 
     def wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             result = function(*args, **kwargs)
-            after(result)
+            try:
+                after(result)
+            except Exception as error:
+                swallow(error, "following the training loop")
             return result
 
         return call

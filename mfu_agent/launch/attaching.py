@@ -28,7 +28,7 @@ def start(loading: ModuleType | None) -> None:
         IDLE_WATCH.watch_exit(expects_steps=False)
         if is_under_run():
             EARLY_START.watch_exit()
-        attach_on_import(*[EARLY_START] * is_under_run(), loading=loading)
+        attach_on_import(*([EARLY_START] if is_under_run() else []), loading=loading)
 
 
 def attach_on_import(*others: Any, loading: ModuleType | None = None) -> bool:
@@ -45,6 +45,10 @@ def attach_on_import(*others: Any, loading: ModuleType | None = None) -> bool:
         if sys.modules[name] not in (loading, None):
             attach(sys.modules[name])
     return True
+
+
+def is_attached() -> bool:
+    return bool(_attached)
 
 
 def detach() -> None:

@@ -29,6 +29,11 @@ class LoadedLibraries(Surroundings):
             return DTensorJob
         return Framework
 
+    def wraps_updates(self) -> bool:
+        """`follow_loops` comes too late for optimizers that have been made already."""
+        attaching = sys.modules.get("mfu_agent.launch.attaching")
+        return attaching is not None and attaching.is_attached() and self._stop is None
+
     def follow_loops(self, models: list[Any]) -> None:
         from mfu_agent.integrations.idle import IDLE_WATCH
         from mfu_agent.integrations.pytorch import hooks

@@ -26,8 +26,8 @@ def warn_once(key: str, message: str) -> None:
         pass_on_interruption(error)
 
 
-def swallow(error: Exception, doing: str) -> None:
-    """Handles a fault of our own. MFU_AGENT_DEBUG=1, which the test suite sets, raises it."""
+def swallow(error: Exception, doing: str) -> str:
+    """Handles a fault of our own, and words it. MFU_AGENT_DEBUG=1, as in the tests, raises it."""
     global internal_errors
     pass_on_interruption(error)
     if DEBUG.read():
@@ -38,6 +38,7 @@ def swallow(error: Exception, doing: str) -> None:
         f"Internal error while {doing} ({type(error).__name__}: {error}). Training is not "
         "affected. MFU_AGENT_DEBUG=1 raises it, for a bug report.",
     )
+    return f"mfu_agent failed while {doing} ({error!r:.200})"
 
 
 def guarded(listener: Callable[..., None]) -> Callable[..., None]:
@@ -64,6 +65,5 @@ class contained:
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
         if isinstance(error, Exception):
-            swallow(error, self._doing)
-            self.problem = f"mfu_agent failed while {self._doing} ({error!r:.200})"
+            self.problem = swallow(error, self._doing)
         return bool(self.problem)

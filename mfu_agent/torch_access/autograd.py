@@ -10,6 +10,18 @@ from typing import Any
 NO_BACKWARD = -1
 
 
+class ThreadState:
+    """torch's own functions, for code that runs at each step and can't afford to look them up."""
+
+    def __init__(self) -> None:
+        built_in = sys.modules["torch"]._C
+        self.backward_task: Callable[[], int] = built_in._current_graph_task_id
+        self.count_nodes: Callable[[], int] = getattr(built_in._autograd, "_get_sequence_nr", int)
+        self.count_modes: Callable[[], int] = built_in._len_torch_dispatch_stack
+        self.find_jit_trace: Callable[[], object] = built_in._get_tracing_state
+        self.has_gradients: Callable[[], bool] = built_in.is_grad_enabled
+
+
 def backward_task() -> int:
     """The number of the backward pass that is running, or NO_BACKWARD."""
     task: int = sys.modules["torch"]._C._current_graph_task_id()
@@ -51,16 +63,12 @@ def is_inside_function() -> bool:
 
 def count_nodes() -> int:
     """The autograd nodes that this thread has made so far."""
-    return int(getattr(sys.modules["torch"]._C._autograd, "_get_sequence_nr", int)())
+    return ThreadState().count_nodes()
 
 
 def count_writes(tensor: Any) -> int:
     """Those in place, except through `.data`."""
     return int(tensor._version)
-
-
-def is_jit_tracing() -> bool:
-    return bool(sys.modules["torch"]._C._get_tracing_state())
 
 
 def is_profiling() -> bool:

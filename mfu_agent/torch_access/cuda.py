@@ -32,9 +32,11 @@ def mark_stream(device: Any, *, only_if_busy: bool = False) -> Any:
 def spare_bytes(device: int | None) -> int:
     """The allocator gives this much of its cache back before it fails."""
     cuda: Any = sys.modules.get("torch.cuda")
-    if device is None or not hasattr(cuda, "max_memory_allocated"):
+    if device is None or not hasattr(cuda, "memory_stats"):
         return 0
-    return int(max(cuda.memory_reserved(device) - cuda.max_memory_allocated(device), 0))
+    sizes = cuda.memory_stats(device)
+    spare = sizes.get("reserved_bytes.all.current", 0) - sizes.get("allocated_bytes.all.peak", 0)
+    return int(max(spare, 0))
 
 
 class GpuSpan(NamedTuple):

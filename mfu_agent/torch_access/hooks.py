@@ -82,7 +82,8 @@ class Tap:
         self._holders = 0  # They keep the hooks on for the timer's sake.
         self._module = weakref.ref(module)
         self._listeners: tuple[Listener, Callable[[Any], None]] | None = None
-        self._hooks, self._is_hooked = HiddenHooks(module, self._before, self._after), True
+        self._hooks = HiddenHooks(module, self._before, self._after)
+        self._may_be_wrapped = type(module).__module__.startswith("torch.nn.")  # See `_around`.
 
     @classmethod
     def listen(cls, module: Any, before: Listener, after: Callable[[Any], None]) -> Tap:
@@ -124,9 +125,8 @@ class Tap:
             self._listeners[0](module, args, kwargs)
         if Tap.timer is not None:
             Tap.timer.begin_call()
-        is_compiled_call = vars(module).get("_compiled_call_impl") is not None
-        if is_compiled_call and self._is_hooked and type(module).__module__.startswith("torch.nn."):
-            self._is_hooked = False
+        if self._may_be_wrapped and vars(module).get("_compiled_call_impl") is not None:
+            self._may_be_wrapped = False
             self._hooks.remove()
             Patches().wrap({_COMPILED_CALL: self._around}, on=module)
 

@@ -4,6 +4,7 @@ import gc
 import pickle
 import types
 from array import array
+from itertools import count
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from mfu_agent.channel.memory import read_timed_parts
 from mfu_agent.channel.messages import Layout, StepTotals
+from mfu_agent.safety.patches import Target
 from mfu_agent.trainer.job.framework import Framework
 from mfu_agent.trainer.timing import part_clock, skipped_updates, wait_clock
 from mfu_agent.trainer.timing.loop_timers import LoopTimers
@@ -52,11 +54,11 @@ class Loop:
         if on_gpu:
             self.gpu.patch(monkeypatch, torch.cuda)
         self.model = Model(self.gpu.launch if on_gpu else self.sleep)
-        self.optimizer, self.timers = Descent(self.model), LoopTimers(PhaseClock())
+        self.optimizer, self.timers = Descent(self.model), LoopTimers(PhaseClock(), has_peers=True)
         self.follow()
 
-    def follow(self, layout=None):
-        return self.timers.follow(None, Framework(), [self.model], layout or Layout())
+    def follow(self, layout=None, framework=Framework):
+        return self.timers.follow(None, framework(), [self.model], layout or Layout())
 
     def sleep(self, seconds):
         self.now += seconds
@@ -77,12 +79,11 @@ class Loop:
             step()
             self.timers.parts.end_step()
             self.timers.settle(number, began_at, self.now, self.now - began_at, False)
-            timed.append(
-                read_timed_parts(StepTotals(timed_parts=self.timers.parts.clock.packed_parts))
-            )
-        _, count, _, *seconds = map(sum, zip(*timed, strict=True))
-        waits = array("d", self.timers.waits.packed_seconds or bytes(96))[-3:-1]
-        return [own / (count or 1) for own in seconds], [own / (steps - 2) for own in waits]
+            timed.append(read_timed_parts(StepTotals(timed_parts=self.timers.packed_parts)))
+        self.records_with_parts = sum(one.steps > 0 for one in timed)
+        _, known, _, *seconds = map(sum, zip(*timed, strict=True))
+        waits = array("d", self.timers.packed_waits)[-3:-1]
+        return [own / (known or 1) for own in seconds], [own / (steps - 2) for own in waits]
 
 
 @pytest.fixture(params=["cpu", "gpu"])
@@ -115,6 +116,49 @@ def test_parts_add_up_over_microbatches_and_the_loops_own_code_is_a_wait(loop):
 def test_passes_in_the_optimizers_closure_are_not_the_optimizers(loop):
     parts, waits = loop.train(lambda: (loop.optimizer.step(loop.both_passes), loop.gpu.item()))
     assert (parts, waits) == (approx([FORWARD, BACKWARD, 0, UPDATE]), [0, 0])
+
+
+def training_step(loop):
+    with torch.no_grad():
+        loop.model(torch.ones(2))
+    loop.gpu.item()
+    loop.sleep(0.05)
+    return loop.model(torch.ones(2))
+
+
+class WithClosure(Framework):
+    closure_calls = (Target(__name__, "training_step"),)
+
+
+def test_the_users_code_in_a_frameworks_closure_is_not_the_optimizers(loop):
+    def closure():
+        training_step(loop).backward()
+        loop.model.work(UPDATE)  # As in a line search, which runs the closure several times.
+
+    loop.follow(framework=WithClosure)
+    step = lambda: (loop.optimizer.step(lambda: (closure(), closure())), loop.gpu.item())  # noqa: E731
+    assert loop.train(step) == (
+        approx([4 * FORWARD, 2 * BACKWARD, 0, 3 * UPDATE]),
+        approx([0.1, 0]),
+    )
+
+
+@pytest.mark.parametrize("has_peers", [False, True])
+def test_quick_steps_are_added_up_in_batches_that_lose_nothing(loop, has_peers):
+    loop.timers.close()
+    loop.timers, work, numbers = LoopTimers(PhaseClock(), has_peers), loop.model.work, count(1)
+    loop.model.work = loop.optimizer.work = lambda seconds: work(seconds / 100)
+    loop.follow()
+
+    def step():
+        loop.sleep(0.5 if next(numbers) % 101 == 0 else 0.001)
+        loop.plain_step()
+        loop.gpu.item()
+
+    parts, waits = loop.train(step, 404)
+    assert parts == approx([FORWARD / 100, BACKWARD / 100, 0, UPDATE / 100])
+    assert waits == approx([(4 * 0.5 + 398 * 0.001) / 402, 0])
+    assert loop.records_with_parts == 402 if has_peers else loop.records_with_parts < 100
 
 
 def test_code_before_dt_begins_is_a_wait_between_steps(loop):

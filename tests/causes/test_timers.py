@@ -29,7 +29,7 @@ class Loop:
 
     def __init__(self):
         self.now, self.steps, self.phases = 0.0, 0, PhaseClock()
-        self.timers = LoopTimers(self.phases)
+        self.timers = LoopTimers(self.phases, has_peers=True)
 
     def sleep(self, seconds):
         self.now += seconds
@@ -46,7 +46,7 @@ class Loop:
     def end_step(self, began_at=0.0):
         self.steps += 1
         self.timers.waits.settle(began_at, self.now, self.steps)
-        totals = array("d", self.timers.waits.packed_seconds)
+        totals = array("d", self.timers.waits.pack())
         keys = map(" ".join, product(WAIT_CAUSES, WAIT_PLACES))
         return {key: total for key, total in zip(keys, totals, strict=True) if total > 1e-9}
 

@@ -132,9 +132,8 @@ def test_a_real_leak_is_told_before_it_ends_the_job(processes, aggregator):
 
 
 def test_the_allocators_idle_cache_is_no_use_of_the_gpu(monkeypatch):
-    cuda = SimpleNamespace(
-        memory_reserved=lambda _: 78 * GIB, max_memory_allocated=lambda _: 50 * GIB
-    )
+    sizes = {"reserved_bytes.all.current": 78 * GIB, "allocated_bytes.all.peak": 50 * GIB}
+    cuda = SimpleNamespace(memory_stats=lambda _: sizes)
     monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
     sampler = SimpleNamespace(recent_memory=lambda: (reserved, 80 * GIB), take_health=list)
     assert spare_bytes(0) == 28 * GIB

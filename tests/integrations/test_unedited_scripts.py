@@ -91,6 +91,7 @@ class Job:
         for run, alone in self.compare(command, **options).values():
             check_run(run, alone, size, replicas)
             self.check_parts(run)
+        return run
 
     def check_parts(self, run):
         parts, step_seconds = run["step_parts"], (run["steady"] or run)["step_seconds"]
@@ -235,7 +236,8 @@ def test_ranks_that_lightning_starts(either, way):
 
 def test_lightnings_callback_adds_the_figures_to_its_loggers(job):
     command = [JOBS / "lightning_fit.py", "callback", "old_name", "slowly"]
-    job.check(command, SAMPLES, how=(), libraries=OLD_LIGHTNING)
+    parts = job.check(command, SAMPLES, how=(), libraries=OLD_LIGHTNING)["step_parts"]
+    assert parts["outside"] > 0.75 * sum(parts.values())  # Half of the sleep is in the closure.
     with (job.folder / "logs/lightning_logs/callback-old_name-slowly/metrics.csv").open() as file:
         last = list(csv.DictReader(file))[-1]
     assert int(last["step"]) == STEPS - 1

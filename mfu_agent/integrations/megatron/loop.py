@@ -57,7 +57,6 @@ class MegatronLoop(StepSource, Megatron):
     def packed_sums(self) -> None:
         """Each step brings its own sums."""
 
-    @guarded
     def start(self, *_: Any, **__: Any) -> None:
         """Starts the agent, so that a job that hangs or dies before its first step is seen."""
         LIFECYCLE.start()
@@ -85,19 +84,16 @@ class MegatronLoop(StepSource, Megatron):
     def abandon(self) -> None:
         self._step = None
 
-    @guarded
     def see_padded_batch(self, result: Any) -> None:
         """Bridge pads a finetuning batch to its longest row. A middle stage learns only this."""
         if self._step is not None and isinstance(result, tuple):
             self._step.padded_length = _number(result[-1])
 
-    @guarded
     def see_own_lengths(self) -> None:
         """Megatron-LM is about to add up the replicas' packed lengths, and to wait for the sum."""
         if self._step is not None and (sums := own_length_sums()) is not None:
             self._step.own_sums = values.capture("lengths", sums)
 
-    @guarded
     def count(self, *args: Any, **kwargs: Any) -> None:
         """The loop is counting the step's FLOPs, from a batch that it has already reduced."""
         step = self._step

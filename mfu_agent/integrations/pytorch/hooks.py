@@ -7,19 +7,19 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from mfu_agent.integrations.idle import IDLE_WATCH
 from mfu_agent.integrations.pytorch import writers
-from mfu_agent.integrations.pytorch.optimizer_steps import OPTIMIZER_STEPS, OptimizerSteps
+from mfu_agent.integrations.pytorch.optimizer_steps import OPTIMIZER_STEPS
 from mfu_agent.integrations.wrapping import as_phase
 from mfu_agent.safety.guard import guarded
 from mfu_agent.safety.patches import Target, Wrapper
 from mfu_agent.torch_access import targets
-from mfu_agent.torch_access.compiler import as_hook, listening, skip_frame, surrounding, untraced
+from mfu_agent.torch_access.compiler import as_hook, listening, skip_frame, surrounding
 from mfu_agent.torch_access.live_modules import LIVE_MODULES
 from mfu_agent.trainer.job.libraries import TORCH
 from mfu_agent.trainer.link.flight_recorder import offer_pipe
 
 LIBRARY, PATCHES = TORCH, OPTIMIZER_STEPS.patches
+_UPDATES, _GRAPHS = OPTIMIZER_STEPS.updates, OPTIMIZER_STEPS.graphs
 _OTHERS_SAVES = [
     Target("safetensors.torch", "save_file"),
     Target("accelerate.accelerator", "Accelerator.save_state"),
@@ -43,15 +43,9 @@ def _see_joining(*_: Any, **__: Any) -> None:
     offer_pipe()
 
 
-def _begin_backward(*_: Any) -> bool:
-    OPTIMIZER_STEPS.see_backward()
-    IDLE_WATCH.see_backward()
-    return True
-
-
 def follow_earlier_optimizers() -> Any:
     """A scheduler keeps the `step` that it found, so only torch's hook sees every optimizer."""
-    hook = as_hook(OPTIMIZER_STEPS.see_returned)
+    hook = as_hook(_UPDATES.see_returned)
     return sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(hook)
 
 
@@ -68,29 +62,7 @@ def _as_mode_change(train: Callable[..., Any]) -> Callable[..., Any]:
 
 @guarded
 def _wrap_step(optimizer: Any, *_: Any) -> None:
-    PATCHES.wrap({targets.OPTIMIZER_STEP: _as_step}, on=type(optimizer))
-
-
-def _as_step(step: Callable[..., Any], place: int = 0) -> Callable[..., Any]:
-    """torch's own step hooks run inside a profiler range, where no observation may start or stop.
-
-    torch.compile breaks its graph at an optimizer's step anyway, so these calls add no break.
-    `place` is that of the optimizer among the arguments.
-    """
-    enter, leave = untraced(OptimizerSteps.enter_step), untraced(OptimizerSteps.leave_step)
-
-    @skip_frame
-    def call(*args: Any, **kwargs: Any) -> Any:
-        enter(OPTIMIZER_STEPS)
-        try:
-            result = step(*args, **kwargs)
-        except BaseException:
-            leave(OPTIMIZER_STEPS, None)
-            raise
-        leave(OPTIMIZER_STEPS, args[place] if place < len(args) else kwargs.get("optimizer"))
-        return result
-
-    return call
+    PATCHES.wrap({targets.OPTIMIZER_STEP: _UPDATES.wrap}, on=type(optimizer))
 
 
 def _as_set_up(initialize: Callable[..., Any]) -> Callable[..., Any]:
@@ -115,12 +87,12 @@ ON_IMPORT: dict[Target, Wrapper] = {
     targets.OPTIMIZER_COPY: listening(_wrap_step, after=True),
     targets.JOIN_GROUP: listening(_see_joining),
     targets.MODULE_TRAIN: _as_mode_change,
-    targets.BACKWARD: surrounding(_begin_backward, OPTIMIZER_STEPS.end_backward),
+    targets.BACKWARD: surrounding(OPTIMIZER_STEPS.see_backward, OPTIMIZER_STEPS.end_backward),
     # A step that is skipped for an overflow has done its FLOPs too.
-    targets.SCALER_STEP: lambda step: _as_step(step, place=1),
-    targets.CAPTURE_BEGIN: listening(OPTIMIZER_STEPS.begin_capture),
-    targets.CAPTURE_END: listening(OPTIMIZER_STEPS.end_capture, after=True),
-    targets.REPLAY: listening(OPTIMIZER_STEPS.see_replay, after=True),
+    targets.SCALER_STEP: lambda step: _UPDATES.wrap(step, place=1),
+    targets.CAPTURE_BEGIN: listening(_GRAPHS.begin_capture),
+    targets.CAPTURE_END: listening(_GRAPHS.end_capture, after=True),
+    targets.REPLAY: listening(_GRAPHS.see_replay, after=True),
     targets.COMPILED_INIT: listening(OPTIMIZER_STEPS.see_compiled, after=True),
     targets.STAGE_INIT: listening(OPTIMIZER_STEPS.see_pipeline_stage),
     **dict.fromkeys(targets.SCHEDULE_SET_UPS, _as_set_up),

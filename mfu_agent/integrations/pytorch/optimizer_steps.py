@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakKeyDictionary, ref
 
+from mfu_agent.integrations.idle import IDLE_WATCH
 from mfu_agent.integrations.pytorch.dtensor import DTensorJob
 from mfu_agent.integrations.pytorch.evaluations import Evaluations
+from mfu_agent.integrations.pytorch.graphs import Graphs
 from mfu_agent.integrations.pytorch.hand_updates import HandUpdates
 from mfu_agent.integrations.pytorch.rounds import OptimizerRounds
+from mfu_agent.integrations.pytorch.updates import Updates
 from mfu_agent.safety.guard import guarded
 from mfu_agent.safety.patches import STEPS
 from mfu_agent.torch_access.autograd import NO_BACKWARD, backward_task
 from mfu_agent.torch_access.compiler import is_compiled
 from mfu_agent.torch_access.distributed import exchanges_in_backward
-from mfu_agent.torch_access.hooks import HiddenHooks, Tap
+from mfu_agent.torch_access.hooks import HiddenHooks
 from mfu_agent.torch_access.live_modules import LIVE_MODULES
 from mfu_agent.torch_access.modules import WeakModules, weights_in, weights_of
 from mfu_agent.torch_access.pipelining import Schedule, read_schedule
@@ -26,7 +28,6 @@ from mfu_agent.trainer.steps.sources import FROM_OPTIMIZERS
 from mfu_agent.trainer.steps.step_source import StepSource
 
 if TYPE_CHECKING:
-    from mfu_agent.trainer.work.inputs.calls import Call
     from mfu_agent.trainer.work.watching.watcher import ModelWatcher
 
 _MAX_EARLIER_RUNS = 8  # That a process can go back to.
@@ -40,13 +41,6 @@ class _Succession(NamedTuple):
     since: float
 
 
-class _Captured(NamedTuple):
-    """What each replay of a CUDA graph does."""
-
-    calls: list[Call]
-    optimizers: list[ref[Any]]
-
-
 class OptimizerSteps(StepSource, DTensorJob):
     """The model is whatever owns the optimizers' weights, and its input gives the tokens.
 
@@ -57,6 +51,7 @@ class OptimizerSteps(StepSource, DTensorJob):
     precedence = FROM_OPTIMIZERS
 
     def __init__(self) -> None:
+        self.updates, self.graphs = Updates(self.see_step), Graphs(self._watcher, self.see_step)
         self._hand_updates: HandUpdates | None = None  # While there is no optimizer.
         self._rounds = OptimizerRounds()
         self._succession: _Succession | None = None
@@ -66,11 +61,7 @@ class OptimizerSteps(StepSource, DTensorJob):
         self._weight_ids: set[int] = set()  # Of the chunks.
         self._evaluations = Evaluations(self._is_between_steps)
         self._schedule: Schedule | None = None
-        self._graphs: WeakKeyDictionary[Any, _Captured] = WeakKeyDictionary()
-        self._capture: tuple[int, list[ref[Any]]] | None = None  # Calls before it; its optimizers.
         self._has_stepped = self._is_pipelined = False
-        self._open_steps = 0
-        self._returned: dict[int, Any] = {}  # The optimizers that stepped in the open steps, by id.
 
     def find_model(self) -> list[Any]:
         return self._chunks.get()
@@ -145,7 +136,8 @@ class OptimizerSteps(StepSource, DTensorJob):
             self._chunks = WeakModules(list(dict.fromkeys(outermost)))
             self.job_changed()
 
-    def see_backward(self) -> None:
+    def see_backward(self, *_: Any) -> bool:
+        """Returns whether `end_backward` is to be called."""
         if self._hand_updates is not None:
             self._hand_updates.look()  # In case no call of the model was seen.
         self._rounds.see_backward()
@@ -157,8 +149,12 @@ class OptimizerSteps(StepSource, DTensorJob):
             LIFECYCLE.queue.confirm_first_step()
             if not LIFECYCLE.has_started:
                 LIFECYCLE.start()
+        if not self._has_stepped:
+            IDLE_WATCH.see_backward()
+        return not self._rounds.known
 
     def end_backward(self, _result: Any) -> None:
+        """A loop that has no optimizer may update its weights by hand."""
         if self._rounds.known or backward_task() != NO_BACKWARD:
             return
         if any(rounds.known for rounds in self._earlier_rounds):
@@ -207,53 +203,12 @@ class OptimizerSteps(StepSource, DTensorJob):
         if self.is_reporting() and LIFECYCLE.queue:
             LIFECYCLE.queue.work.resume()
 
-    @guarded
-    def begin_capture(self, *_: Any, **__: Any) -> None:
-        watcher = self._watcher()
-        self._capture = watcher.count_calls() if watcher else 0, []
-
-    @guarded
-    def end_capture(self, graph: Any, *_: Any, **__: Any) -> None:
-        capture, self._capture, watcher = self._capture, None, self._watcher()
-        if capture is not None and watcher is not None:
-            self._graphs[graph] = _Captured(watcher.take_calls(capture[0]), capture[1])
-
-    @guarded
-    def see_replay(self, graph: Any, *_: Any, **__: Any) -> None:
-        if (captured := self._graphs.get(graph)) and (watcher := self._watcher()):
-            watcher.replay(captured.calls)
-            for optimizer in filter(None, (reference() for reference in captured.optimizers)):
-                self.see_step(optimizer)
-
-    @guarded
-    def enter_step(self) -> None:
-        self._open_steps += 1
-        if Tap.timer is not None:  # torch's own hooks do not run in a compiled update.
-            Tap.timer.begin_update()
-
-    def see_returned(self, optimizer: Any, *_: Any) -> None:
-        self.enter_step()
-        self.leave_step(optimizer)
-
-    @guarded
-    def leave_step(self, optimizer: Any) -> None:
-        """`optimizer` is None if its step raised. It may have stepped others inside its own."""
-        self._open_steps -= 1
-        if Tap.timer is not None:
-            Tap.timer.end_update()
-        if optimizer is not None:
-            self._returned[id(optimizer)] = optimizer
-        if not self._open_steps:
-            returned, self._returned = self._returned, {}
-            for one in returned.values():
-                self.see_step(one)
-
     def see_step(self, optimizer: Any) -> None:
         is_reporting = LIFECYCLE.source is self
         if not (is_reporting or self._may_report()):
             return
-        if self._capture is not None:
-            return self._capture[1].append(ref(optimizer))
+        if self.graphs.is_capturing:
+            return self.graphs.capture_step(optimizer)
         if id(optimizer) not in self._rounds.known:
             self._see_other_optimizer(optimizer)
         if self._succession and LIFECYCLE.queue:

@@ -105,7 +105,6 @@ class TitanSteps(StepSource):
         self.report(None if self._reads_model_inputs else self._tokens, None, self._lengths or None)
 
 
-@guarded
 def _add_figures(*_: Any, extra_metrics: Any = None, **__: Any) -> None:
     if isinstance(extra_metrics, dict):
         extra_metrics.update({**latest(), **extra_metrics})

@@ -81,7 +81,6 @@ def _find_callback(trainer: Any) -> _Events | None:
     )
 
 
-@guarded
 def _add_callback(trainer: Any, *_: Any, **__: Any) -> None:
     if _find_callback(trainer) is None:
         callback = _make_callback_class()()

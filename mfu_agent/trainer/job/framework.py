@@ -55,6 +55,7 @@ class Framework:
     is_self_contained = False
     loader_calls: Sequence[Target] = ()  # Where its loop waits for input, beside torch's loaders.
     backward_calls: Sequence[Target] = ()  # Those that go past `torch.autograd.backward`.
+    closure_calls: Sequence[Target] = ()  # The user's code that it runs inside an optimizer's step.
     # The steps of optimizers that wrap torch's. One that returns `(False, ...)` has skipped.
     update_calls: Sequence[Target] = (Target("deepspeed.runtime.engine", "DeepSpeedEngine.step"),)
 
@@ -136,6 +137,10 @@ class Surroundings:
     def program_name(self) -> str | None:
         """For a worker whose own command says nothing of the job."""
         return None
+
+    def wraps_updates(self) -> bool:
+        """Whether every optimizer's step is wrapped, and tells `Tap.timer` of itself."""
+        return False
 
     def follow_loops(self, models: list[Any]) -> None:
         """Has the steps of these models counted as `run` would, until `stop_following`."""

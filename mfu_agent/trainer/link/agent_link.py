@@ -58,7 +58,8 @@ class AgentLink:
         self.placement, self.trial = find_placement(), trial
         self.channel = Channel()
         self.phases = PhaseClock()
-        self.timers, self._wait_notes = LoopTimers(self.phases), WaitNotes()
+        self.timers = LoopTimers(self.phases, has_peers=self.placement.world_size > 1)
+        self._wait_notes = WaitNotes()
         self.capture = Capture(self.phases, self.publish_status)
         self.capture.ask(0 if AgentLink._ended_runs else PROFILE.read())
         self._recorder, self._spare_gpu_bytes = FlightRecorder(), 0

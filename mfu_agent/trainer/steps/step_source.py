@@ -37,16 +37,8 @@ class StepSource(Source):
 
         A first step that comes without a `dt` is timed from the first call.
         """
-        is_new = not self._was_attached and LIFECYCLE.admits(self)
-        if is_new and self.precedence < OWN_CALLS and callers_name_report_step():
-            LIFECYCLE.expect_own_calls()
         if LIFECYCLE.source is not self and LIFECYCLE.admits(self):
-            if is_new:  # A new source reports again after `shutdown`.
-                self._was_attached = True
-                LIFECYCLE.start(with_agent=self.shows_training)
-                self._begin_training()
-            if LIFECYCLE.queue is not None:
-                LIFECYCLE.set_source(self)
+            self._take_over()
         if LIFECYCLE.source is self and LIFECYCLE.queue:
             LIFECYCLE.queue.confirm_first_step()
             return True
@@ -90,6 +82,18 @@ class StepSource(Source):
         """
         if LIFECYCLE.source is self and LIFECYCLE.queue:
             LIFECYCLE.queue.add(tokens, dt, seq_lens, None, squared_lengths, monotonic())
+
+    def _take_over(self) -> None:
+        if not self._was_attached:  # A new source reports again after `shutdown`.
+            if self.precedence < OWN_CALLS and callers_name_report_step():
+                LIFECYCLE.expect_own_calls()
+                if not LIFECYCLE.admits(self):
+                    return
+            self._was_attached = True
+            LIFECYCLE.start(with_agent=self.shows_training)
+            self._begin_training()
+        if LIFECYCLE.queue is not None:
+            LIFECYCLE.set_source(self)
 
     def _begin_training(self) -> None:
         """A new model begins a new run."""

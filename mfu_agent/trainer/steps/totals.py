@@ -53,12 +53,12 @@ class RunningTotals:
             ended_at,
             link.phases.packed_seconds,
             self._padding_tokens,
-            timers.waits.packed_seconds,
+            timers.packed_waits,
             is_slowed,
             self.replica_excess_flops,
             timers.parts.skips.count,
-            timers.parts.clock.packed_parts,
-            timers.parts.clock.packed_windows,
+            timers.packed_parts,
+            timers.packed_windows,
         )
         if self.is_holding:
             self._held = sums

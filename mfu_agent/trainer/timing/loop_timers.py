@@ -19,15 +19,22 @@ from mfu_agent.trainer.timing.phases import PhaseClock
 from mfu_agent.trainer.timing.wait_clock import WaitClock
 
 _START_UP_STEPS = 2  # They compile, and hold our own first look at the model.
+# Ranks are compared step by step. A rank that has no peers adds up quick steps several at a time,
+# which takes a fraction of the time, since the code is then in the CPU's cache.
+_BATCH_SECONDS, _MOST_BATCHED_STEPS, _SINGLE_STEPS = 0.05, 32, 64
 
 
 class LoopTimers:
-    def __init__(self, phases: PhaseClock) -> None:
+    def __init__(self, phases: PhaseClock, has_peers: bool) -> None:
+        # As the latest step's record carries them.
+        self.packed_waits = self.packed_parts = self.packed_windows = b""
         self.waits, self.parts = WaitClock(phases), PartTimer()
         self._calls, self._compiler = CallTimer(self.waits), CompileTimer(self.waits)
         self._collections: CollectionTimer | None = None
         self._switches = DebugSwitches()
-        self._follows_parts = False
+        self._follows_parts, self._has_peers = False, has_peers
+        self._unsettled: list[tuple[int, float, float, float, bool]] = []
+        self._due_at, self._due_step = 0.0, 0
 
     def follow(
         self, device: int | None, framework: Framework, models: list[Any], layout: Layout
@@ -66,14 +73,17 @@ class LoopTimers:
 
     def settle(self, number: int, start: float, end: float, dt: float, is_slowed: bool) -> None:
         """Adds up the step with that number, and the gap before it."""
-        waited = self.waits.settle(start, end, number) if self.waits.ended else ()
-        if not self._follows_parts:
+        self._unsettled.append((number, start, end, dt, is_slowed))
+        self.packed_parts = self.packed_windows = b""
+        if end < self._due_at and number < self._due_step:
             return
-        if is_slowed or number <= _START_UP_STEPS:
-            return self.parts.clock.skip_step(end)
-        in_step, in_gap = self.parts.clock.settle(number, start, end, dt, waited)
-        if in_step or in_gap:
-            self.waits.add_host_code(in_step, in_gap)
+        if number >= _SINGLE_STEPS and not self._has_peers:
+            self._due_at, self._due_step = end + _BATCH_SECONDS, number + _MOST_BATCHED_STEPS
+        steps, self._unsettled = self._unsettled, []
+        for step in steps:
+            self._settle(*step)
+        self.packed_waits = self.waits.pack()
+        self.packed_parts, self.packed_windows = self.parts.clock.take_packed()
 
     def close(self) -> None:
         _attached.discard(self)
@@ -81,6 +91,14 @@ class LoopTimers:
             with contained("removing a timer"):
                 if timer is not None:
                     timer.close()
+
+    def _settle(self, number: int, start: float, end: float, dt: float, is_slowed: bool) -> None:
+        waited = self.waits.settle(start, end, number) if self.waits.ended else ()
+        if not self._follows_parts:
+            return
+        if is_slowed or number <= _START_UP_STEPS:
+            return self.parts.clock.skip_step(end)
+        self.waits.add_host_code(*self.parts.clock.settle(number, start, end, dt, waited))
 
 
 def _detach_all() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from _thread import get_ident
+from array import array
 from collections import deque
 from collections.abc import Sequence
 from time import monotonic
@@ -16,6 +17,7 @@ FORWARD, BACKWARD, GRADIENT_SYNC, OPTIMIZER, OUTSIDE = range(len(STEP_PARTS))
 # Stretches that get their part later: a forward pass without gradients, which ends as the model
 # returns; the time after a backward pass, which goes by what follows it; and a named phase.
 NO_GRADIENTS, AFTER_BACKWARD, _PHASE, _RESUMING = range(len(STEP_PARTS), len(STEP_PARTS) + 4)
+_CALLS = FORWARD, NO_GRADIENTS
 _MAX_MARKS = 8192  # A step with more is not timed.
 _MAX_UNREAD_STEPS = 64
 _LEAST_WINDOW_SECONDS = 0.003  # The agent can't place its samples of the stack more exactly.
@@ -37,7 +39,8 @@ class PartClock:
         self.exchanges_after_backward = False  # No wrapper exchanges gradients during the pass.
         self.pipeline_stage: int | None = None
         self.misses_forward = False  # The latest backward pass followed no call of the model.
-        self.packed_parts = self.packed_windows = b""  # As the latest step's record carries them.
+        self._timed: list[tuple[float, ...]] = []  # Each step's number, its `dt` and its parts.
+        self._windows: deque[float] = deque(maxlen=2 * MAX_IDLE_WINDOWS)
         self._marks: deque[_Mark] = deque([(OUTSIDE, monotonic(), None, True)], _MAX_MARKS)
         self._part_before_phase = OUTSIDE
         self._previous_step_ended_at = 0.0
@@ -47,13 +50,9 @@ class PartClock:
     def enter(self, part: int) -> None:
         if part == self.part or self.part == _PHASE:
             return
-        event, has_caught_up = None, True
-        if self.uses_gpu:
-            if self.part in (OUTSIDE, AFTER_BACKWARD) and (earlier := self._marks[-1][2]):
-                has_caught_up = has_passed(earlier)
-            event = mark_stream(self.device)
+        mark = self._mark_gpu(part) if self.uses_gpu else (part, monotonic(), None, True)
         self.part = part
-        self._marks.append((part, monotonic(), event, has_caught_up))
+        self._marks.append(mark)
 
     def follow_phases(self, is_in_phase: bool) -> None:
         if is_in_phase and self.part != _PHASE:
@@ -68,7 +67,7 @@ class PartClock:
         marks = self._marks
         while len(marks) > 1 and marks[1][1] <= ended_at:
             marks.popleft()
-        self._previous_step_ended_at, self.packed_parts, self.packed_windows = ended_at, b"", b""
+        self._previous_step_ended_at = ended_at
 
     def settle(
         self,
@@ -91,9 +90,11 @@ class PartClock:
         while len(marks) > 1 and marks[1][1] <= ended_at:
             part, start, start_event, _ = marks.popleft()
             following, end, end_event, has_caught_up = marks[0]
-            has_forward = has_forward or part in (FORWARD, NO_GRADIENTS)
-            has_backward = has_backward or part == BACKWARD
-            if part >= OUTSIDE:
+            if part == BACKWARD:
+                has_backward = True
+            elif part in _CALLS:
+                part, has_forward = FORWARD, True
+            elif part >= OUTSIDE:
                 part = self._resolve(part, following, has_forward)
             if part < OUTSIDE and end >= began_at:
                 if end_event is None:
@@ -104,21 +105,37 @@ class PartClock:
                 idle.append((start, end, _idle_seconds(end - start, start_event, end_event)))
         previous_end, self._previous_step_ended_at = self._previous_step_ended_at, ended_at
         self.misses_forward = not has_forward if has_backward else self.misses_forward
-        self.packed_parts = self.packed_windows = b""
         # A `dt` that holds no backward pass is not the step's.
         is_timed = has_forward and has_backward and bool(on_gpu or seconds[BACKWARD])
         if is_timed and not on_gpu:
-            self.packed_parts = _TIMED_PARTS.pack(number, 1, dt, *seconds)
+            self._timed.append((number, dt, *seconds))
         elif is_timed:
             self._unread.append((number, dt, on_gpu))
+        return self._charge(idle, waits, previous_end, began_at) if is_timed else (0.0, 0.0)
+
+    def take_packed(self) -> tuple[bytes, bytes]:
+        """The parts and the idle windows since the last call, as a step's record carries them."""
         if self._unread:
             self._read_passed_steps()
-        return self._charge(idle, waits, previous_end, began_at) if is_timed else (0.0, 0.0)
+        parts = windows = b""
+        if self._timed:
+            (numbers, *seconds), self._timed = zip(*self._timed, strict=True), []
+            parts = _TIMED_PARTS.pack(numbers[-1], len(numbers), *map(sum, seconds))
+        if self._windows:
+            windows = array("d", self._windows).tobytes()
+            self._windows.clear()
+        return parts, windows
+
+    def _mark_gpu(self, part: int) -> _Mark:
+        earlier = self._marks[-1][2] if self.part in (OUTSIDE, AFTER_BACKWARD) else None
+        has_caught_up = not earlier or has_passed(earlier)
+        event = mark_stream(self.device)
+        return part, monotonic(), event, has_caught_up
 
     def _resolve(self, part: int, following: int, has_forward: bool) -> int:
         if part == _PHASE:
             return _PHASE
-        if part == NO_GRADIENTS or following == BACKWARD:
+        if following == BACKWARD:
             return FORWARD
         if part == AFTER_BACKWARD and following == OPTIMIZER and self.exchanges_after_backward:
             return GRADIENT_SYNC
@@ -128,15 +145,14 @@ class PartClock:
 
     def _read_passed_steps(self) -> None:
         """A host that runs ahead of its GPU reads a step's parts some steps later."""
-        unread, seconds, number, count, all_dt = self._unread, [0.0] * OUTSIDE, 0, 0, 0.0
+        unread = self._unread
         while unread and unread[0][2][-1][2].has_ended():
             number, dt, spans = unread.popleft()
             if all(span.has_ended() for _, _, span in spans):  # They may be on several streams.
-                count, all_dt = count + 1, all_dt + dt
+                seconds = [0.0] * OUTSIDE
                 for part, host_seconds, span in spans:
                     seconds[part] += span.seconds(host_seconds)
-        if count:
-            self.packed_parts = _TIMED_PARTS.pack(number, count, all_dt, *seconds)
+                self._timed.append((number, dt, *seconds))
 
     def _charge(
         self,
@@ -147,7 +163,6 @@ class PartClock:
     ) -> tuple[float, float]:
         """The GPU finishes what is queued first, so it idles at the end of a stretch."""
         in_step = in_gap = 0.0
-        windows: list[float] = []
         for start, end, seconds in idle:
             own = seconds
             for wait_end, waited in waits:
@@ -155,13 +170,12 @@ class PartClock:
             if own <= 0.0:
                 continue
             if own > _LEAST_WINDOW_SECONDS:
-                windows += end - seconds, end
-            overlap = min(end, gap_ended_at) - max(end - seconds, gap_began_at)
-            between = own * overlap / seconds if overlap > 0.0 else 0.0
-            in_step, in_gap = in_step + own - between, in_gap + between
-        if windows:
-            del windows[2 * MAX_IDLE_WINDOWS :]
-            self.packed_windows = struct.pack(f"={len(windows)}d", *windows)
+                self._windows += end - seconds, end
+            in_step += own
+            if end - seconds < gap_ended_at:
+                overlap = min(end, gap_ended_at) - max(end - seconds, gap_began_at)
+                between = own * max(overlap, 0.0) / seconds
+                in_step, in_gap = in_step - between, in_gap + between
         return in_step, in_gap
 
 

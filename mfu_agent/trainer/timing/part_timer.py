@@ -8,15 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 from mfu_agent.channel.messages import Layout
-from mfu_agent.safety.guard import contained
+from mfu_agent.safety.guard import contained, guarded
 from mfu_agent.safety.patches import Patches
 from mfu_agent.torch_access import autograd, targets
-from mfu_agent.torch_access.compiler import as_hook, is_compiled, is_in_use, surrounding
+from mfu_agent.torch_access.compiler import as_hook, is_compiled, is_in_use, listening, surrounding
 from mfu_agent.torch_access.distributed import exchanges_in_backward, is_inside_ddp, process_group
 from mfu_agent.torch_access.entries import find_entries
 from mfu_agent.torch_access.hooks import Tap
 from mfu_agent.torch_access.modules import WeakModules
-from mfu_agent.trainer.job.framework import Framework
+from mfu_agent.trainer.job.framework import Framework, surroundings
 from mfu_agent.trainer.timing.part_clock import (
     AFTER_BACKWARD,
     BACKWARD,
@@ -46,7 +46,7 @@ class PartTimer:
         self._models, self._found = WeakModules(), WeakModules()
         self._taps: list[Tap] = []
         self._has_searched = self._has_tapped_parts = self._is_closed = False
-        self._has_peers = False
+        self._has_peers = self._is_called_by_optimizer = False
         self._open_passes = self._open_updates = 0
         self._root_hook: Any = None
         self._scaler: Any = None  # While it steps, until its verdict on the gradients is read.
@@ -88,6 +88,7 @@ class PartTimer:
         """Any module that mfu-agent has tapped is called."""
         clock = self.clock
         if clock.part != FORWARD and not self._open_passes and get_ident() == clock.thread:
+            self._is_called_by_optimizer = clock.part == OPTIMIZER
             clock.enter(FORWARD if sys.modules["torch"].is_grad_enabled() else NO_GRADIENTS)
             if clock.exchanges_after_backward and is_inside_ddp():
                 clock.exchanges_after_backward = False
@@ -96,7 +97,7 @@ class PartTimer:
         """A pass with gradients lasts until the backward pass, and so includes the loss."""
         clock = self.clock
         if clock.part == NO_GRADIENTS and get_ident() == clock.thread:
-            clock.enter(OPTIMIZER if self._open_updates else OUTSIDE)
+            clock.enter(OPTIMIZER if self._is_called_by_optimizer else OUTSIDE)
 
     def end_step(self) -> None:
         self._open_updates = 0  # No hook is told of an optimizer's step that raises.
@@ -114,11 +115,12 @@ class PartTimer:
             {
                 **dict.fromkeys((targets.BACKWARD, *framework.backward_calls), as_backward),
                 **dict.fromkeys(framework.update_calls, as_frameworks),
+                **dict.fromkeys(framework.closure_calls, listening(self._enter_closure)),
                 targets.SCALER_STEP: as_update,
                 targets.REGISTER_COMM_HOOK: self._timing_comm_hooks,
             }
         )
-        if not self._handles:
+        if not (self._handles or surroundings().wraps_updates()):
             hooks = sys.modules["torch.optim.optimizer"]
             self._handles = [
                 hooks.register_optimizer_step_pre_hook(as_hook(self.begin_update)),
@@ -198,9 +200,16 @@ class PartTimer:
 
     def end_update(self, *_: Any) -> None:
         if not self._open_passes and get_ident() == self.clock.thread:
-            self._open_updates -= self._open_updates > 0
-            if not self._open_updates:
+            if self._open_updates > 1:
+                self._open_updates -= 1
+            else:
+                self._open_updates = 0
                 self.clock.enter(OUTSIDE)
+
+    @guarded
+    def _enter_closure(self, *_: Any, **__: Any) -> None:
+        if self.clock.part == OPTIMIZER and get_ident() == self.clock.thread:
+            self.clock.enter(OUTSIDE)
 
     def _begin_scaled_update(self, scaler: Any, *_: Any) -> bool:
         if has_begun := self.begin_update():

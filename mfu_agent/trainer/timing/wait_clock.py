@@ -59,7 +59,6 @@ class WaitClock:
         self.loader_workers: int | None = None
         self.epochs = EpochWaits()
         self.input_phase = ""  # The loop's own name for its wait for input.
-        self.packed_seconds = b""  # The totals, as each step's record carries them.
         # Each is (cause, start, end, phase, the cause that it interrupted, marks, thread). A wait
         # that began with work queued has marks, and the GPU was idle only between them.
         self.ended: deque[tuple[Any, ...]] = deque(maxlen=_MAX_WAITS)
@@ -137,7 +136,6 @@ class WaitClock:
             self.collection_marks.clear()
         # The wait that was interrupted may have been free, and a total never falls.
         self._seconds = list(map(max, totals, self._seconds)) if was_interrupted else totals
-        self.packed_seconds = _TOTALS.pack(*self._seconds)
         return counted
 
     def add_host_code(self, in_step: float, in_gap: float) -> None:
@@ -145,4 +143,7 @@ class WaitClock:
         totals = self._seconds
         totals[_HOST * _PLACES + _IN_STEP] += in_step
         totals[_HOST * _PLACES + _IN_GAP] += in_gap
-        self.packed_seconds = _TOTALS.pack(*totals)
+
+    def pack(self) -> bytes:
+        """The totals, as each step's record carries them."""
+        return _TOTALS.pack(*self._seconds)

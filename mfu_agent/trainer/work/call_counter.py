@@ -42,25 +42,16 @@ _PATIENCE_STEPS = 10  # Steps may go uncounted for this long before that needs a
 _MAX_STATES = 64
 _MANY_PARAMETERS = 100  # Tensors, not their elements.
 
-
-class Counted(NamedTuple):
-    """The FLOPs of one replica, in this step and in earlier ones that could not yet be counted."""
-
-    linear: float = 0.0
-    scores: float = 0.0
-    seconds: float = 0.0  # The length of those steps.
-
-    def plus(self, flops: StepFlops, seconds: float) -> Counted:
-        return Counted(
-            self.linear + flops.linear, self.scores + flops.scores, self.seconds + seconds
-        )
+# One replica's linear and score FLOPs, and the seconds that they took, over one step or several.
+Counted = tuple[float, float, float]
 
 
 class CountStatus(NamedTuple):
-    source: str = ""  # "formula" or "observed", once a step has been counted.
+    """These are fields of `Workload`."""
+
+    flops_source: str = ""  # "formula" or "observed", once a step has been counted.
     reason: str = ""
     notes: tuple[str, ...] = ()
-    recomputed_ratios: tuple[float, float] = (0.0, 0.0)
     uncounted: str = ""  # What a lower bound leaves out.
 
 
@@ -96,6 +87,7 @@ class WatchedCounter:
         self._is_split_unseen = self._is_told_of_steps = False
         self._observes_next, self._checked_at = False, monotonic()
         self._repeats_until = inf
+        self._latest = StepFlops(0.0, 0.0, 0.0, 0.0)
         self.watcher = ModelWatcher(
             models,
             not framework.calls_the_model,
@@ -109,21 +101,29 @@ class WatchedCounter:
             self._is_told_of_steps = True
             self._observes_next = not (self._is_plain and formulas.fit_weights({0}, is_split=True))
             self.begin_step()
-        self._batches.append(Batch(dict(inputs), sequence_shards))
+        self._batches.append(({**inputs}, sequence_shards))
 
     def end_step(self, began_at: float | None) -> WatchedStep:
         step, batches, self._batches = self.watcher.end_step(began_at), self._batches, []
+        if not batches or (step.calls and self.world_size == 1):
+            return step
         size = self.layout.model_parallel_size
-        if batches and (not step.calls or 1 < size != self.layout.sizes.get("tp")):
+        if not step.calls or (1 < size != self.layout.sizes.get("tp")):
             shape = self._know(step.trained).formulas.shape
             return with_whole_batches(step, batches, shape is not None and has_decoder(shape))
-        if batches and size == 1 < self.world_size:
-            self._is_split_unseen = seems_shared(batches[0], step.calls[0], self.world_size)
+        if size == 1:
+            self._is_split_unseen = seems_shared(batches[0][0], step.calls[0], self.world_size)
         return step
 
     def begin_step(self) -> None:
         if self._observes_next and self._options.observe and self.is_wanted:
             self.watcher.observer.start(is_from_start=True)
+
+    @property
+    def recomputed_ratios(self) -> tuple[float, float]:
+        """Of the latest step that was counted: its linear FLOPs, and its scores."""
+        linear, scores, linear_again, scores_again = self._latest
+        return round(linear_again / (linear or 1), 3), round(scores_again / (scores or 1), 3)
 
     def would_repeat(self) -> bool:
         """Whether a step just like the latest has the same FLOPs, and needs no `count`."""
@@ -137,18 +137,18 @@ class WatchedCounter:
             known.formulas.is_right = None  # So this step waits for the next observation's verdict.
         if step.observation is not None:
             self._learn(known, step.observed_calls, step.observation, reported)
-        totals = Counted()
+        linear = scores = owed_seconds = 0.0
         if is_observed or self._uncounted_steps:
             step = replace(step, observation=None)
-            totals = self._count_owed(step, reported)
+            linear, scores, owed_seconds = self._count_owed(step, reported)
         if (flops := self._count(step, reported)) is None:
             self._owed = [*self._owed[1 - _MAX_OWED_STEPS :], _Owed(step, reported, seconds)]
             self._uncounted_steps, self._repeats_until = self._uncounted_steps + 1, -inf
             self._plan_for_uncounted(known, has_run=bool(step.calls) or step.nodes != 0)
-            return totals
+            return linear, scores, owed_seconds
         self._uncounted_steps = 0
         self._plan(known)
-        return totals.plus(flops, seconds)
+        return linear + flops.linear, scores + flops.scores, owed_seconds + seconds
 
     def _know(self, trained: tuple[bytes, ...]) -> ObservedWork:
         if trained not in self._states:
@@ -214,7 +214,8 @@ class WatchedCounter:
 
     def _count_owed(self, step: WatchedStep, reported: float) -> Counted:
         """Counts what it can of the earlier steps, with what has been learnt since."""
-        totals, owed, self._owed = Counted(), self._owed, []
+        linear = scores = seconds = 0.0
+        owed, self._owed = self._owed, []
         for one in owed:
             # A step whose calls were missed is taken to be like the next one with the same tokens.
             if step.calls and not one.step.calls and one.reported in (0, reported):
@@ -222,8 +223,9 @@ class WatchedCounter:
             if (flops := self._count(one.step, one.reported)) is None:
                 self._owed.append(one)
             else:
-                totals = totals.plus(flops, one.seconds)
-        return totals
+                linear, scores = linear + flops.linear, scores + flops.scores
+                seconds += one.seconds
+        return linear, scores, seconds
 
     def _count(self, step: WatchedStep, reported: float) -> StepFlops | None:
         if (known := self._states.get(step.trained)) is None:
@@ -242,17 +244,15 @@ class WatchedCounter:
             source, (flops, notes) = "observed", known.count(StepShape(step.calls, nodes, reported))
             uncounted = known.uncounted
         if flops is not None:
-            ratios = (
-                round(flops.recomputed_linear / (flops.linear or 1), 3),
-                round(flops.recomputed_scores / (flops.scores or 1), 3),
-            )
-            self.status = CountStatus(source, "", notes, ratios, uncounted)
+            self._latest = flops
+            if self.status != (source, "", notes, uncounted):
+                self.status = CountStatus(source, "", notes, uncounted)
         return flops
 
     def _plan(self, known: ObservedWork) -> None:
         """Decides, after a step that was counted, when another is observed."""
         now, due = monotonic(), self._checked_at + _CHECK_SECONDS
-        by_formula = self.status.source == "formula"
+        by_formula = self.status.flops_source == "formula"
         if by_formula and (self._is_plain or self.layout.model_parallel_size > 1):
             due = inf
         elif not by_formula and known.scaling.needs_samples:

@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from mfu_agent.channel.messages import Layout, Workload
-from mfu_agent.safety.guard import contained, swallow
+from mfu_agent.safety.guard import swallow
 from mfu_agent.safety.patches import MFU
 from mfu_agent.torch_access.modules import WeakModules
 from mfu_agent.trainer.job.framework import Framework, surroundings
@@ -14,7 +14,7 @@ from mfu_agent.trainer.job.options import Options
 from mfu_agent.trainer.work.token_formula import FlopsRule, TokenFormula
 
 if TYPE_CHECKING:
-    from mfu_agent.trainer.work.call_counter import WatchedCounter
+    from mfu_agent.trainer.work.call_counter import CountStatus, WatchedCounter
     from mfu_agent.trainer.work.observed_precision import ObservedPrecision
     from mfu_agent.trainer.work.observing.weights import TrainedWeights
     from mfu_agent.trainer.work.watching.watched_step import WatchedStep
@@ -50,6 +50,7 @@ class FlopsChooser:
         self._observed: ObservedPrecision | None = None
         self._replicas, self._missed_steps, self._has_seen_calls = 1.0, 0, False
         self._description: dict[str, Any] = {}
+        self._described_status: CountStatus | None = None  # If nothing has been described since.
         # What the latest watched step was counted from, if another such step has the same count.
         self._repeated: tuple[Any, ...] | None = None
         self._repeated_count = UNCOUNTED
@@ -134,7 +135,7 @@ class FlopsChooser:
             self.counter.begin_step()
         else:
             self._hook_for_observation()
-        if self._watcher is not None and self._wants_observation():
+        if self._watcher and self._observed and self._observed.wants_observation:
             self._watcher.observer.start(is_from_start=True)
 
     def end_step(self, now: float, dt: Any) -> WatchedStep | None:
@@ -143,10 +144,8 @@ class FlopsChooser:
             began_at = now - dt * _DT_MARGIN if type(dt) is float else None
             follower = self.counter or self._watcher
             watched = follower.end_step(began_at) if follower else None
-            if self._observed is not None:
-                self.has_changed |= self._observed.end_step(
-                    watched.observation if watched else None
-                )
+            if self._observed and self._observed.end_step(watched.observation if watched else None):
+                self.has_changed = True
             return watched if self.counter else None
         except Exception as error:
             swallow(error, "observing a step")
@@ -210,7 +209,7 @@ class FlopsChooser:
             notes = workload.notes if source == "formula" else []
             found.update(flops_source=source, notes=notes, reason=workload.reason, uncounted="")
             return workload._replace(**found)
-        linear_ratio, score_ratio = counter.status.recomputed_ratios
+        linear_ratio, score_ratio = counter.recomputed_ratios
         return workload._replace(
             **{"reason": "", **found},
             model=workload.model or counter.model_name,
@@ -221,7 +220,7 @@ class FlopsChooser:
 
     def close(self) -> None:
         watcher, self._watcher = self._watcher, None
-        self.counter = self._trained = self._observed = None
+        self.counter = self._trained = self._observed = self._described_status = None
         self._models, self._description, self._repeated = WeakModules(), {}, None
         if watcher is not None:
             watcher.close()
@@ -257,11 +256,12 @@ class FlopsChooser:
         scale = self.token_scale
         own_tokens = tokens * scale / self._replicas  # This replica's.
         is_whole, padding = own_tokens == watched.tokens, 0.0
-        if watched.calls:
-            self._describe(sees_padding=True, unit=self._find_unit(watched, own_tokens))
+        unit = self._find_unit(watched, own_tokens)
+        if watched.calls and unit != self._description.get("unit"):
+            self._describe(sees_padding=True, unit=unit)
         if lengths:
             padding = self._find_padding(tokens, lengths)
-        elif watched.tokens and own_tokens != (real_tokens := sum(watched.lengths())):
+        elif watched.tokens and own_tokens != (real_tokens := watched.count_real_tokens()):
             padding = tokens * (1 - real_tokens / watched.tokens)
         # The user's own figures, or lengths and a formula that fits, count the step if they can.
         has_lengths = lengths is not None and self.formula.fits(self._models.get())
@@ -300,12 +300,15 @@ class FlopsChooser:
         padding: float,
     ) -> StepCount:
         linear = scores = counted_seconds = 0.0
-        with contained("counting a step's FLOPs") as counting:
+        try:
             linear, scores, counted_seconds = counter.count(watched, own_tokens, seconds)
-        source, reason, notes, _, uncounted = counter.status
-        if counting.problem:
-            reason = f"{counting.problem}: set MFU_AGENT_FLOPS_PER_TOKEN."
-        self._describe(flops_source=source, reason=reason, notes=list(notes), uncounted=uncounted)
+            status = counter.status
+        except Exception as error:
+            problem = swallow(error, "counting a step's FLOPs")
+            status = counter.status._replace(reason=f"{problem}: set MFU_AGENT_FLOPS_PER_TOKEN.")
+        if status is not self._described_status:
+            self._describe(**status._asdict() | {"notes": list(status.notes)})
+            self._described_status = status
         return linear * self._replicas, scores * self._replicas, counted_seconds, padding
 
     def _find_padding(self, tokens: float, lengths: list[int]) -> float:
@@ -322,3 +325,4 @@ class FlopsChooser:
     def _describe(self, **fields: Any) -> None:
         if not fields.items() <= self._description.items():
             self._description, self.has_changed = {**self._description, **fields}, True
+            self._described_status = None

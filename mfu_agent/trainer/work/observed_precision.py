@@ -38,6 +38,8 @@ class ObservedPrecision:
 
     def end_step(self, observation: Observation | None) -> bool:
         """Whether there is something new to say."""
+        if not (observation or self._tries or self._observation):
+            return False
         self._observation = observation or self._observation
         if self._observation is None or not self._observation.has_arrived():
             had_tries, self._tries = self._tries, max(self._tries - 1, 0)

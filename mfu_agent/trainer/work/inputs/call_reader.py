@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Mapping
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 from mfu_agent.trainer.work.inputs import documents
@@ -24,6 +25,7 @@ _TEXT = re.compile("token|seq")
 _IMAGES = re.compile("image|img")
 _NUMBERS = tuple(map(str, range(32)))  # The names of arguments that have none.
 _MAX_INPUTS = 32
+_SHAPE_AND_TYPE = attrgetter("shape", "dtype")
 
 
 class CallReader:
@@ -44,13 +46,12 @@ class CallReader:
     ) -> Call:
         """`labels` has the labelled tokens counted."""
         inputs: dict[str, Any] = {}
-        given = {**dict(zip(self._argument_names, args, strict=False)), **kwargs}
-        self._gather(inputs, given, 0)
-        kept = kwargs.get("logits_to_keep")
+        given = dict(zip(self._argument_names, args), **kwargs) if args else kwargs  # noqa: B905
+        is_flat = self._gather(inputs, given, 0)
+        kept = kwargs.get("logits_to_keep", 0)
         kept = kept if isinstance(kept, int) else 0 if kept is None else len(kept)
-        shapes = [(name, one.shape, one.dtype) for name, one in inputs.items()]
-        listed = self._count_listed_samples(given)
-        form = has_gradients, kept, listed, shapes
+        listed = 0 if is_flat else self._count_listed_samples(given)
+        form = has_gradients, kept, listed, *inputs, *map(_SHAPE_AND_TYPE, inputs.values())
         if form != self._form:
             call = self._read_shapes(inputs, has_gradients, kept)
             self._form = form
@@ -84,14 +85,20 @@ class CallReader:
         is_uniform = all(getattr(one, "ndim", None) == first.ndim for one in items)
         return len(items) if is_uniform and (has_targets or are_images) else 0
 
-    def _gather(self, inputs: dict[str, Any], batch: Mapping[Any, Any], depth: int) -> None:
-        """Finds the tensors in a batch, whose parts may be mappings, sequences or dataclasses."""
+    def _gather(self, inputs: dict[str, Any], batch: Mapping[Any, Any], depth: int) -> bool:
+        """Finds the tensors in a batch, whose parts may be mappings, sequences or dataclasses.
+
+        Returns whether the batch has no such parts.
+        """
+        is_flat = True
         for name, value in batch.items():
             if isinstance(value, self._tensor_type):
                 if value.ndim and len(inputs) < _MAX_INPUTS and not value.is_nested:
                     inputs[f"{name}.{len(inputs)}" if name in inputs else str(name)] = value
             elif depth < 2 and value is not None and not isinstance(value, (int, float, str)):
                 self._gather(inputs, _parts(name, value), depth + 1)
+                is_flat = False
+        return is_flat
 
     def _read_shapes(self, inputs: dict[str, Any], has_gradients: bool, kept_logits: int) -> Call:
         work = {name: one for name, one in inputs.items() if not _DESCRIPTION.search(name)}
@@ -123,16 +130,14 @@ class CallReader:
         if tokens and tokens.rows * tokens.width:
             found = documents.find_documents(inputs, tokens.rows, tokens.width)
             tokens = Sequences(tokens.rows, tokens.width, found)
-        labels: Any = inputs.get("shift_labels", inputs.get("labels"))
-        if with_labels and tokens and is_readable(labels) and labels.ndim == 2:
+        labels: Any = inputs.get("shift_labels", inputs.get("labels")) if with_labels else None
+        if labels is not None and tokens and is_readable(labels) and labels.ndim == 2:
             is_shifted = self._has_decoder or "shift_labels" in inputs
             labelled = Counts(((labels if is_shifted else labels[:, 1:]) != IGNORED_LABEL).sum())
         if (grid := documents.first_readable(inputs, _GRIDS)) is not None:
             image_pairs = Counts(grid.prod(-1) * grid[..., 1:].prod(-1))
         targets = _find_targets(inputs) if self._has_decoder else None
-        return call._replace(
-            tokens=tokens, targets=targets, labelled=labelled, image_pairs=image_pairs
-        )
+        return call.with_values(tokens, targets, labelled, image_pairs)
 
 
 def _parts(name: str, value: Any) -> Mapping[Any, Any]:

@@ -12,6 +12,7 @@ IGNORED_LABEL = -100
 _OFFSETS = ("cu_seq_lens_q", "cu_seqlens", "cu_seqlens_q", "cu_seq_lens")
 _PADDING_MASKS = ("src_key_padding_mask", "key_padding_mask")  # True stands for padding.
 _MASKED_OUT = -9999.0  # Old models add -10000, and new ones the lowest float.
+_FEW_NUMBERS = 512  # Python counts so many in less time than it takes to start torch's operators.
 
 
 class Counts:
@@ -58,19 +59,9 @@ class Offsets(Counts):
 class Numbered(Counts):
     """Each token's document number. They are counted on the host, which launches no kernel."""
 
-    def __init__(self, numbers: Any) -> None:
-        super().__init__(numbers)
-        if self._copy is None:  # The loop may write its next batch into the same tensor.
-            self.positive()
-
     def positive(self) -> list[int]:
         if self._positive is None:
-            numbers, self._tensor = self._tensor, None
-            sums = numbers.sum(1).tolist()
-            if sum(sums) == numbers.count_nonzero().item():  # A mask of zeros and ones.
-                self._positive = [count for count in sums if count > 0]
-            else:
-                self._positive = _count(numbers.long().clamp(0, numbers.shape[1]), 1).positive()
+            self._positive, self._tensor = _count_on_host(self._tensor), None
         return self._positive
 
 
@@ -94,25 +85,18 @@ def first_readable(inputs: dict[str, Any], names: tuple[str, ...]) -> Any:
 
 def find_documents(inputs: dict[str, Any], rows: int, width: int) -> Counts | None:
     """The lengths of the documents in these rows, by the first of the inputs that tells them."""
-
-    def by_token(tensor: Any) -> Any:
-        if tensor is None or tensor.shape == (rows, width):
-            return tensor
-        fits = tensor.shape[-1] == width and tensor.numel() == rows * width
-        return tensor.reshape(rows, width) if fits else None
-
     if (offsets := first_readable(inputs, _OFFSETS)) is not None:
         return from_offsets(offsets)
     mask = first_readable(inputs, ("attention_mask",))
     if mask is not None and mask.ndim > 2 and (len(mask), *mask.shape[-2:]) == (rows, width, width):
         return from_square_mask(mask)
-    if (mask := by_token(mask)) is not None:
+    if (mask := _by_token(mask, rows, width)) is not None:
         # A mask of floats is added to the scores, or multiplies them. Tokens have its top value.
         is_float = mask.is_floating_point()
         return from_numbers(mask == mask.amax(1, keepdim=True) if is_float else mask)
-    if (mask := by_token(first_readable(inputs, _PADDING_MASKS))) is not None:
+    if (mask := _by_token(first_readable(inputs, _PADDING_MASKS), rows, width)) is not None:
         return from_numbers(mask == 0)
-    if (numbers := by_token(first_readable(inputs, ("seq_idx",)))) is not None:
+    if (numbers := _by_token(first_readable(inputs, ("seq_idx",)), rows, width)) is not None:
         return from_numbers(numbers, first=0)
     # A model that takes one flat row keeps its documents apart, whatever it calls the positions.
     is_flat = getattr(inputs.get("positions"), "shape", ()) == (rows * width,)
@@ -121,7 +105,7 @@ def find_documents(inputs: dict[str, Any], rows: int, width: int) -> Counts | No
     )
     if positions is not None and positions.shape == (4, rows, width):
         return from_positions(positions[0])  # The text's, before three rotary axes.
-    if (positions := by_token(positions)) is not None:
+    if (positions := _by_token(positions, rows, width)) is not None:
         return from_positions(positions)
     others = [one for one in inputs.values() if may_be_offsets(one) and len(one) != rows * width]
     return Offsets(others[0], rows, width) if others and is_readable(others[0]) else None
@@ -134,9 +118,11 @@ def from_positions(positions: Any) -> Counts:
 
 def from_numbers(numbers: Any, first: int = 1) -> Counts:
     """Each token has its document's number, and lower ones are padding: a 0/1 mask is one case."""
-    if numbers.dtype is sys.modules["torch"].bool and first == 1:
-        return Counts(numbers.sum(1))
-    return Numbered(numbers if first == 1 else numbers.long() + (1 - first))
+    numbers = numbers if first == 1 else numbers.long() + (1 - first)
+    if not numbers.is_cuda:  # The loop may write its next batch into the same tensor.
+        return KnownCounts(_count_on_host(numbers))
+    is_mask = numbers.dtype is sys.modules["torch"].bool
+    return Counts(numbers.sum(1)) if is_mask else Numbered(numbers)
 
 
 def from_square_mask(mask: Any) -> Counts:
@@ -162,6 +148,28 @@ def from_labels(labels: Any) -> Counts:
     """A decoder's target ends at its last label."""
     remaining = (labels != IGNORED_LABEL).flip(1).cumsum(1)
     return Counts((remaining > 0).sum(1))
+
+
+def _by_token(tensor: Any, rows: int, width: int) -> Any:
+    """The tensor as a matrix with a value for each token, or None if it is no such thing."""
+    if tensor is None or tensor.shape == (rows, width):
+        return tensor
+    fits = tensor.shape[-1] == width and tensor.numel() == rows * width
+    return tensor.reshape(rows, width) if fits else None
+
+
+def _count_on_host(numbers: Any) -> list[int]:
+    rows, width = numbers.shape
+    if rows * width <= _FEW_NUMBERS:
+        listed = numbers.tolist()
+        ones = [row.count(1) for row in listed]
+        others = rows * width - sum(ones) - sum([row.count(0) for row in listed])
+    else:
+        ones = numbers.sum(1).tolist()
+        others = sum(ones) - numbers.count_nonzero().item()
+    if not others:  # A mask of zeros and ones.
+        return [count for count in ones if count > 0]
+    return _count(numbers.long().clamp(0, numbers.shape[1]), 1).positive()
 
 
 def _count(numbers: Any, first: int) -> Counts:

@@ -100,10 +100,13 @@ class Observer:
         if self._watch is not None:
             self._watch.resume()
 
-    def finish(self, began_at: float) -> Observation | None:
-        """Ends a step, which had nothing that ran before `began_at`."""
-        log, watch, call_times = self._log, self._watch, self._call_times
+    def end_step(self) -> None:
         self._steps += 1
+        self.compiles.attach()
+
+    def finish(self, began_at: float) -> Observation | None:
+        """Ends the observation of a step, which had nothing that ran before `began_at`."""
+        log, watch, call_times = self._log, self._watch, self._call_times
         if log is None or watch is None:
             return None
         began = thread_time()

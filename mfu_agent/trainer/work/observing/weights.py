@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable
 from math import prod
 from typing import Any
 from weakref import ref
@@ -78,19 +78,18 @@ class TrainedWeights:
     def __init__(self, model: Any) -> None:
         # It keeps the modules' tables and not their tensors: torch refuses to swap a tensor that
         # has a weak reference, and FSDP puts other tensors in the tables.
-        tables: list[Mapping[str, Any]] = []
+        tables: list[Iterable[Any]] = []  # A view of each one's values.
         self._tables, self._flags = tables, b""
         self._model = ref(model, lambda _: tables.clear())
 
     def read(self) -> bytes:
         """A byte for each parameter. Modules that were added show once any flag has changed."""
-        model = self._model()
-        if model is not None and not (self._tables and self._read_flags() == self._flags):
-            self._tables[:] = [own_weights(one) for one in model.modules() if own_weights(one)]
+        if self._tables and self._read_flags() == self._flags:
+            return self._flags
+        if (model := self._model()) is not None:
+            self._tables[:] = [one.values() for one in map(own_weights, model.modules()) if one]
             self._flags = self._read_flags()
         return self._flags
 
     def _read_flags(self) -> bytes:
-        return bytes(
-            [p.requires_grad for table in self._tables for p in table.values() if p is not None]
-        )
+        return bytes([p.requires_grad for table in self._tables for p in table if p is not None])

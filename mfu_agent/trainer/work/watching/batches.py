@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from mfu_agent.trainer.work.inputs.call_reader import CallReader
 from mfu_agent.trainer.work.inputs.calls import Call, Sequences
 from mfu_agent.trainer.work.watching.watched_step import WatchedStep
 
-
-class Batch(NamedTuple):
-    inputs: Mapping[str, Any]
-    sequence_shards: int  # Under Ulysses a batch comes already split, and so do its masks.
+# The model's keyword arguments, and the parts that their rows have been split into. Under Ulysses a
+# batch comes already split, and so do its masks.
+Batch = tuple[Mapping[str, Any], int]
 
 
 def with_whole_batches(step: WatchedStep, batches: list[Batch], has_decoder: bool) -> WatchedStep:
@@ -31,9 +30,9 @@ def with_whole_batches(step: WatchedStep, batches: list[Batch], has_decoder: boo
     return replace(step, calls=calls, observed_calls=step.observed_calls or calls)
 
 
-def seems_shared(batch: Batch, call: Call, world_size: int) -> bool:
+def seems_shared(inputs: Mapping[str, Any], call: Call, world_size: int) -> bool:
     """Whether the call took just the part of each row that one of several ranks would."""
-    width = getattr(batch.inputs.get("input_ids"), "shape", (0,))[-1]
+    width = getattr(inputs.get("input_ids"), "shape", (0,))[-1]
     parts = width / max(call.tokens.width, 1) if call.tokens else 1
     return parts > 1 and parts % 1 == world_size % parts == 0
 

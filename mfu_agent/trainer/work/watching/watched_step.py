@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from mfu_agent.trainer.work.inputs.calls import Call, counted_calls
+from mfu_agent.trainer.work.inputs.calls import Call, Sequences, counted_calls
 from mfu_agent.trainer.work.inputs.documents import KnownCounts
 from mfu_agent.trainer.work.observing.observer import Observation
 
@@ -40,6 +40,10 @@ class WatchedStep:
 
     def lengths(self) -> list[int]:
         return [length for one in self._rows for length in one.lengths()]
+
+    def count_real_tokens(self) -> int:
+        """Those that are not padding."""
+        return sum(map(sum, map(Sequences.lengths, self._rows)))
 
     def with_lengths(self, lengths: list[int]) -> WatchedStep:
         """Gives all the step's documents to the first call of each kind."""

@@ -14,7 +14,7 @@ from weakref import ref
 
 from mfu_agent.flops.sources import unwrap_model
 from mfu_agent.safety.guard import contained
-from mfu_agent.torch_access.autograd import NO_BACKWARD, backward_task, count_nodes, is_jit_tracing
+from mfu_agent.torch_access.autograd import NO_BACKWARD, ThreadState
 from mfu_agent.torch_access.compiler import is_compiled, is_compiled_in_place, run_uncompiled
 from mfu_agent.torch_access.dispatch_mode import remove_stopped_modes
 from mfu_agent.torch_access.entries import argument_names, find_entries, would_be_traced
@@ -49,7 +49,7 @@ class ModelWatcher:
         self.observer = Observer(ends_with_backward=not models)
         self.reads_labels = True
         self.on_training: Callable[[], None] | None = None  # Is told of such a call in a pause.
-        self._is_familiar = is_familiar
+        self._is_familiar, self._torch = is_familiar, ThreadState()
         self._trained = [TrainedWeights(model) for model in models]
         self._models = [ref(model) for model in models]
         self._taps: dict[int, tuple[Tap, Listener]] = {}
@@ -62,7 +62,7 @@ class ModelWatcher:
         self._state: tuple[bytes, ...] | None = None
         self._open: tuple[int, bool] | None = None  # The running module's id; is it evaluated?
         self._pauses = self._missed_steps = self._inner_calls = 0
-        self._nodes, self._node_mark = 0, count_nodes()
+        self._nodes, self._node_mark = 0, self._torch.count_nodes()
         self._forks = _forks
         self._models_alone_steps = 0  # In a row, in which no part of a model was called directly.
         self._part_ids: set[int] = set()  # Of the tapped modules that are parts of a model.
@@ -89,7 +89,7 @@ class ModelWatcher:
 
     def resume(self) -> None:
         if self._pauses == 1:
-            self._node_mark = count_nodes()
+            self._node_mark = self._torch.count_nodes()
             self.observer.resume()
         self._pauses = max(self._pauses - 1, 0)
 
@@ -112,17 +112,40 @@ class ModelWatcher:
 
     def end_step(self, began_at: float | None) -> WatchedStep:
         """What a model computed without gradients before `began_at` was not part of the step."""
-        mark, self._node_mark = self._node_mark, count_nodes()
-        nodes, aids, observer = self._nodes + self._node_mark - mark, self._aids, self.observer
-        trained = self._state or self.trained()
+        mark, self._node_mark = self._node_mark, self._torch.count_nodes()
+        nodes, observer = self._nodes + self._node_mark - mark, self.observer
+        calls, trained = self._calls, self._state or self.trained()
+        observer.end_step()
+        is_unusual = (
+            self._aids or self._is_replayed or observer.is_observing or observer.has_compiled
+        )
+        fields: tuple[Any, ...]
+        if 0 < len(calls) < _MAX_CALLS and not is_unusual:
+            is_slowed = self._latest.observation is not None
+            fields = calls, trained, nodes / len(calls), None, [], is_slowed
+        else:
+            fields = self._end_unusual_step(trained, nodes, began_at)
+        self._calls, self._thread = [], get_ident()
+        self._nodes = self._pauses = self._inner_calls = 0
+        self._state = self._open = self.first_call_at = None
+        if self._part_ids:
+            self._unhook_unused_parts(calls)
+        elif self._models_alone_steps == _PROBATION_STEPS and fields[2] != self._latest.nodes:
+            self._models_alone_steps += 1  # The loop has taken another path, so they stay on.
+            self._hook(with_parts=True)
+        if fields != self._latest_fields:
+            self._latest, self._latest_fields = WatchedStep(*fields), fields
+        return self._latest
+
+    def _end_unusual_step(
+        self, trained: tuple[bytes, ...], nodes: int, began_at: float | None
+    ) -> tuple[Any, ...]:
+        """The fields of a WatchedStep that was observed, compiled or replayed, or had odd calls."""
         calls = seen = self._calls if len(self._calls) < _MAX_CALLS else []
-        self._calls, self._aids, self._nodes, self._pauses = [], {}, 0, 0
+        observer, aids, self._aids = self.observer, self._aids, {}
         # The step began no later than its first call with gradients, whatever `dt` says.
         began_at = min(began_at, self.first_call_at) if began_at and self.first_call_at else None
-        self._state = self._open = self.first_call_at = None
-        self._inner_calls = 0
-        self._thread = get_ident()
-        was_observed = observer.is_observing
+        is_slowed = observer.is_observing or self._latest.observation is not None
         observation = observer.finish(began_at or -inf)
         has_compiled, observer.has_compiled = observer.has_compiled, False
         is_replayed, self._is_replayed = self._is_replayed, False
@@ -132,27 +155,18 @@ class ModelWatcher:
             and (observation.log.has_unknown_graph or not observation.products)
         ):
             observation = None  # It saw none of the replayed work.
-        observer.compiles.attach()
         if not seen and (nodes or has_compiled):
             self._look_further()
         if aids and began_at is not None:
             calls = [call for at, call in enumerate(seen) if aids.get(at, began_at) >= began_at]
-        fields = (
+        return (
             calls,
             trained,
             None if has_compiled or is_replayed else nodes / max(len(seen) - len(aids), 1),
             observation,
             calls[: max(observation.call_count - len(seen) + len(calls), 0)] if observation else [],
-            was_observed or self._latest.observation is not None,
+            is_slowed,
         )
-        if self._part_ids:
-            self._unhook_unused_parts(seen)
-        elif self._models_alone_steps == _PROBATION_STEPS and fields[2] != self._latest.nodes:
-            self._models_alone_steps += 1  # The loop has taken another path, so they stay on.
-            self._hook(with_parts=True)
-        if fields != self._latest_fields:
-            self._latest, self._latest_fields = WatchedStep(*fields), fields
-        return self._latest
 
     def close(self) -> None:
         self._stop_awaiting_compile()
@@ -215,23 +229,25 @@ class ModelWatcher:
     ) -> None:
         if self._open is not None and self._open[0] != id(module):
             return  # A part of the model that is running.
-        torch = sys.modules["torch"]
-        remove_stopped_modes()
-        if self._thread not in (None, get_ident()) or backward_task() != NO_BACKWARD:
+        torch = self._torch
+        if torch.count_modes():
+            remove_stopped_modes()
+        if get_ident() != self._thread is not None or torch.backward_task() != NO_BACKWARD:
             return  # Another thread's call, or recomputation.
-        if self._forks != _forks or is_jit_tracing():
+        if self._forks != _forks or torch.find_jit_trace():
             return  # A loader's worker, or an export.
-        if self._open is not None and is_inside_own_call(module):
-            self._inner_calls += 1  # As a LightningModule's, when DDP calls its `training_step`.
-            return
         if self._open is not None:
+            if is_inside_own_call(module):
+                self._inner_calls += 1  # As when DDP calls a LightningModule's `training_step`.
+                return
             self._inner_calls = 0
             self._after(module)  # Its last call raised.
-        has_grad = torch.is_grad_enabled()
-        if self._pauses and has_grad and module.training and self.on_training:
-            self.on_training()
+        has_grad = torch.has_gradients()
         if self._pauses:
-            return
+            if has_grad and module.training and self.on_training:
+                self.on_training()
+            if self._pauses:
+                return
         is_evaluated = not (has_grad or module.training or self._is_aid(reader))
         self._open = id(module), is_evaluated
         if is_evaluated:
@@ -246,7 +262,7 @@ class ModelWatcher:
             if not (is_as_before or observer.is_observing or self._is_familiar(call)):
                 observer.start(is_from_start=False)
             if self._thread is None:
-                self._nodes, self._node_mark = 0, count_nodes()
+                self._nodes, self._node_mark = 0, self._torch.count_nodes()
                 observer.compiles.attach()
                 self._stop_awaiting_compile()
                 self._unhook_compiled_parts(module)
@@ -276,5 +292,5 @@ class ModelWatcher:
                 self.resume()
 
     def _count_nodes(self) -> None:
-        now = count_nodes()
+        now = self._torch.count_nodes()
         self._nodes, self._node_mark = self._nodes + now - self._node_mark, now
