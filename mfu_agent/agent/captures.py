@@ -117,7 +117,9 @@ class CaptureWatch:
         if min(len(before), len(after)) >= _LEAST_STEPS:
             slowdown = median(after) / median(before) - 1
             is_clear = quantiles(after)[0] > quantiles(before)[-1]
-            summary.slowdown_ratio = slowdown = slowdown * (is_clear and slowdown > _LEAST_SLOWDOWN)
+            if not is_clear or slowdown <= _LEAST_SLOWDOWN:
+                slowdown = 0.0
+            summary.slowdown_ratio = slowdown
         aftermath = word_aftermath(summary.cost_seconds, slowdown)
         result = self._channel.capture_result.read()
         self._channel.capture_result.write(result._replace(aftermath=aftermath))

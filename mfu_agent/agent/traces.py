@@ -31,7 +31,7 @@ def file_away(trace: str, run: str, step: int, rank: int) -> str:
     os.chmod(trace, 0o600)
     name = re.sub(r"[^\w.-]", "_", run, flags=re.ASCII)[:100].lstrip(".")
     for launch in count(1):  # An earlier launch's traces are kept.
-        folder = home / f"{name}-step{step}{f'-{launch}' * (launch > 1)}"
+        folder = home / f"{name}-step{step}{f'-{launch}' if launch > 1 else ''}"
         folder.mkdir(0o700, exist_ok=True)
         with suppress(FileExistsError):
             if not (folder / EXPLANATION_FILE).exists():

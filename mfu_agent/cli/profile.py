@@ -129,6 +129,6 @@ def _await(
             raise complain(problem, 1)
         if not is_alive:
             folder = next((result.folder for result in results if result.folder), "")
-            remedy = f" `mfu-agent explain {folder}` reads what it has left." * bool(folder)
+            remedy = f" `mfu-agent explain {folder}` reads what it has left." if folder else ""
             raise complain(f"The job has ended.{remedy}", 1)
         time.sleep(0.1)

@@ -42,5 +42,5 @@ def command(
     if profile is not None:
         os.environ[PROFILE.name] = str(profile)
     # Start afresh: click would turn some of a script's exceptions into exits of its own.
-    words = ["-m", "mfu_agent", "run", *["-m"] * is_module, program, *arguments]
+    words = ["-m", "mfu_agent", "run", *(["-m"] if is_module else []), program, *arguments]
     os.execv(sys.executable, [sys.executable, *words])

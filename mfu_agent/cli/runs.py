@@ -119,7 +119,7 @@ def _runs_table(heads: Sequence[Record]) -> str:
 def _word_rate(rate: float | None, unit: str | None) -> str:
     if rate is None:
         return "-"
-    return f"{rate:,.{0 if rate >= 100 else 1}f}" + " samples/s" * (unit == "samples")
+    return f"{rate:,.{0 if rate >= 100 else 1}f}" + (" samples/s" if unit == "samples" else "")
 
 
 def _shorten(text: str) -> str:

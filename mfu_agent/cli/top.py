@@ -80,7 +80,7 @@ def _fetch_run(client: Client, cluster: dict[str, Any], wanted: str) -> dict[str
     run = client.run(wanted)
     if run is None:
         names = [repr(run["run"]) for run in cluster["runs"]]
-        listed = ", ".join(names[:10]) + " and more" * (len(names) > 10) or "none"
+        listed = ", ".join(names[:10]) + (" and more" if len(names) > 10 else "") or "none"
         raise ApiError(f"No run is called {wanted!r}. The aggregator holds {listed}.")
     return run
 
@@ -161,6 +161,6 @@ class _LiveView:
             lines.append(name(f"No run is called {self._wanted!r}. Waiting for it."))
         else:
             lines.append(Text(view.NO_RUNS))
-        keys = "q quits" + " · up and down choose" * (len(self._runs) > 1)
+        keys = "q quits" + (" · up and down choose" if len(self._runs) > 1 else "")
         footer = f"{when} · {count(len(self._runs), 'run')} · {keys} · {self._client.url}"
         self._screen.show(lines, name(footer, "dim"))

@@ -151,8 +151,9 @@ def _book(result: Communication, route: Route, members: list[_Member]) -> None:
                 own["moving"] += rest
                 own["profiler" if is_first else "waiting"] += waited
                 traffic.moving += rest
-                traffic.waiting += waited * (not is_first)
-                result.caused[latest] += waited * (not is_first)
+                caused = 0.0 if is_first else waited
+                traffic.waiting += caused
+                result.caused[latest] += caused
             if period.start <= series.starts[at] < period.end:
                 _count(traffic, route, member, series.sizes[at], shortest)
 

@@ -92,7 +92,8 @@ def _ranks(found: Explanation) -> Iterable[str]:
         start, bars = 0.0, ""
         for group, ratio in reversed(wording.group_ratios(found, rank).items()):
             start, bars = start + ratio, bars + _bar(group, start, ratio, GROUPS[group])
-        yield _row(f"Rank {rank['rank']}", bars, "late" * (rank["rank"] in found["late_ranks"]))
+        remark = "late" if rank["rank"] in found["late_ranks"] else ""
+        yield _row(f"Rank {rank['rank']}", bars, remark)
 
 
 def _table(table: Table) -> str:

@@ -35,7 +35,7 @@ class Rates:
         self.products = {key: amount for key, amount in work.items() if key.part in PRODUCTS}
         times = defaultdict[str, float](float)
         for key, amount in self.products.items():
-            times[key.precision] += amount.time * bool(key.sizes)
+            times[key.precision] += amount.time if key.sizes else 0.0
         self._best: dict[str, float] = {}  # FLOPs a microsecond, by precision.
         for key, amount in self.products.items():
             if key.sizes and amount.time >= max(_LEAST_SHARE * times[key.precision], 1e-9):
@@ -68,7 +68,7 @@ class Rates:
         is_unaligned = key.style == "unaligned"
         if not key.sizes:
             return SlowShape(
-                key, amount, "unaligned", "", amount.time * _UNALIGNED_LOSS * is_unaligned
+                key, amount, "unaligned", "", amount.time * _UNALIGNED_LOSS if is_unaligned else 0.0
             )
         if key.precision == "fp32":
             reason = "FP32, which runs outside the tensor cores"
@@ -83,7 +83,7 @@ class Rates:
         ]
         if unaligned or is_unaligned:
             reason = "; ".join(unaligned) or f"an operand is not aligned to {ALIGNMENT[precision]}"
-            lost = max(lost, amount.time * _UNALIGNED_LOSS * is_unaligned)
+            lost = max(lost, amount.time * _UNALIGNED_LOSS if is_unaligned else 0.0)
             return SlowShape(key, amount, "unaligned", reason, lost)
         peak = self.peak(key.precision) or best
         is_short = peak and key.sizes[0] * gemm.operations / peak < _SMALL_MICROSECONDS

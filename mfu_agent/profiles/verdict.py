@@ -45,7 +45,7 @@ def price_losses(job: JobAccount) -> list[Loss]:
         losses.append(
             Loss(
                 name,
-                label + ", at most" * (name in _BOUNDS),
+                label + (", at most" if name in _BOUNDS else ""),
                 time / job.time,
                 f"{seen} {advise(name, job.frameworks, has_bf16)}".strip(),
                 tuple(job.late_ranks) if name == "late_rank" else (),
@@ -60,7 +60,7 @@ def reach_verdict(job: JobAccount, losses: list[Loss]) -> list[Loss]:
     products = job.rates.products
     wide = sum(one.time for key, one in products.items() if key.precision in ("fp32", "tf32"))
     is_mostly_wide = wide > 0.25 * sum(one.time for one in products.values())
-    named = ("late_rank", *["fp32_matmuls"] * is_mostly_wide)
+    named = ("late_rank", *(["fp32_matmuls"] if is_mostly_wide else []))
     return [loss for loss in losses if loss in largest or loss.name in named]
 
 
@@ -96,7 +96,7 @@ def _communication(job: JobAccount) -> Seen:
     for name, own in by_loss.items():
         kind, most = max(own, key=lambda pair: pair[1].exposed)
         # Waits with no one rank to blame come from the ranks' own jitter, which overlap hides too.
-        time = sum(one.exposed - one.waiting * bool(job.late_ranks) for _, one in own)
+        time = sum(one.exposed - (one.waiting if job.late_ranks else 0.0) for _, one in own)
         yield name, time, _describe_traffic(job, kind, most)
 
 
@@ -119,9 +119,11 @@ def _describe_traffic(job: JobAccount, kind: str, traffic: Traffic) -> str:
     if traffic.sized_calls:
         facts.append(f"{abbreviate(traffic.sized_bytes / traffic.sized_calls)}B each")
     if traffic.bus_time:
-        bound = " or more" * (traffic.unsplit > traffic.moving)
+        bound = " or more" if traffic.unsplit > traffic.moving else ""
         facts.append(f"at {traffic.bus_bytes / traffic.bus_time / 1000:.3g} GB/s{bound}")
-    doubt = " A part of it may be a wait for other ranks." * (traffic.unsplit > traffic.exposed / 2)
+    doubt = ""
+    if traffic.unsplit > traffic.exposed / 2:
+        doubt = " A part of it may be a wait for other ranks."
     return f"{', '.join(fact for fact in facts if fact)}.{doubt}"
 
 
@@ -146,7 +148,7 @@ def describe_lateness(job: JobAccount) -> str:
     label = next(label for name, _, label in ACCOUNT if name == cause)
     place = largest_place(account.idle, cause)
     what = f"The GPU of rank {rank} idles for {sum(excess.values()):.0%} more of the time"
-    return f"{what} ({label}{f': {place}' * bool(place)})."
+    return f"{what} ({label}{f': {place}' if place else ''})."
 
 
 def _kernels(job: JobAccount) -> Seen:
@@ -175,10 +177,10 @@ def _products(job: JobAccount) -> Seen:
 def _wide_precisions(job: JobAccount) -> list[str]:
     times = defaultdict[str, float](float)
     for key, amount in job.rates.products.items():
-        times[key.precision] += amount.time * (key.precision in ("fp32", "tf32"))
+        times[key.precision] += amount.time if key.precision in ("fp32", "tf32") else 0.0
     return [name.upper() for name in sorted(times) if times[name] > 0.1 * sum(times.values())]
 
 
 def word_sizes(sizes: tuple[int, ...]) -> str:
     batch, rows, columns, inner = sizes
-    return f"{batch} x " * (batch > 1) + f"M={rows} N={columns} K={inner}"
+    return (f"{batch} x " if batch > 1 else "") + f"M={rows} N={columns} K={inner}"

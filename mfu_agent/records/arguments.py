@@ -23,7 +23,8 @@ def differing_arguments(commands: Sequence[str]) -> list[str]:
     for script, *arguments in split.values():
         shared.setdefault(script, set(arguments)).intersection_update(arguments)
     differing = {
-        command: [script] * (len(shared) > 1) + [a for a in arguments if a not in shared[script]]
+        command: ([script] if len(shared) > 1 else [])
+        + [a for a in arguments if a not in shared[script]]
         for command, (script, *arguments) in split.items()
     }
     return [" ".join(differing.get(command, ())) for command in commands]
@@ -40,7 +41,7 @@ def read_arguments(command: str) -> dict[str, str]:
             values["arguments"].append(argument)
         else:
             label = name if name.startswith("-") else f"{name}="
-            values[label].append(" ".join([value] * bool(equals) + rest) or "yes")
+            values[label].append(" ".join(([value] if equals else []) + rest) or "yes")
     return {name: " ".join(words) for name, words in values.items()}
 
 

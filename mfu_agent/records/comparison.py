@@ -118,7 +118,10 @@ def moved_losses(records: Sequence[Record]) -> dict[str, tuple[float, ...]]:
     if not all(record["losses"] for record in records):
         return {}
     shares = [
-        {loss["label"] + " (phase)" * bool(loss["phase"]): loss["ratio"] for loss in r["losses"]}
+        {
+            loss["label"] + (" (phase)" if loss["phase"] else ""): loss["ratio"]
+            for loss in r["losses"]
+        }
         for r in records
     ]
     rows = {name: tuple(one.get(name, 0.0) for one in shares) for own in shares for name in own}

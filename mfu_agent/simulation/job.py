@@ -69,7 +69,7 @@ class SimulatedJob:
         catalogue, attempt = load_catalogue(), os.urandom(8).hex()
         for rank, (gpu, channel) in enumerate(zip(self._gpus, self._channels, strict=True)):
             setup = workload.setup(rank, len(self._gpus))
-            counted = setup.workload._replace(uncounted=_UNCOUNTED * (run == BOUND_RUN))
+            counted = setup.workload._replace(uncounted=_UNCOUNTED if run == BOUND_RUN else "")
             channel.setup.write(setup._replace(waits=WaitNotes(loader_workers=2), workload=counted))
             host = f"sim-node{rank // _GPUS_PER_HOST}"
             job = Job(run, attempt, host, "", "", "demo", False, "", ())
@@ -101,7 +101,7 @@ class SimulatedJob:
         while True:
             if last - began >= overheat_at:
                 self._gpus[HOT_RANK].hot = True
-            wait_seconds = _LOADER_SECONDS * (last - began >= slow_loader_at)
+            wait_seconds = _LOADER_SECONDS if last - began >= slow_loader_at else 0.0
             slowest = min(gpu.clock_hz for gpu in self._gpus)
             work_seconds = workload.step_seconds(_TOKENS, slowest) * rng.uniform(0.99, 1.01)
             own_seconds = {gpu: workload.step_seconds(_TOKENS, gpu.clock_hz) for gpu in self._gpus}
@@ -114,10 +114,11 @@ class SimulatedJob:
             for rank, (gpu, channel) in enumerate(zip(self._gpus, self._channels, strict=True)):
                 # One rank waits between its steps, and the others wait for it inside theirs.
                 is_loading = rank == SLOW_LOADER_RANK
-                seconds = last - began - loading_seconds * is_loading
+                seconds = last - began - (loading_seconds if is_loading else 0.0)
                 totals = workload.totals(steps, steps * _TOKENS * len(self._gpus), seconds, last)
-                waits = workload.wait_totals("input", "gap", loading_seconds * is_loading)
-                waited, own = wait_seconds * (not is_loading), min(own_seconds[gpu], work_seconds)
+                waits = workload.wait_totals("input", "gap", loading_seconds if is_loading else 0.0)
+                waited = 0.0 if is_loading else wait_seconds
+                own = min(own_seconds[gpu], work_seconds)
                 parts = workload.timed_parts(steps, waited, own, work_seconds)
                 channel.write_step(totals._replace(wait_totals=waits, timed_parts=parts))
         self._ended.set()

@@ -34,7 +34,9 @@ def totals(steps: int, run_tokens: float, seconds: float, end: float) -> StepTot
 
 def wait_totals(cause: str, place: str, seconds: float) -> bytes:
     """Those of a rank that has only ever waited for one thing."""
-    totals = [seconds * ((c, p) == (cause, place)) for c in WAIT_CAUSES for p in WAIT_PLACES]
+    totals = [
+        seconds if (c, p) == (cause, place) else 0.0 for c in WAIT_CAUSES for p in WAIT_PLACES
+    ]
     return array("d", totals).tobytes()
 
 

@@ -26,7 +26,7 @@ class Table(NamedTuple):
 
 
 def word_headline(found: Explanation) -> str:
-    ranks = count(len(found["ranks"]), "rank") + f" on {found['gpu']}" * bool(found["gpu"])
+    ranks = count(len(found["ranks"]), "rank") + (f" on {found['gpu']}" if found["gpu"] else "")
     period = duration(found["period_seconds"])
     if found["steps"]:
         period = f"{count(found['steps'], 'step')} of {duration(found['step_seconds'])}"
@@ -35,7 +35,7 @@ def word_headline(found: Explanation) -> str:
     if not parts["useful"]:
         return f"{line} Products take {percent(parts['unrated'])} of the time."
     most = parts["useful"] + parts["unrated"]
-    span = percent(parts["useful"]) + f" to {percent(most)}" * (parts["unrated"] >= 0.005)
+    span = percent(parts["useful"]) + (f" to {percent(most)}" if parts["unrated"] >= 0.005 else "")
     return f"{line} The products reach {span} of the peak, which is MFU with any recomputation."
 
 
@@ -130,7 +130,7 @@ def _communication(found: Explanation) -> Table:
     rows = []
     for row in _shown(found["communication"]):
         bandwidth, size = row["bus_bytes_per_second"], row["mean_bytes"]
-        bound = "at least " * (row["moving_ratio"] is None)
+        bound = "at least " if row["moving_ratio"] is None else ""
         rows.append(
             (
                 row["group"] or UNKNOWN,
@@ -167,12 +167,12 @@ def _ranks(found: Explanation) -> Table:
         (
             str(rank["rank"]),
             *map(percent, group_ratios(found, rank).values()),
-            "late" * (rank["rank"] in found["late_ranks"]),
+            "late" if rank["rank"] in found["late_ranks"] else "",
         )
         for rank in ranks[:_MOST_RANKS]
     ]
-    title = "Ranks" + f", the {_MOST_RANKS} with the least communication" * (
-        len(ranks) > _MOST_RANKS
-    )
+    title = "Ranks"
+    if len(ranks) > _MOST_RANKS:
+        title += f", the {_MOST_RANKS} with the least communication"
     headings = ("rank>", *(f"{label.lower()}>" for label in GROUPS.values()), "")
     return Table(title, headings, list(rows) if len(rows) > 1 else [])

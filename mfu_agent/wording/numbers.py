@@ -57,7 +57,7 @@ def word_hours(hours: float | None) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'s' if number != 1 else ''}"
 
 
 def name_ranks(numbers: Iterable[int], most: int = 6) -> str:
@@ -68,4 +68,4 @@ def name_ranks(numbers: Iterable[int], most: int = 6) -> str:
     spans = [[ordered[place] for place in places] for _, places in consecutive]
     text = ", ".join(f"{s[0]}-{s[-1]}" if len(s) > 1 else str(s[0]) for s in spans[:most])
     more = sum(map(len, spans[most:]))
-    return f"rank{'s' * (len(ordered) > 1)} {text}{f' and {more} more' if more else ''}"
+    return f"rank{'s' if len(ordered) > 1 else ''} {text}{f' and {more} more' if more else ''}"

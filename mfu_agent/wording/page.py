@@ -32,7 +32,7 @@ from mfu_agent.wording.verdict import word_capture, word_unexplained
 def as_row(run: Run) -> dict[str, Any]:
     """For the table of runs."""
     headline = headline_figures(run)
-    rate = amount(headline["tokens_per_second"]) + " samples" * (unit_of(run) == "samples")
+    rate = amount(headline["tokens_per_second"]) + (" samples" if unit_of(run) == "samples" else "")
     return {**run, "wording": {"mfu": word_mfu(headline), "rate": rate, "urgency": urgency(run)}}
 
 

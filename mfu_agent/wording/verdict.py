@@ -14,7 +14,7 @@ Item = Mapping[str, Any]
 def word_cost(item: Item) -> tuple[str, str]:
     """Its label, and its cost. A label that ends in ", at most" marks a bound."""
     label, bound, _ = item["label"].partition(", at most")
-    return label, f"{'at most ' * bool(bound)}{item['cost']:.0%}"
+    return label, f"{'at most ' if bound else ''}{item['cost']:.0%}"
 
 
 def word_items(items: Iterable[Item]) -> str:

@@ -105,5 +105,5 @@ class Interruptions:
         """The name of each place in `StepTotals.phase_totals`. One that is not in use has none."""
         if not self.correction.phase_seconds:
             return trainers_names
-        own = [name * (name in self.correction.phase_seconds) for name in AGENTS_PHASES]
+        own = [name if name in self.correction.phase_seconds else "" for name in AGENTS_PHASES]
         return [*trainers_names, *[""] * (_FIRST_PLACE - len(trainers_names)), *own]

@@ -35,7 +35,9 @@ class ActivityReader:
 
     def __init__(self, handle: Any, is_sliced: bool) -> None:
         self._handle = handle
-        self._lasting_problem = "Activity counters (GPM) are not read in MIG mode" * is_sliced
+        self._lasting_problem = ""
+        if is_sliced:
+            self._lasting_problem = "Activity counters (GPM) are not read in MIG mode"
         self._request: Any = None
         self._samples: list[Any] = []  # The older comes first.
         self._sampled_at: float | None = None

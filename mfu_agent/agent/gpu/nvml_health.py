@@ -86,5 +86,5 @@ class HealthReader:
         if value < 0 or value in _NO_VALUES:
             return
         is_counter = _FIELDS[field] != "recovery_action"
-        self._values[field] = max(value, self._values.get(field, 0) * is_counter)
+        self._values[field] = max(value, self._values.get(field, 0) if is_counter else 0)
         self._first_values.setdefault(field, value)

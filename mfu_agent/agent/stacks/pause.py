@@ -209,7 +209,8 @@ class _Looks:
                 is_runtime = stack.frames[0].origin == pb.FRAME_ORIGIN_RUNTIME
                 may_wait = not is_runtime or stack.frames[0].file.startswith("torch/")
                 if may_wait and not stack.collective and not found.holds_gil:
-                    stack.collective = "wait" * self._native_waits.is_waiting(found.frames[0])
+                    is_waiting = self._native_waits.is_waiting(found.frames[0])
+                    stack.collective = "wait" if is_waiting else ""
                 return found, stack
             problem = "no thread runs Python"
         return None, pb.Stack(problem=problem)

@@ -123,7 +123,7 @@ def _advise_on_cpu(delay: Delay) -> Advice:
         return Advice(text, "code", "quota")
     count = cpu.allowed_cpus
     text = (
-        f"Rank {delay.worst.number} shares its {count} CPU{'s' * (count != 1)} with other "
+        f"Rank {delay.worst.number} shares its {count} CPU{'s' if count != 1 else ''} with other "
         "work: ask for more CPUs, check its pinning, or lower OMP_NUM_THREADS and the loader's "
         "workers."
     )

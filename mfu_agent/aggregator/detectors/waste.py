@@ -72,7 +72,7 @@ def _bubble(attempt: AttemptSnapshot, pipeline: Pipeline) -> Finding:
     count, virtual = pipeline.microbatches, pipeline.virtual_stages
     message = (
         f"GPUs idle while {pipeline.size} pipeline stages fill and drain, with {count} "
-        f"microbatch{'es' * (count != 1)} a step"
+        f"microbatch{'es' if count != 1 else ''} a step"
     )
     advice = (
         f"To halve the bubble, run {2 * count} microbatches, with a larger --global-batch-size or "

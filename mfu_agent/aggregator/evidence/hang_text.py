@@ -23,8 +23,11 @@ _WORK = {
 }
 
 
-def describe_hang(hang: Hang) -> str:
-    sentences = [describe_faults(hang.faults)] if hang.faults else []
+def describe_hang(hang: Hang, opening: str = "") -> str:
+    """The text is to follow a colon."""
+    sentences = [f"{opening}."] if opening else []
+    if hang.faults:
+        sentences.append(describe_faults(hang.faults))
     sentences += [_describe_blamed(group, hang) for group in hang.blamed[:_MAX_GROUPS]]
     if rest := [rank for group in hang.blamed[_MAX_GROUPS:] for rank in group.ranks]:
         sentences.append(f"{len(rest):,} more ranks are stuck in other places.")
@@ -51,7 +54,7 @@ def describe_hang(hang: Hang) -> str:
             unread.setdefault(group.stack.problem, []).extend(rank.number for rank in group.ranks)
     for problem, numbers in list(unread.items())[:_MAX_GROUPS]:
         sentences.append(f"No stack from {name_ranks(numbers)}: {problem or 'none was sent'}.")
-    return " ".join(sentences)
+    return " ".join(sentences[:1] + [one[0].upper() + one[1:] for one in sentences[1:]])
 
 
 def advise(hang: Hang) -> tuple[Blame, str]:
@@ -102,12 +105,13 @@ def _describe_blamed(group: StackGroup, hang: Hang) -> str:
         where = "at or near" if group.state == "spinning" else "at"
         text = f"{who} {verb} been {where} {group.stack.describe()} for {duration(round(seconds))}"
     others_are_busy = any(other.gpu_state in ("waiting", "working") for other in hang.others)
+    is_idle_alone = group.gpu_state == "idle" and others_are_busy
     remarks = [
         _STATES.get(group.state, ""),
         _WORK.get(pause.work, "") if pause.idle_seconds < _RECENT_SECONDS else "",
-        "its GPU is idle while others are busy" * (group.gpu_state == "idle" and others_are_busy),
+        "its GPU is idle while others are busy" if is_idle_alone else "",
         f"a loader worker is at {place}" if (place := pause.worker_stack.describe()) else "",
-        f"{pause.blocked_workers} of its child processes can't run" * bool(pause.blocked_workers),
+        f"{blocked} of its child processes can't run" if (blocked := pause.blocked_workers) else "",
     ]
     seen = ", and ".join(filter(None, remarks))
     return f"{text}: {seen}." if seen else f"{text}."

@@ -115,7 +115,7 @@ def describe_events(events: Iterable[HardwareEvent]) -> str:
         _WORDING[event.kind].format(
             value=event.value,
             subject=event.subject,
-            s="s" * (event.value != 1),
+            s="s" if event.value != 1 else "",
             action=_read_recovery_action(event.value)[0],
         )
         for event in events

@@ -71,7 +71,7 @@ def trace_shape(
             elif is_causal and not product.mask.causal:
                 product.mask = None  # A decoder has a mask, so the trace must have missed it.
         shape = assemble(config.model_type, model, products, length, attention)
-    return dataclasses.replace(shape, notes=shape.notes + (TEXT_ONLY_NOTE,) * is_part)
+    return dataclasses.replace(shape, notes=shape.notes + ((TEXT_ONLY_NOTE,) if is_part else ()))
 
 
 def _saved_class(config: Any) -> Any:
@@ -127,7 +127,9 @@ def _config_object(source: Any) -> Any:
         return type(source).from_dict(source.to_dict())
     model_type = source["model_type"]
     if model_type not in transformers.CONFIG_MAPPING:
-        remote = ", and its own code runs only with trust_remote_code" * ("auto_map" in source)
+        remote = (
+            ", and its own code runs only with trust_remote_code" if "auto_map" in source else ""
+        )
         version = transformers.__version__
         raise UnsupportedModelError(f"transformers {version} has no such model{remote}")
     config_class = transformers.CONFIG_MAPPING[model_type]

@@ -91,7 +91,7 @@ def _check_all(
             )
         return
     version = read_driver_version() or "of an unknown version"
-    yield ok(f"NVIDIA driver {version}, with {len(gpus)} GPU{'s' * (len(gpus) > 1)}")
+    yield ok(f"NVIDIA driver {version}, with {len(gpus)} GPU{'s' if len(gpus) > 1 else ''}")
     if environ.get("CUDA_VISIBLE_DEVICES", "0").strip()[:1] in ("", "-"):
         yield warn("CUDA_VISIBLE_DEVICES hides every GPU.", "Unset it, or list the GPUs to use.")
     for index, gpu in enumerate(gpus):

@@ -50,7 +50,7 @@ class Matmuls:
             self.precisions = precisions_of(torch.cuda.get_device_capability())
         else:
             threads = torch.get_num_threads()
-            self.name = f"the CPU, with {threads} thread{'s' * (threads > 1)}"
+            self.name = f"the CPU, with {threads} thread{'s' if threads > 1 else ''}"
             self.precisions = list(_CPU_PRECISIONS)
 
     def prepare(self, precision: str) -> Load:

@@ -53,7 +53,7 @@ def report_lines(record: Record) -> list[Text]:
     if steady and steady.get("spread") is not None:
         figures.append(["Spread of steps", percent(steady["spread"])])
     figures.append(["Goodput", Text(percent(record["goodput"]), "bold")])
-    last = " in the last attempt" * (record["attempts"] > 1)
+    last = " in the last attempt" if record["attempts"] > 1 else ""
     period = last if record["ended_at"] else " in the last window"
     heading = f"Figures{period}, with warm-up"
     if steady:
@@ -81,7 +81,7 @@ def _verdict(record: Record) -> list[Text]:
     if record.get("real_tokens") not in (None, record["tokens"]):
         facts.append(f"{record['real_tokens']:,.0f} without padding")
     if word_mfu(figures) != UNKNOWN:
-        facts.append(f"{'steady ' * bool(record['steady'])}MFU {word_mfu(figures)}")
+        facts.append(f"{'steady ' if record['steady'] else ''}MFU {word_mfu(figures)}")
     if hours := word_gpu_hours(record):
         facts.append(hours)
     simulated = " (simulated)" * record["simulated"]
@@ -134,7 +134,9 @@ def _findings(record: Record) -> list[Text]:
     lines = []
     for number, attempt in _numbered_attempts(record):
         for finding in attempt["findings"]:
-            facts = [_date(finding["opened_at"]), *[f"attempt {number}"] * (record["attempts"] > 1)]
+            facts = [_date(finding["opened_at"])]
+            if record["attempts"] > 1:
+                facts.append(f"attempt {number}")
             if finding.get("open_at_end"):
                 facts.append("open at the end")
             elif finding.get("closed_at"):
@@ -161,7 +163,9 @@ def _attempts(record: Record) -> list[Text]:
         )
     lines = _newest(columns(rows, right=(0, 2, 4)), _MAX_ATTEMPTS)
     summed = count_attempts(filter(is_sum, record["attempt_log"]))
-    return [Text(f"The first {summed:,} are kept as totals only.", "dim")] * (summed > 0) + lines
+    if summed:
+        return [Text(f"The first {summed:,} are kept as totals only.", "dim"), *lines]
+    return lines
 
 
 def _numbered_attempts(record: Record) -> Iterator[tuple[int, Record]]:
@@ -190,7 +194,9 @@ def _set_up(record: Record) -> list[Text]:
 
 def _newest(lines: list[Text], most: int) -> list[Text]:
     hidden = len(lines) - most
-    return [Text(f"{hidden:,} earlier ones are in --json.", "dim")] * (hidden > 0) + lines[-most:]
+    if hidden > 0:
+        return [Text(f"{hidden:,} earlier ones are in --json.", "dim"), *lines[-most:]]
+    return lines
 
 
 def _date(unix_seconds: float) -> str:

@@ -77,7 +77,7 @@ def run_lines(run: Run, width: int, most_findings: int | None = None) -> list[Te
         findings.append(Text(f"and {hidden:,} more: `mfu-agent top --once` lists all", "dim"))
     if run["reason"] and all(run["reason"] != f["message"] for f in run["findings"]):
         findings.append(name(word_reason(run)))
-    facts = name(f"in {run['phase']} · " * bool(run["phase"]) + word_facts(run), "dim")
+    facts = name((f"in {run['phase']} · " if run["phase"] else "") + word_facts(run), "dim")
     heading = Text.assemble(name(run["run"], "bold"), "  ", _state(run), "  ", facts)
     if most_findings is not None:  # The screen has only so many lines.
         heading.truncate(2 * width, overflow="ellipsis")
@@ -86,7 +86,7 @@ def run_lines(run: Run, width: int, most_findings: int | None = None) -> list[Te
         *flow(figures(run), width),
         *(verdict_line(place, item) for place, item in enumerate(verdict, 1)),
         *([name(rest)] if (rest := word_unexplained(run)) else []),
-        *(findings or [Text("No findings.", "green")] * (not verdict)),
+        *(findings or ([] if verdict else [Text("No findings.", "green")])),
         Text(),
         *_section("Stacks", stack_lines(run)),
         *_history(run["history"], rate_label(run), room),
@@ -115,7 +115,7 @@ def _state(run: Run) -> Text:
 def figures(run: Run) -> list[Text]:
     return [
         Text.assemble(
-            f"{label} ", (value, "bold"), (f" ({', '.join(remarks)})" * bool(remarks), "dim")
+            f"{label} ", (value, "bold"), (f" ({', '.join(remarks)})" if remarks else "", "dim")
         )
         for label, value, _, remarks in word_figures(run).values()
     ]
@@ -175,7 +175,7 @@ def profile_lines(run: Run) -> list[Text]:
         return []
     items = (verdict_line(place, item) for place, item in enumerate(profile["verdict"], 1))
     account = " · ".join(f"{part['label']} {part['value']}" for part in word_account(run))
-    return [*items, *[name(account)] * bool(account), name(word_capture(profile), "dim")]
+    return [*items, *([name(account)] if account else []), name(word_capture(profile), "dim")]
 
 
 def _precision(run: Run) -> list[Text]:

@@ -72,7 +72,7 @@ def describe_collective(event: GpuEvent, operators: Sequence[Span]) -> tuple[Rou
     if arguments is None:
         marks = (first_input(one) for one in operators if one.name.startswith(("nccl:", "gloo:")))
         elements, dtype = next(marks, (0, ""))
-        return Route(kind), elements * _element_bytes(dtype) * (kind != "all-gather"), -1
+        return Route(kind), elements * _element_bytes(dtype) if kind != "all-gather" else 0, -1
     description = str(arguments.group_description or "").replace("undefined", "")
     group = f"{arguments.group_name or ''} {arguments.group_ranks or ''}".strip()
     elements = max(_whole(arguments.elements_in), _whole(arguments.elements_out), 0)

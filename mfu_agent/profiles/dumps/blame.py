@@ -40,9 +40,8 @@ def find_blame(dumps: Mapping[int, Progress], world: Collection[int]) -> Blame:
     ranks = defaultdict[tuple[Kind, str, int, str], list[int]](list)
     for rank, (kind, operation) in sorted((graph.find_roots() or graph.find_circles()).items()):
         name, number = operation.name, 0 if operation.is_transfer else operation.number
-        name += f" of {operation.elements:,} elements" * (
-            kind == "mismatch" and operation.elements > 0
-        )
+        if kind == "mismatch" and operation.elements > 0:
+            name += f" of {operation.elements:,} elements"
         ranks[kind, name, number, graph.titles[operation.group]].append(rank)
     faults = [Fault(*key, tuple(own)) for key, own in ranks.items()]
     named = {rank for fault in faults for rank in fault.ranks}
@@ -61,7 +60,8 @@ class _WaitGraph:
             for key, group in progress.groups.items():
                 self._members[key].append(rank)
                 self.titles[key] = group.title
-                self._mixed.update([key] * group.has_transfers)
+                if group.has_transfers:
+                    self._mixed.add(key)
         self._furthest = {
             key: max(self._finished(rank, key) for rank in members)
             for key, members in self._members.items()

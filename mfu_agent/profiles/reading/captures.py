@@ -48,7 +48,8 @@ def find_capture(paths: Sequence[Path]) -> Capture:
     processes = list(dict.fromkeys(one.process for one in files))
     if any(one.rank is None for one in files):
         files = [one._replace(rank=processes.index(one.process)) for one in files]
-        notes += ["The files name no ranks, so they are numbered in order."] * (len(processes) > 1)
+        if len(processes) > 1:
+            notes.append("The files name no ranks, so they are numbered in order.")
     by_rank = defaultdict(list)
     for one in sorted(files, key=lambda one: (one.rank, one.began_at)):
         by_rank[one.rank].append(one)

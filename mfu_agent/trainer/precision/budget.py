@@ -34,9 +34,11 @@ def one_stage(
 ) -> FlopsShares:
     numbers, has_head, has_mtp = contents
     every_layer = (*shape.layers, *shape.mtp_layers)
-    layers = [shape.layers[number] for number in numbers] + list(shape.mtp_layers) * has_mtp
+    layers = [shape.layers[number] for number in numbers]
+    if has_mtp:
+        layers += shape.mtp_layers
     whole, mine = _by_group(every_layer, shape.head), _by_group(layers, ())
-    mine[HEAD] = whole[HEAD] * has_head  # It also computes the logits of each MTP depth.
+    mine[HEAD] = whole[HEAD] if has_head else 0.0  # It also computes the logits of each MTP depth.
 
     def scores(some: Iterable[Layer]) -> float:
         parts = tuple(part for layer in some for part in layer if isinstance(part, Scores))

@@ -41,5 +41,5 @@ def quantized_ratio(weights: Iterable[Any]) -> float | None:
     total = quantized = 0
     for weight in weights:
         total += weight.numel()
-        quantized += weight.numel() * is_stored_quantized(weight)
+        quantized += weight.numel() if is_stored_quantized(weight) else 0
     return quantized / total if total else None

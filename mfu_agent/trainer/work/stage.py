@@ -26,7 +26,7 @@ def describe_stage(
     kinds = {*shape.layers, *shape.mtp_layers, shape.head}
     flops = {layer: sum(layer_breakdown(layer, length).values()) for layer in kinds}
     own = [shape.layers[number] for number in numbers if number < len(shape.layers)]
-    others = [*shape.mtp_layers * has_mtp, *[shape.head] * has_head]
+    others = [*(shape.mtp_layers if has_mtp else ()), *([shape.head] if has_head else [])]
     return stage._replace(
         layers=len(own),
         layer_flops=sum(flops[layer] for layer in own),

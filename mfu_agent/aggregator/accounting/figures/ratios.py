@@ -172,9 +172,10 @@ def break_down_steps(
     working = max(busy * (1 - slow) - waiting - sum(phases.values()) / seconds, 0.0)
     # A layer that runs again takes as long as it did before, however far that is from the peak.
     recomputing = recomputed_share(sums) * working * (1 - sum(waste.values()))
+    counted_again = sums.recomputed_flops / ceiling if has_mfu else 0.0
     in_steps = [  # Measured parts get their share before estimated ones.
-        Loss("useful", sums.used_datasheet_flops / ceiling * has_mfu),
-        Loss("recomputation", max(recomputing, sums.recomputed_flops / ceiling * has_mfu)),
+        Loss("useful", sums.used_datasheet_flops / ceiling if has_mfu else 0.0),
+        Loss("recomputation", max(recomputing, counted_again)),
         Loss("clocks", slow * busy),
         *(Loss(p, s / seconds) for p, s in _lost_in(timeline, pb.WAIT_PLACE_STEP).items()),
         Loss("waiting", waiting),

@@ -76,7 +76,8 @@ class CauseAccounts:
         # Stages that count their own parts are no replicas to compare.
         flops = 0.0 if rank.profile.pipeline.counts_own_part else steps.sums.model_flops / count
         # Means of the global batch differ only because they cover different steps.
-        self._means[rank.number] = _RankMeans(means, slack, flops * (not rank.reports_whole_batch))
+        mean_flops = 0.0 if rank.reports_whole_batch else flops
+        self._means[rank.number] = _RankMeans(means, slack, mean_flops)
         for (name, place), seconds in means.items() if steps.last > _START_UP_STEPS else ():
             if name in WAIT_PARTS and place != pb.WAIT_PLACE_PHASE_IN_STEP:
                 self._blame(name, rank.number, max(seconds - slack, 0.0) * count)

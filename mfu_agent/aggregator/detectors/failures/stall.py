@@ -181,7 +181,7 @@ class StallDetector(Detector):
         named = [f"{name_with_hosts(ranks)} {how}" for how, ranks in by_reason.items() if ranks]
         waiting = "all ranks wait at the same step" if quiet else "the loop keeps entering phases"
         opening = "; ".join(named) or ("" if culprits else waiting)
-        evidence = ". ".join(filter(None, (opening, describe_hang(hang) if hang else "")))
+        evidence = describe_hang(hang, opening) if hang else opening
         message = f"{self._wait}: {evidence}"
         reason = next((how.replace(" ", "_") for how, ranks in by_reason.items() if ranks), "")
         if hang and culprits and not reason:
