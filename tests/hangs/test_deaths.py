@@ -352,8 +352,7 @@ def test_a_real_pid_1_that_ends_well_has_finished(processes, aggregator, code):
     ("code", "words"),
     [
         ("1 / 0", "raised ZeroDivisionError"),
-        ("raise SystemExit(3)", "raised SystemExit(3)"),
-        pytest.param(f"{KEPT_EXIT}exit('loss is NaN')", "SystemExit(1)", marks=pytest.mark.slow),
+        (f"{KEPT_EXIT}exit('loss is NaN')", "raised SystemExit(1)"),
         pytest.param("import ctypes; ctypes.string_at(0)", "PID 1", marks=pytest.mark.slow),
     ],
 )

@@ -86,6 +86,19 @@ def test_the_wheel_runs_the_demo_the_page_and_a_job_outside_the_checkout(
     run_demo_and_job(processes, tmp_path / "venv")
 
 
+@pytest.mark.slow
+def test_a_new_python_shows_a_bare_system_exit_at_the_end_of_a_container(processes, tmp_path):
+    install(processes, tmp_path / "venv", ROOT, python=ROOT / ".cache/python3.13/bin/python")
+    unshare = "unshare", "--user", "--map-current-user", "--pid", "--fork", "--mount-proc"
+    loop = "for _ in range(60): time.sleep(0.05); mfu_agent.report_step(1, 0.05)"
+    for status, words in ((0, " finished: "), (3, "raised SystemExit(3)")):
+        (tmp_path / "train.py").write_text(
+            f"import time, mfu_agent\n{loop}\nraise SystemExit({status})"
+        )
+        job = processes.start(*unshare, tmp_path / "venv/bin/python", "-m", "train")
+        assert words in job.finish(status)
+
+
 @pytest.mark.parametrize(
     "version",
     ["4.24.4", *(pytest.param(one, marks=pytest.mark.slow) for one in ("5.29.5", "6.33.0"))],

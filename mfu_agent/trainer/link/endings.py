@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from time import monotonic
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 from mfu_agent.channel.messages import Ending
 from mfu_agent.safety.patches import Patches, Target
+from mfu_agent.torch_access.compiler import run_uncompiled
 from mfu_agent.trainer.link.failures import describe_failure, first_error
-from mfu_agent.trainer.link.script_exit import follow_script, stop_following_script
 
 _EXIT, _HARD_EXIT = Target("sys", "exit"), Target("os", "_exit")
+# The built-ins `exit` and `quit` raise their SystemExit without `sys.exit`.
+_QUIT = Target("_sitebuiltins", "Quitter.__call__")
+_MONITOR = 4  # One of the two tool numbers that `sys.monitoring` reserves for nobody.
 _patches = Patches()
 
 
@@ -53,7 +57,7 @@ class _ExitMark:
 
     def __del__(self) -> None:
         if sys._getframe().f_back is None:  # No code is running, so none has caught it.
-            self._watch.see_exit(self._copy)
+            self._watch.script_exit = self._watch.script_exit or self._copy
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bool, ()
@@ -68,15 +72,15 @@ class ExitWatch:
         self._worker_frame: FrameType | None = None
 
     def follow_exits(self, before_hard_exit: Callable[[SystemExit], None]) -> None:
-        """Under `python -m`, only the exit status tells of a SystemExit that is not `sys.exit`'s.
+        """The agent learns of a SystemExit that `sys.exit` did not raise from the exit status.
 
         `os._exit` runs no exit hook, and can look like a kill from outside.
         """
 
-        def marking(leave: Callable[[Any], NoReturn]) -> Callable[..., NoReturn]:
-            def exit(status: Any = None, /) -> NoReturn:
+        def marking(leave: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+            def exit(*args: Any, **kwargs: Any) -> NoReturn:
                 try:
-                    leave(status)
+                    leave(*args, **kwargs)
                 except SystemExit as error:
                     if error.code:
                         vars(error)["_mfu_agent_mark"] = _ExitMark(self, error)
@@ -94,12 +98,29 @@ class ExitWatch:
             return exit
 
         _patches.undo()  # A fork has its parent's.
-        _patches.wrap({_EXIT: marking, _HARD_EXIT: announcing})
-        if not self.sees_all_exits:
-            follow_script(self.see_exit)
+        _patches.wrap({_EXIT: marking, _QUIT: marking, _HARD_EXIT: announcing})
+        # A container ends with its PID 1, so its agent may not live to learn the exit status.
+        if not self.sees_all_exits and 1 in (os.getpid(), os.getppid()):
+            self._follow_outermost_frame()
 
-    def see_exit(self, error: SystemExit) -> None:
-        self.script_exit = self.script_exit or error
+    def _follow_outermost_frame(self) -> None:
+        """From Python 3.12, the interpreter can tell of each frame that an exception leaves."""
+        monitoring = getattr(sys, "monitoring", None)
+        if monitoring is None or monitoring.get_tool(_MONITOR) is not None:
+            return
+        frame = sys._getframe()
+        while frame.f_back is not None:
+            frame = frame.f_back
+        outermost = frame.f_code
+
+        def see_unwinding(code: CodeType, _offset: int, error: BaseException) -> None:
+            if code is outermost and isinstance(error, SystemExit):
+                self.script_exit = error
+
+        run_uncompiled(see_unwinding.__code__)
+        monitoring.use_tool_id(_MONITOR, "mfu_agent")
+        monitoring.register_callback(_MONITOR, monitoring.events.PY_UNWIND, see_unwinding)
+        monitoring.set_events(_MONITOR, monitoring.events.PY_UNWIND)
 
     def follow_worker(self) -> None:
         """In a multiprocessing worker, keeps the frame that will hold its exit status."""
@@ -113,7 +134,6 @@ class ExitWatch:
 
     def fatal_error(self) -> BaseException | None:
         """To be called from an exit hook."""
-        stop_following_script()
         if self._worker_frame is not None:
             # Before Python 3.12.4 a worker runs its exit hooks while its exception is on its way.
             return sys.exc_info()[1] or SystemExit(self._worker_frame.f_locals.get("exitcode"))

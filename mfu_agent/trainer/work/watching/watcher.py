@@ -232,7 +232,7 @@ class ModelWatcher:
         torch = self._torch
         if torch.count_modes():
             remove_stopped_modes()
-        if get_ident() != self._thread is not None or torch.backward_task() != NO_BACKWARD:
+        if self._thread not in (None, get_ident()) or torch.backward_task() != NO_BACKWARD:
             return  # Another thread's call, or recomputation.
         if self._forks != _forks or torch.find_jit_trace():
             return  # A loader's worker, or an export.
