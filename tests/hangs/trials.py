@@ -41,7 +41,7 @@ class Trial(NamedTuple):
         """In the sentence on the culprit."""
         sentences = self.stall["message"].split(". ")
         return any(
-            re.search(rf"rank {self.hang.culprit} on .*({self.line}) ", s) for s in sentences
+            re.search(rf"[Rr]ank {self.hang.culprit} on .*({self.line}) ", s) for s in sentences
         )
 
 
