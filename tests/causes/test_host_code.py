@@ -1,10 +1,12 @@
 """The loop's own code and the exchange of gradients, from real jobs to their findings."""
 
+import json
 import re
 
 import pytest
 from pytest import approx
 
+from mfu_agent.agent.stacks import py_spy
 from mfu_agent.agent.stacks.host_code import HostCodeWatch
 from mfu_agent.channel.messages import RankSetup, WaitNotes
 from mfu_agent.wire import pb
@@ -73,3 +75,15 @@ def test_no_more_is_charged_than_the_driver_sees_the_gpu_idle(monkeypatch, busy_
     recent.waits.add(name="host", place=pb.WAIT_PLACE_STEP, seconds=[0.5], mean_seconds=0.5)
     watch.fill(report, RankSetup(waits=WaitNotes(uses_gpu=True)), 0.0)
     assert sum(wait.seconds[0] for wait in recent.waits) == approx(charged)
+
+
+def test_samples_are_dated_from_the_traces_end_however_late_the_first_one_came(monkeypatch):
+    def event(phase, name, milliseconds):
+        place = {"filename": "train.py", "line": 1}
+        return {"args": place, "name": name, "ph": phase, "tid": 7, "ts": 1000 * milliseconds}
+
+    events = [("B", "sync", 45), ("E", "sync", 510), ("B", "log", 510), ("E", "log", 1000)]
+    trace = json.dumps([event(*one) for one in events]).encode()
+    monkeypatch.setattr(py_spy, "_run", lambda *_: (101.0, None, trace, 0))
+    *_, log = py_spy.sample_thread(1, 7, seconds=1, rate=100)
+    assert (log.frames[0].function, log.start) == ("log", pytest.approx(100.5))

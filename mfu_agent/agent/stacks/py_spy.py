@@ -86,11 +86,17 @@ def sample_thread(pid: int, ident: int, seconds: int, rate: int) -> list[Stay]:
     """Takes `rate` samples a second. Raises StackError."""
     options = ["--idle", "--full-filenames", "--rate", str(rate), "--duration", str(seconds)]
     command = ["record", *options, "--format", "chrometrace", "--output", "/dev/stderr"]
-    began_at, _, errors, status = _run(command, pid, seconds + TIMEOUT_SECONDS)
+    written_at, _, errors, status = _run(
+        command, pid, seconds + TIMEOUT_SECONDS, subprocess.DEVNULL
+    )
+    exited_at = time.monotonic()
     try:
         events = json.loads(errors[errors.rindex(b'[{"args"') :].partition(b"\n")[0])
-        # It prints its first line as it takes its first sample.
-        offset = began_at - events[0]["ts"] / 1e6
+        if not errors.startswith(b"[{"):  # A warning came first, so its exit is the nearer time.
+            written_at = exited_at
+        # The last event is dated as the trace is written. A change of stack is dated by the next
+        # sample, and samples come at random times, so that is late by their mean interval.
+        offset = written_at - events[-1]["ts"] / 1e6 - 1 / rate
         return list(_find_stays([event for event in events if event["tid"] == ident], offset))
     except (ValueError, LookupError, TypeError):
         raise _explain_failure(errors, status) from None
@@ -109,8 +115,10 @@ def _find_stays(events: list[dict[str, Any]], offset: float) -> Iterator[Stay]:
             del stack[-1:]
 
 
-def _run(command: list[str], pid: int, timeout_seconds: int) -> tuple[float, bytes, bytes, int]:
-    """When py-spy first wrote to its output, that output, its errors, and its status."""
+def _run(
+    command: list[str], pid: int, timeout_seconds: int, output: int = subprocess.PIPE
+) -> tuple[float, bytes, bytes, int]:
+    """When py-spy first wrote to a pipe, its output, its errors, and its status."""
     program = find_py_spy()
     if program is None:
         raise StackDeniedError("py-spy is not installed")
@@ -120,15 +128,14 @@ def _run(command: list[str], pid: int, timeout_seconds: int) -> tuple[float, byt
         process = subprocess.Popen(
             [*launcher, program, *command, "--nonblocking", "--pid", str(pid)],
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
+            stdout=output,
             stderr=subprocess.PIPE,
             env={**os.environ, "RUST_BACKTRACE": "0"},
         )
     except OSError as error:
         raise StackError(f"py-spy could not be started ({error.strerror})") from None
     deadline = time.monotonic() + timeout_seconds + 1
-    assert process.stdout and process.stderr
-    select.select([process.stdout, process.stderr], [], [], timeout_seconds)
+    select.select([one for one in (process.stdout, process.stderr) if one], [], [], timeout_seconds)
     began_at = time.monotonic()
     try:
         return began_at, *process.communicate(timeout=deadline - began_at), process.returncode
