@@ -74,7 +74,10 @@ def _written_at(path: Path) -> int | None:
 def _copy_aside(path: Path) -> Path:
     """Tools find a hang's dumps by how their names start, and a rank by how its dump's ends."""
     written = time.strftime("%Y%m%dT%H%M%S", time.localtime(path.stat().st_mtime))
-    return Path(shutil.copy2(path, path.with_name(f"{KEPT_DUMP_PREFIX}{written}-{path.name}")))
+    copy = path.with_name(f"{KEPT_DUMP_PREFIX}{written}-{path.name}")
+    copy.unlink(missing_ok=True)
+    copy.touch(0o600, exist_ok=False)  # The folder may be /tmp, so no link there is followed.
+    return Path(shutil.copy2(path, copy))
 
 
 def _put_back(answer: Path, copies: dict[Path, Path]) -> None:
