@@ -13,6 +13,7 @@ import pytest
 from mfu_agent.agent.stacks import flight_recorder
 from mfu_agent.channel.messages import FlightRecorder
 from mfu_agent.profiles.dumps.files import find_dumps
+from mfu_agent.trainer.link import flight_recorder as link
 from tests.hangs.dumps import Job
 from tests.support.processes import free_port, wait_for
 from tests.support.servers import Aggregator, findings
@@ -139,3 +140,14 @@ def test_a_gpu_that_looks_at_work_is_judged_by_its_host(processes, impatient, nv
     else:
         run = impatient.wait_for_run(lambda run: "No step for 2" in str(findings(run, "paused")))
         assert "its GPU is at work" in run["findings"][0]["message"]
+
+
+@pytest.mark.parametrize(("value", "is_known"), [("0", True), ("1", False), ("True", False)])
+def test_no_dump_is_asked_for_where_its_name_may_change(monkeypatch, value, is_known):
+    monkeypatch.setattr(link, "process_group", object)
+    monkeypatch.setattr(link, "collective_timeout_seconds", lambda: 100.0)
+    monkeypatch.setenv("TORCH_NCCL_DEBUG_INFO_PIPE_FILE", "pipe_")
+    monkeypatch.setenv("TORCH_FR_DUMP_TEMP_FILE", "trace_")
+    monkeypatch.setenv("TORCH_FR_DUMP_DYNAMIC_FILE_NAME", value)
+    known = FlightRecorder(100.0, "pipe_3.pipe", ["trace_3"])
+    assert link.locate(3) == (known if is_known else FlightRecorder(100.0))

@@ -27,6 +27,7 @@ from mfu_agent.wire.vocabulary import (
     HARDWARE_REASONS,
     reason_names,
 )
+from mfu_agent.wording.numbers import count
 
 _LOST_REMEDY = "Look for Xid errors in `dmesg`, drain this host, and reboot it."
 # Without persistence mode, the driver has taken over 25 s to open eight GPUs.
@@ -91,7 +92,7 @@ def _check_all(
             )
         return
     version = read_driver_version() or "of an unknown version"
-    yield ok(f"NVIDIA driver {version}, with {len(gpus)} GPU{'s' if len(gpus) > 1 else ''}")
+    yield ok(f"NVIDIA driver {version}, with {count(len(gpus), 'GPU')}")
     if environ.get("CUDA_VISIBLE_DEVICES", "0").strip()[:1] in ("", "-"):
         yield warn("CUDA_VISIBLE_DEVICES hides every GPU.", "Unset it, or list the GPUs to use.")
     for index, gpu in enumerate(gpus):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mfu_agent.torch_access.cuda import multiply_scaled
+from mfu_agent.wording.numbers import count
 
 # The first compute capability with tensor cores, or at least arithmetic, for each precision.
 _MIN_CAPABILITY = {"fp32": (0, 0), "tf32": (8, 0), "fp16": (5, 3), "bf16": (8, 0)}
@@ -50,7 +51,7 @@ class Matmuls:
             self.precisions = precisions_of(torch.cuda.get_device_capability())
         else:
             threads = torch.get_num_threads()
-            self.name = f"the CPU, with {threads} thread{'s' if threads > 1 else ''}"
+            self.name = f"the CPU, with {count(threads, 'thread')}"
             self.precisions = list(_CPU_PRECISIONS)
 
     def prepare(self, precision: str) -> Load:

@@ -42,8 +42,6 @@ class OptimizerRounds:
         # another step, whose backward pass was replayed from a CUDA graph.
         if self._first_weights.setdefault(key, weights) != weights:
             return 0
-        if not self._stepped and self._awaited <= {key}:
-            return 1
         if key in self._stepped:
             # This is its second turn. Only optimizers that have had a first are awaited now.
             self._awaited = (self._stepped & self._awaited) or {key}

@@ -11,15 +11,17 @@ from mfu_agent.torch_access.hooks import Tap
 
 
 class Updates:
-    """torch's own step hooks run inside a profiler range, where no observation may start or stop,
-    and they do not run in a compiled update.
+    """Stands in for torch's own step hooks.
+
+    Those run inside a profiler range, where no observation may start or stop, and they do not run
+    in a compiled update.
     """
 
     def __init__(self, listener: Callable[[Any], None]) -> None:
         """`listener` is given each optimizer that has stepped."""
         self._listener = listener
         self._open_steps = 0
-        self._inner: dict[int, Any] = {}  # The optimizers that stepped in the open steps, by id.
+        self._returned: dict[int, Any] = {}  # Those that stepped in the open steps, by id.
 
     def wrap(self, step: Callable[..., Any], place: int = 0) -> Callable[..., Any]:
         """`place` is that of the optimizer among the arguments.
@@ -61,9 +63,9 @@ class Updates:
             if Tap.timer is not None:
                 Tap.timer.end_update()
             if optimizer is not None:
-                self._inner[id(optimizer)] = optimizer
+                self._returned[id(optimizer)] = optimizer
             if not self._open_steps:
-                returned, self._inner = self._inner, {}
+                returned, self._returned = self._returned, {}
                 for one in returned.values():
                     self._listener(one)
         except Exception as error:

@@ -75,7 +75,7 @@ class TrainerSteps(StepSource):
         if self._skips_data:  # A resumed run has read and discarded the data of its earlier steps.
             self._skips_data = False
             self.restart_clock()
-        batch = inputs if isinstance(inputs, (dict, Mapping)) else {}
+        batch = inputs if isinstance(inputs, Mapping) else {}
         self.see_batch(batch, self._sequence_shards)
         if shape := getattr(batch.get("input_ids"), "shape", ()):
             self._tokens += prod(shape) * self._sequence_shards

@@ -21,7 +21,8 @@ from mfu_agent.trainer.timing.wait_clock import WaitClock
 _START_UP_STEPS = 2  # They compile, and hold our own first look at the model.
 # Ranks are compared step by step. A rank that has no peers adds up quick steps several at a time,
 # which takes a fraction of the time, since the code is then in the CPU's cache.
-_BATCH_SECONDS, _MOST_BATCHED_STEPS, _SINGLE_STEPS = 0.05, 32, 64
+_BATCH_SECONDS, _MOST_BATCHED_STEPS = 0.05, 32
+_SINGLE_STEPS = 64  # The first are not batched, so that a very short run has its parts too.
 
 
 class LoopTimers:

@@ -208,6 +208,7 @@ class PartTimer:
 
     @guarded
     def _enter_closure(self, *_: Any, **__: Any) -> None:
+        """The user's code is no part of the update, though the optimizer calls it."""
         if self.clock.part == OPTIMIZER and get_ident() == self.clock.thread:
             self.clock.enter(OUTSIDE)
 

@@ -135,7 +135,7 @@ class FlopsChooser:
             self.counter.begin_step()
         else:
             self._hook_for_observation()
-        if self._watcher and self._observed and self._observed.wants_observation:
+        if self._watcher is not None and self._wants_observation():
             self._watcher.observer.start(is_from_start=True)
 
     def end_step(self, now: float, dt: Any) -> WatchedStep | None:
