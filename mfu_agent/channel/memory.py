@@ -14,7 +14,7 @@ import os
 import struct
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
-from zlib import crc32
+from zlib import adler32, crc32
 
 from mfu_agent.channel import messages
 from mfu_agent.channel.messages import (
@@ -108,13 +108,13 @@ class Channel:
 
     def write_step(self, totals: StepFields) -> None:
         body, steps = _STEP.pack(*totals), totals[0]
-        RING_RECORD.pack_into(self.memory, steps % RING_SLOTS * _RECORD_BYTES, body, crc32(body))
+        RING_RECORD.pack_into(self.memory, steps % RING_SLOTS * _RECORD_BYTES, body, adler32(body))
         self.written_steps = steps
 
     def read_slot(self, step: int) -> StepTotals | None:
         """What the slot of step number `step` holds now: that step, or one a lap away."""
         body, crc = RING_RECORD.unpack_from(self.memory, step % RING_SLOTS * _RECORD_BYTES)
-        return StepTotals._make(_STEP.unpack(body)) if crc32(body) == crc else None
+        return StepTotals._make(_STEP.unpack(body)) if adler32(body) == crc else None
 
     def newest_step(self, after: int) -> int:
         """The number of the newest step, given that step `after` was reached."""

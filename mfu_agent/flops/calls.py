@@ -23,6 +23,7 @@ class CallCounter:
         self.has_decoder = has_decoder(shape)
         self._tokens, self._targets = counter("tokens"), counter("targets")
         self._cross, self._head = counter("cross"), counter("head").per_token(1)
+        self.has_windows = self._tokens.has_windows
 
     def count(
         self,

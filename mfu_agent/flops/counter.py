@@ -55,7 +55,7 @@ class StepCounter:
             else:
                 self._recomputed_linear += part.forward_flops
         self._masks = [(mask, flops, recomputed[mask]) for mask, flops in pair_flops.items()]
-        self._has_windows = attention == "mask" and any(
+        self.has_windows = attention == "mask" and any(
             mask.window or mask.chunk for mask in pair_flops
         )
 
@@ -75,10 +75,10 @@ class StepCounter:
 
     def packed_sums(self, tokens: float, squared_lengths_sum: float) -> StepFlops | None:
         """Like `packed`, from sums alone. None for windowed attention, which needs each length."""
-        return None if self._has_windows else self._total(tokens, squared_lengths_sum, ())
+        return None if self.has_windows else self._total(tokens, squared_lengths_sum, ())
 
     def _total(self, tokens: float, squares: float, lengths: Sequence[float]) -> StepFlops:
-        longest = max(lengths, default=0) if self._has_windows else 0
+        longest = max(lengths, default=0) if self.has_windows else 0
         scores = recomputed = 0.0
         for mask, pair_flops, recomputed_pair_flops in self._masks:
             if longest > (mask.window or mask.chunk or longest):

@@ -128,17 +128,16 @@ def surrounding(begin: Callable[..., object], end: Callable[..., None]) -> Wrapp
     return wrapper
 
 
-def as_hook(listener: Callable[..., object], argument_count: int = 0) -> Callable[..., None]:
-    """For one of torch's hooks. A call with another number of arguments, if given, is ignored."""
+def as_hook(listener: Callable[..., object], needs_kwargs: bool = False) -> Callable[..., None]:
+    """For one of torch's hooks. `listener` is given its owner, and a call's `args` and `kwargs`."""
     is_compiling, listen = find_is_compiling(), _hidden(listener)
 
-    def hook(*arguments: Any) -> None:
+    def hook(owner: Any, args: Any, kwargs: Any = None, _result: Any = None) -> None:
         if is_compiling():  # First, so that a model compiled just now gets no graph break.
             return
-        if argument_count and len(arguments) != argument_count:
-            return
         try:
-            listen(*arguments[:3])
+            if kwargs is not None or not needs_kwargs:
+                listen(owner, args, kwargs)
         except Exception as error:
             swallow(error, "running a hook")
 

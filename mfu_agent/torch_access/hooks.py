@@ -37,10 +37,10 @@ class HiddenHooks:
     ) -> None:
         """With `is_first`, `before` runs ahead of the other hooks instead."""
         # torch leaves out `kwargs` while another thread adds or removes the hook.
-        hook = as_hook(before, 3)
+        hook = as_hook(before, needs_kwargs=True)
         self._handles = [module.register_forward_pre_hook(hook, prepend=is_first, with_kwargs=True)]
         if after is not None:
-            hook = as_hook(after, 4)
+            hook = as_hook(after)
             self._handles.append(module.register_forward_hook(hook, prepend=True, with_kwargs=True))
         self._tables = [weakref.ref(getattr(module, name)) for name in _TABLES]
         for name in _TABLES:
@@ -83,6 +83,7 @@ class Tap:
         self._module = weakref.ref(module)
         self._listeners: tuple[Listener, Callable[[Any], None]] | None = None
         self._hooks = HiddenHooks(module, self._before, self._after)
+        self._is_suspended = False
         self._may_be_wrapped = type(module).__module__.startswith("torch.nn.")  # See `_around`.
 
     @classmethod
@@ -104,6 +105,19 @@ class Tap:
         if not self._holders and module is not None and not is_compiled((module,)):
             self._hooks.remove()
             del _taps[module]
+
+    def can_suspend(self) -> bool:
+        module = self._module()
+        return module is not None and not is_compiled((module,))
+
+    def suspend(self) -> None:
+        """Takes the hooks off, while their listener learns of the calls and tells `timer`."""
+        self._hooks.remove()
+        self._is_suspended = True
+
+    def resume(self) -> None:
+        if self._is_suspended and (module := self._module()) is not None:
+            self._hooks, self._is_suspended = HiddenHooks(module, self._before, self._after), False
 
     @staticmethod
     def is_on(module: Any) -> bool:
@@ -143,7 +157,7 @@ class Tap:
 
         return call
 
-    def _after(self, module: Any, *_: Any) -> None:
+    def _after(self, module: Any, _args: Any = (), _kwargs: Any = None) -> None:
         if Tap.timer is not None:
             Tap.timer.end_call()
         if self._listeners is not None:
@@ -153,6 +167,11 @@ class Tap:
 def has_hooks(module: Any) -> bool:
     """Whether it has forward hooks that are not ours."""
     return bool([*module._forward_pre_hooks.values(), *module._forward_hooks.values()])
+
+
+def has_pre_hooks(module: Any) -> bool:
+    """Such a hook may change the module's inputs."""
+    return module is not None and bool(module._forward_pre_hooks)
 
 
 def is_inside_own_call(module: Any) -> bool:

@@ -118,6 +118,14 @@ def test_passes_in_the_optimizers_closure_are_not_the_optimizers(loop):
     assert (parts, waits) == (approx([FORWARD, BACKWARD, 0, UPDATE]), [0, 0])
 
 
+def test_an_update_goes_on_after_it_has_run_a_wrapped_model_without_gradients(loop):
+    wrapper = torch.nn.Sequential(loop.model)
+    loop.timers.follow(None, Framework(), [wrapper, loop.model], Layout())
+    line_search = torch.no_grad()(lambda: wrapper(torch.ones(2)))
+    step = lambda: (loop.both_passes(), loop.optimizer.step(line_search), loop.gpu.item())  # noqa: E731
+    assert loop.train(step) == (approx([2 * FORWARD, BACKWARD, 0, UPDATE]), [0, 0])
+
+
 def training_step(loop):
     with torch.no_grad():
         loop.model(torch.ones(2))
@@ -159,6 +167,29 @@ def test_quick_steps_are_added_up_in_batches_that_lose_nothing(loop, has_peers):
     assert parts == approx([FORWARD / 100, BACKWARD / 100, 0, UPDATE / 100])
     assert waits == approx([(4 * 0.5 + 398 * 0.001) / 402, 0])
     assert loop.records_with_parts == 402 if has_peers else loop.records_with_parts < 100
+
+
+def test_quick_steps_have_each_of_the_loaders_waits_taken_off_the_loops_own_code(loop):
+    loop.timers.close()
+    loop.timers, work = LoopTimers(PhaseClock(), has_peers=False), loop.model.work
+    loop.model.work = loop.optimizer.work = lambda seconds: work(seconds / 100)
+    loop.follow()
+    batches = iter(DataLoader(range(999), collate_fn=lambda _: loop.sleep(0.002)))
+    step = lambda: (next(batches), loop.sleep(0.001), loop.plain_step(), loop.gpu.item())  # noqa: E731
+    assert loop.train(step, 600)[1] == approx([0.001, 0], rel=0.03)  # The last batch is not in yet.
+    assert loop.records_with_parts < 150
+
+
+@on_cpu
+def test_quick_steps_that_are_mostly_out_of_sight_have_no_parts(loop):
+    loop.timers.close()
+    loop.timers, numbers = LoopTimers(PhaseClock(), has_peers=False), count()
+    loop.model.work = loop.optimizer.work = lambda seconds: loop.sleep(seconds / 100)
+    loop.follow()
+    parts, _ = loop.train(
+        lambda: loop.sleep(0.003) if next(numbers) % 8 else loop.plain_step(), 400
+    )
+    assert parts == approx([FORWARD / 100, BACKWARD / 100, 0, UPDATE / 100])
 
 
 def test_code_before_dt_begins_is_a_wait_between_steps(loop):

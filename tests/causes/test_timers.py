@@ -45,7 +45,7 @@ class Loop:
 
     def end_step(self, began_at=0.0):
         self.steps += 1
-        self.timers.waits.settle(began_at, self.now, self.steps)
+        self.timers.waits.settle(began_at, self.now, self.steps, self.now - began_at)
         totals = array("d", self.timers.waits.pack())
         keys = map(" ".join, product(WAIT_CAUSES, WAIT_PLACES))
         return {key: total for key, total in zip(keys, totals, strict=True) if total > 1e-9}
@@ -94,7 +94,7 @@ def test_waits_for_each_epochs_first_batch_are_told_apart(loop, later_seconds, i
     for _ in range(3):
         for _ in loader:
             loop.end_step()
-    assert loop.timers.waits.epochs.are_at_start == is_at_start
+    assert loop.timers.waits.loader.waits_at_start == is_at_start
 
 
 def test_short_waits_are_kept_back_and_not_lost(loop):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from mfu_agent.channel.memory import read_timed_parts
 from mfu_agent.channel.messages import StepTotals
 from mfu_agent.trainer.steps.lifecycle import LIFECYCLE
 
@@ -17,6 +18,10 @@ class Reported:
     @property
     def workload(self):
         return LIFECYCLE.queue.link.channel.setup.read().workload
+
+    @property
+    def parts(self):
+        return read_timed_parts(self.totals)
 
     @property
     def phases(self):

@@ -426,6 +426,7 @@ def test_steps_that_repeat_are_still_checked_in_time(reported, recordings, monke
     train(model, batches)
     before, later = len(recordings), time.monotonic() + 601
     monkeypatch.setattr(call_counter, "monotonic", lambda: later)
+    LIFECYCLE.queue.inspect_soon()  # As it would have been long before.
     train(model, batches)
     assert len(recordings) == before + 1
 

@@ -18,8 +18,8 @@ class OptimizerRounds:
         self.known: dict[int, ref[Any]] = {}
         self._awaited: set[int] = set()
         self._stepped: set[int] = set()
-        # By optimizer, the weights that it stepped first after the last backward pass.
-        self._first_weights: dict[int, tuple[int, ...]] = {}
+        # By optimizer, the id of the first weight that it stepped after the last backward pass.
+        self._first_weights: dict[int, int] = {}
         self.has_backward = False  # Since the last step ended.
 
     def add(self, optimizer: Any) -> None:
@@ -35,13 +35,17 @@ class OptimizerRounds:
 
     def see_step(self, optimizer: Any) -> int:
         """How many steps have ended. It is two if the first was still waiting for another."""
-        key, ended = id(optimizer), 0
-        groups = getattr(optimizer, "param_groups", ())
-        weights = tuple([id(group["params"][0]) for group in groups if group["params"]])
+        key, weight, ended = id(optimizer), 0, 0
+        for group in getattr(optimizer, "param_groups", ()):
+            if group["params"]:
+                weight = id(group["params"][0])
+                break
         # DeepSpeed steps one optimizer once for each group of weights. The same weights again are
         # another step, whose backward pass was replayed from a CUDA graph.
-        if self._first_weights.setdefault(key, weights) != weights:
+        if self._first_weights.setdefault(key, weight) != weight:
             return 0
+        if len(self.known) == 1 and not self._stepped:
+            return 1
         if key in self._stepped:
             # This is its second turn. Only optimizers that have had a first are awaited now.
             self._awaited = (self._stepped & self._awaited) or {key}

@@ -62,11 +62,17 @@ class Updates:
         try:
             if Tap.timer is not None:
                 Tap.timer.end_update()
-            if optimizer is not None:
-                self._returned[id(optimizer)] = optimizer
-            if not self._open_steps:
-                returned, self._returned = self._returned, {}
-                for one in returned.values():
-                    self._listener(one)
+            if self._open_steps or self._returned:
+                self._leave_nested(optimizer)
+            elif optimizer is not None:
+                self._listener(optimizer)
         except Exception as error:
             swallow(error, "following the training loop")
+
+    def _leave_nested(self, optimizer: Any) -> None:
+        if optimizer is not None:
+            self._returned[id(optimizer)] = optimizer
+        if not self._open_steps:
+            returned, self._returned = self._returned, {}
+            for one in returned.values():
+                self._listener(one)

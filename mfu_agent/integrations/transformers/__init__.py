@@ -39,7 +39,6 @@ class _Events:
                 self._steps = steps
                 steps.begin(trainer)
 
-    @guarded
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if self._steps is not None:
             self._steps.end_step()

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from math import prod
 from typing import Any
 
 from mfu_agent.channel.messages import Layout
 from mfu_agent.integrations.transformers import trl
 from mfu_agent.integrations.wrapping import as_phase, call_before
+from mfu_agent.safety.guard import swallow
 from mfu_agent.safety.patches import MFU, STEPS, Target
 from mfu_agent.torch_access.hooks import has_hooks
 from mfu_agent.torch_access.modules import WeakModules, forward_package
@@ -68,17 +68,20 @@ class TrainerSteps(StepSource):
 
     def end_step(self) -> None:
         tokens, self._tokens = self._tokens, 0
-        self.report(tokens or None, None)
+        try:
+            self.report(tokens or None, None)
+        except Exception as error:
+            swallow(error, "reporting a step")
 
     def _see_batch(self, model: Any, inputs: Any, *_: Any, **__: Any) -> None:
         self.attach()
         if self._skips_data:  # A resumed run has read and discarded the data of its earlier steps.
             self._skips_data = False
             self.restart_clock()
-        batch = inputs if isinstance(inputs, Mapping) else {}
+        batch = inputs if isinstance(inputs, (dict, Mapping)) else {}  # A dict is told at once.
         self.see_batch(batch, self._sequence_shards)
-        if shape := getattr(batch.get("input_ids"), "shape", ()):
-            self._tokens += prod(shape) * self._sequence_shards
+        if count_tokens := getattr(batch.get("input_ids"), "numel", None):
+            self._tokens += count_tokens() * self._sequence_shards
 
 
 def _read_layout(trainer: Any) -> tuple[Layout | None, int]:

@@ -20,10 +20,11 @@ from mfu_agent.trainer.steps.sources import OWN_CALLS, Source
 from mfu_agent.trainer.steps.totals import RunningTotals
 from mfu_agent.trainer.steps.values import BadValueError
 from mfu_agent.trainer.timing.phases import PhaseSpan
-from mfu_agent.trainer.work.chooser import UNCOUNTED, FlopsChooser
+from mfu_agent.trainer.work.chooser import FlopsChooser
+from mfu_agent.trainer.work.repeats import UNCOUNTED
 
 if TYPE_CHECKING:
-    from mfu_agent.trainer.work.watching.watched_step import WatchedStep
+    from mfu_agent.trainer.work.watching.watched_step import StepReading
 
 INSPECTION_SECONDS = 3.0
 _REAPING_SECONDS = 0.2  # Inspections are this close while an earlier run's agent is leaving.
@@ -38,7 +39,7 @@ class _WaitingStep(NamedTuple):
     squared_lengths: float | None
     started_at: float
     ended_at: float
-    watched: WatchedStep | None
+    watched: StepReading | None
 
 
 class StepQueue:
@@ -77,7 +78,7 @@ class StepQueue:
         flops: Any,
         squared_lengths: float | None,
         called_at: float,
-        watched: WatchedStep | None = None,
+        watched: StepReading | None = None,
     ) -> None:
         """`dt` ends at `called_at`. `watched` is given for a step that has been ended already."""
         with self._lock:
@@ -106,7 +107,7 @@ class StepQueue:
             if is_first and self._source and self._source.precedence < OWN_CALLS:
                 self._first_step = _WaitingStep([tokens, dt], None, started_at, now, watched)
                 self._totals.is_holding = True
-            is_ready = watched is None or watched.has_arrived()
+            is_ready = watched is None or watched[0].has_arrived(watched[1])
             if is_ready and not self._waiting and values.are_ready(tokens, dt, seq_lens, flops):
                 self._write(tokens, dt, seq_lens, flops, squared_lengths, started_at, now, watched)
             else:
@@ -286,7 +287,7 @@ class StepQueue:
                 self.link.phases.add(first.name, seconds, first.host_seconds)
                 continue
             try:
-                is_ready = first.watched is None or first.watched.has_arrived()
+                is_ready = first.watched is None or first.watched[0].has_arrived(first.watched[1])
                 if not (is_ready and values.has_arrived(first.values)):
                     return self._waiting.insert(0, first)
                 tokens, dt, lengths, flops = values.read_step(*first.values)
@@ -305,7 +306,7 @@ class StepQueue:
         squares: float | None,
         start: float,
         end: float,
-        watched: WatchedStep | None,
+        watched: StepReading | None,
     ) -> None:
         """Every step takes this path, and is written whatever fails on it."""
         link, work = self.link, self.work
@@ -319,7 +320,7 @@ class StepQueue:
         if link.phases.queued:
             # A `dt` that is given may be timed on the GPU, and lack that work.
             dt -= link.phases.claim(dt - (self._latest_dt or dt), is_last_chance=is_given)
-        is_slowed, number = watched is not None and watched.is_slowed, self._totals.steps + 1
+        is_slowed, number = watched is not None and watched[0].is_slowed, self._totals.steps + 1
         if number in link.capture.slowed_steps:
             dt, is_slowed = link.capture.take_out_cost(dt, self._latest_dt), True
         self._phase_seconds_at_start, self._latest_dt = link.phases.total_seconds, dt

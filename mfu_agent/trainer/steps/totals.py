@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from mfu_agent.trainer.link.agent_link import AgentLink
-from mfu_agent.trainer.work.chooser import StepCount
+from mfu_agent.trainer.work.repeats import StepCount
 
 
 class RunningTotals:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from _thread import get_ident
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -35,8 +34,13 @@ class CallTimer:
         is_compiling = find_is_compiling()
 
         def timed(*args: Any, **kwargs: Any) -> Any:
-            clock = None if is_compiling() else self._clock
-            if clock is None or not _begin(clock, cause, args):
+            clock = None
+            try:
+                if not is_compiling() and self._clock and self._clock.begin(cause, args):
+                    clock = self._clock
+            except Exception as error:
+                swallow(error, "timing a wait")
+            if clock is None:
                 return function(*args, **kwargs)
             try:
                 return function(*args, **kwargs)
@@ -47,16 +51,3 @@ class CallTimer:
                     swallow(error, "timing a wait")
 
         return timed
-
-
-def _begin(clock: WaitClock, cause: int, args: tuple[Any, ...]) -> bool:
-    try:
-        if cause == INPUT and clock.phases.current in ("", clock.input_phase):
-            if (workers := targets.count_workers(args[0])) is not None:
-                clock.loader_workers = workers
-            if clock.open_cause is None and get_ident() == clock.thread:
-                clock.epochs.see_call(vars(args[0]).get("persistent_workers"))
-        return clock.begin(cause)
-    except Exception as error:
-        swallow(error, "timing a wait")
-        return False

@@ -21,7 +21,7 @@ from mfu_agent.trainer.timing.wait_clock import WaitClock
 _START_UP_STEPS = 2  # They compile, and hold our own first look at the model.
 # Ranks are compared step by step. A rank that has no peers adds up quick steps several at a time,
 # which takes a fraction of the time, since the code is then in the CPU's cache.
-_BATCH_SECONDS, _MOST_BATCHED_STEPS = 0.05, 32
+_BATCH_SECONDS, _MOST_BATCHED_STEPS = 0.1, 32
 _SINGLE_STEPS = 64  # The first are not batched, so that a very short run has its parts too.
 
 
@@ -34,7 +34,8 @@ class LoopTimers:
         self._collections: CollectionTimer | None = None
         self._switches = DebugSwitches()
         self._follows_parts, self._has_peers = False, has_peers
-        self._unsettled: list[tuple[int, float, float, float, bool]] = []
+        # Spans of steps with no gap between them. Each has the arguments of `_settle`.
+        self._unsettled: list[tuple[int, int, float, float, float, bool]] = []
         self._due_at, self._due_step = 0.0, 0
 
     def follow(
@@ -61,9 +62,9 @@ class LoopTimers:
             return WaitNotes(
                 thread_id=get_native_id(),
                 uses_gpu=waits.uses_gpu,
-                loader_workers=waits.loader_workers,
-                waits_at_epoch_start=bool(waits.loader_workers) and waits.epochs.are_at_start,
-                has_persistent_workers=waits.epochs.has_persistent_workers,
+                loader_workers=waits.loader.workers,
+                waits_at_epoch_start=bool(waits.loader.workers) and waits.loader.waits_at_start,
+                has_persistent_workers=waits.loader.has_persistent_workers,
                 input_phase=waits.input_phase,
                 recompile_reason=self._compiler.reason(),
                 uses_megatron=framework.takes_megatrons_flags(),
@@ -74,15 +75,21 @@ class LoopTimers:
 
     def settle(self, number: int, start: float, end: float, dt: float, is_slowed: bool) -> None:
         """Adds up the step with that number, and the gap before it."""
-        self._unsettled.append((number, start, end, dt, is_slowed))
+        steps, unsettled = 1, self._unsettled
+        if unsettled:
+            _, earlier_steps, earlier_start, earlier_end, earlier_dt, was_slowed = unsettled[-1]
+            if earlier_end == start and was_slowed == is_slowed:
+                steps, start, dt = earlier_steps + 1, earlier_start, earlier_dt + dt
+                del unsettled[-1]
+        unsettled.append((number, steps, start, end, dt, is_slowed))
         self.packed_parts = self.packed_windows = b""
         if end < self._due_at and number < self._due_step:
             return
         if number >= _SINGLE_STEPS and not self._has_peers:
             self._due_at, self._due_step = end + _BATCH_SECONDS, number + _MOST_BATCHED_STEPS
-        steps, self._unsettled = self._unsettled, []
-        for step in steps:
-            self._settle(*step)
+        self._unsettled = []
+        for span in unsettled:
+            self._settle(*span)
         self.packed_waits = self.waits.pack()
         self.packed_parts, self.packed_windows = self.parts.clock.take_packed()
 
@@ -93,13 +100,17 @@ class LoopTimers:
                 if timer is not None:
                     timer.close()
 
-    def _settle(self, number: int, start: float, end: float, dt: float, is_slowed: bool) -> None:
-        waited = self.waits.settle(start, end, number) if self.waits.ended else ()
+    def _settle(
+        self, number: int, steps: int, start: float, end: float, dt: float, is_slowed: bool
+    ) -> None:
+        """`number` is that of the last of these steps."""
+        step_seconds = (end - start) / steps
+        waited = self.waits.settle(start, end, number, step_seconds) if self.waits.ended else ()
         if not self._follows_parts:
             return
         if is_slowed or number <= _START_UP_STEPS:
             return self.parts.clock.skip_step(end)
-        self.waits.add_host_code(*self.parts.clock.settle(number, start, end, dt, waited))
+        self.waits.add_host_code(*self.parts.clock.settle(number, steps, start, end, dt, waited))
 
 
 def _detach_all() -> None:

@@ -39,13 +39,13 @@ class PartClock:
         self.exchanges_after_backward = False  # No wrapper exchanges gradients during the pass.
         self.pipeline_stage: int | None = None
         self.misses_forward = False  # The latest backward pass followed no call of the model.
-        self._timed: list[tuple[float, ...]] = []  # Each step's number, its `dt` and its parts.
+        self._timed: list[tuple[float, ...]] = []  # Each has the fields of a TimedParts.
         self._windows: deque[float] = deque(maxlen=2 * MAX_IDLE_WINDOWS)
         self._marks: deque[_Mark] = deque([(OUTSIDE, monotonic(), None, True)], _MAX_MARKS)
         self._part_before_phase = OUTSIDE
         self._previous_step_ended_at = 0.0
-        # Steps whose events the GPU has yet to reach, each with its number, its `dt` and its spans.
-        self._unread: deque[tuple[int, float, list[Any]]] = deque(maxlen=_MAX_UNREAD_STEPS)
+        # Steps whose events the GPU has yet to reach: the last number, the count, `dt`, the spans.
+        self._unread: deque[tuple[int, int, float, list[Any]]] = deque(maxlen=_MAX_UNREAD_STEPS)
 
     def enter(self, part: int) -> None:
         if part == self.part or self.part == _PHASE:
@@ -72,12 +72,13 @@ class PartClock:
     def settle(
         self,
         number: int,
+        steps: int,
         began_at: float,
         ended_at: float,
         dt: float,
         waits: Sequence[tuple[float, float]],
     ) -> tuple[float, float]:
-        """Takes the stretches that ended in this step, or in the gap before it.
+        """Takes the stretches that ended in these steps, or in the gap before the first.
 
         Returns the seconds for which the GPU waited for the host's own code, inside steps and
         between them. `waits` has the end and the length of each wait that has another cause.
@@ -86,16 +87,16 @@ class PartClock:
         if len(marks) == _MAX_MARKS:
             self.skip_step(ended_at)
         idle: list[tuple[float, float, float]] = []
-        has_forward = has_backward = False
+        forwards = backwards = 0
         while len(marks) > 1 and marks[1][1] <= ended_at:
             part, start, start_event, _ = marks.popleft()
             following, end, end_event, has_caught_up = marks[0]
             if part == BACKWARD:
-                has_backward = True
+                backwards += 1
             elif part in _CALLS:
-                part, has_forward = FORWARD, True
+                part, forwards = FORWARD, forwards + 1
             elif part >= OUTSIDE:
-                part = self._resolve(part, following, has_forward)
+                part = self._resolve(part, following, has_forward=forwards > 0)
             if part < OUTSIDE and end >= began_at:
                 if end_event is None:
                     seconds[part] += end - start
@@ -104,13 +105,13 @@ class PartClock:
             elif part == OUTSIDE and has_caught_up and not self.pipeline_stage:
                 idle.append((start, end, _idle_seconds(end - start, start_event, end_event)))
         previous_end, self._previous_step_ended_at = self._previous_step_ended_at, ended_at
-        self.misses_forward = not has_forward if has_backward else self.misses_forward
-        # A `dt` that holds no backward pass is not the step's.
-        is_timed = has_forward and has_backward and bool(on_gpu or seconds[BACKWARD])
+        self.misses_forward = not forwards if backwards else self.misses_forward
+        # Most steps must have both passes, and a `dt` that holds no backward one is not a step's.
+        is_timed = 2 * forwards > steps < 2 * backwards and bool(on_gpu or seconds[BACKWARD])
         if is_timed and not on_gpu:
-            self._timed.append((number, dt, *seconds))
+            self._timed.append((number, steps, dt, *seconds))
         elif is_timed:
-            self._unread.append((number, dt, on_gpu))
+            self._unread.append((number, steps, dt, on_gpu))
         return self._charge(idle, waits, previous_end, began_at) if is_timed else (0.0, 0.0)
 
     def take_packed(self) -> tuple[bytes, bytes]:
@@ -119,8 +120,8 @@ class PartClock:
             self._read_passed_steps()
         parts = windows = b""
         if self._timed:
-            (numbers, *seconds), self._timed = zip(*self._timed, strict=True), []
-            parts = _TIMED_PARTS.pack(numbers[-1], len(numbers), *map(sum, seconds))
+            (numbers, *amounts), self._timed = zip(*self._timed, strict=True), []
+            parts = _TIMED_PARTS.pack(numbers[-1], *map(sum, amounts))
         if self._windows:
             windows = array("d", self._windows).tobytes()
             self._windows.clear()
@@ -146,13 +147,13 @@ class PartClock:
     def _read_passed_steps(self) -> None:
         """A host that runs ahead of its GPU reads a step's parts some steps later."""
         unread = self._unread
-        while unread and unread[0][2][-1][2].has_ended():
-            number, dt, spans = unread.popleft()
+        while unread and unread[0][-1][-1][-1].has_ended():
+            number, steps, dt, spans = unread.popleft()
             if all(span.has_ended() for _, _, span in spans):  # They may be on several streams.
                 seconds = [0.0] * OUTSIDE
                 for part, host_seconds, span in spans:
                     seconds[part] += span.seconds(host_seconds)
-                self._timed.append((number, dt, *seconds))
+                self._timed.append((number, steps, dt, *seconds))
 
     def _charge(
         self,
@@ -162,11 +163,12 @@ class PartClock:
         gap_ended_at: float,
     ) -> tuple[float, float]:
         """The GPU finishes what is queued first, so it idles at the end of a stretch."""
-        in_step = in_gap = 0.0
+        in_step, in_gap, place = 0.0, 0.0, 0
         for start, end, seconds in idle:
             own = seconds
-            for wait_end, waited in waits:
-                own -= waited if start < wait_end <= end else 0.0
+            while place < len(waits) and waits[place][0] <= end:
+                wait_end, waited = waits[place]
+                own, place = own - waited if wait_end > start else own, place + 1
             if own <= 0.0:
                 continue
             if own > _LEAST_WINDOW_SECONDS:

@@ -50,6 +50,8 @@ class PartTimer:
         self._open_passes = self._open_updates = 0
         self._root_hook: Any = None
         self._scaler: Any = None  # While it steps, until its verdict on the gradients is read.
+        # They become torch's own functions, once there is anything to time.
+        self._has_gradients = self._detects_anomalies = bool
 
     def follow(self, models: list[Any], framework: Framework, layout: Layout) -> str:
         """Is called at each inspection. Returns why steps have no parts, if that is known."""
@@ -88,8 +90,9 @@ class PartTimer:
         """Any module that mfu-agent has tapped is called."""
         clock = self.clock
         if clock.part != FORWARD and not self._open_passes and get_ident() == clock.thread:
-            self._is_called_by_optimizer = clock.part == OPTIMIZER
-            clock.enter(FORWARD if sys.modules["torch"].is_grad_enabled() else NO_GRADIENTS)
+            if clock.part != NO_GRADIENTS:  # Otherwise another tapped module has called this one.
+                self._is_called_by_optimizer = clock.part == OPTIMIZER
+            clock.enter(FORWARD if self._has_gradients() else NO_GRADIENTS)
             if clock.exchanges_after_backward and is_inside_ddp():
                 clock.exchanges_after_backward = False
 
@@ -108,6 +111,9 @@ class PartTimer:
         self.skips.steps += 1
 
     def _wrap(self, framework: Framework) -> None:
+        torch = sys.modules["torch"]
+        self._has_gradients = torch.is_grad_enabled
+        self._detects_anomalies = torch.is_anomaly_enabled
         Tap.timer, as_backward = self, surrounding(self._begin_backward, self._end_backward)
         as_update = surrounding(self._begin_scaled_update, self._end_scaled_update)
         as_frameworks = surrounding(self.begin_update, self._end_frameworks_update)
@@ -150,7 +156,7 @@ class PartTimer:
             search.remove()
 
     def _see_module(self, module: Any, *_: Any) -> None:
-        is_training = get_ident() == self.clock.thread and sys.modules["torch"].is_grad_enabled()
+        is_training = get_ident() == self.clock.thread and self._has_gradients()
         if is_training and any(weight.requires_grad for weight in module.parameters()):
             self._end_search()
             self._found = WeakModules(module)
@@ -161,7 +167,7 @@ class PartTimer:
         if self._open_passes or self._is_closed or get_ident() != self.clock.thread:
             return False
         self.clock.enter(BACKWARD)
-        self.is_in_anomaly_mode = sys.modules["torch"].is_anomaly_enabled()
+        self.is_in_anomaly_mode = self._detects_anomalies()
         if self._has_peers and args:
             self._root_hook = autograd.call_after_graph(args[0], self._begin_exchange)
         self._open_passes = 1

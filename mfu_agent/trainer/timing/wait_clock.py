@@ -10,6 +10,7 @@ from typing import Any
 
 from mfu_agent.limits import WAIT_CAUSES, WAIT_PLACES
 from mfu_agent.torch_access.cuda import GpuSpan, has_passed, mark_stream
+from mfu_agent.torch_access.targets import count_workers
 from mfu_agent.trainer.timing.phases import PhaseClock
 
 INPUT, GC, COMPILE, _HOST = range(len(WAIT_CAUSES))
@@ -23,27 +24,33 @@ _MAX_WAITS = 8192  # Between two steps. Older ones are forgotten.
 _LEAST_STEP_RATIO, _LEAST_SECONDS = 0.01, 0.002
 
 
-class EpochWaits:
-    """Tells whether a loader's waits come as its epochs begin, over the last epoch and this one."""
+class LoaderNotes:
+    """What the loop's loader is like, and whether its waits come as its epochs begin."""
 
     def __init__(self) -> None:
+        self.latest_id = 0  # Of the loader or the iterator that was last given to `see`.
+        self.workers: int | None = None
         self.has_persistent_workers = False
-        self._calls = 2  # The first epoch may have begun before this was attached.
-        self._at_start, self._later = [0.0, 0.0], [0.0, 0.0]
+        self.calls = 2  # In this epoch. The first may have begun before this was attached.
+        self._at_start, self._later = [0.0, 0.0], [0.0, 0.0]  # In the last epoch and in this one.
 
-    def see_call(self, has_persistent_workers: bool | None) -> None:
-        """The flag is None for a call of the iterator. A call of the loader begins an epoch."""
-        self._calls += 1
-        if has_persistent_workers is not None:
-            self.has_persistent_workers, self._calls = bool(has_persistent_workers), 1
+    def see(self, called: Any, is_timed: bool) -> None:
+        """Reads a loader or its iterator. A timed call of a loader begins an epoch."""
+        has_persistent_workers = vars(called).get("persistent_workers")
+        if has_persistent_workers is None:
+            self.latest_id, workers = id(called), count_workers(called)
+            self.workers = self.workers if workers is None else workers
+        elif is_timed:
+            self.has_persistent_workers, self.calls = bool(has_persistent_workers), 0
             self._at_start, self._later = [self._at_start[1], 0.0], [self._later[1], 0.0]
+            self.latest_id = 0
 
     def add(self, seconds: float) -> None:
         """An epoch's first two calls make its iterator, and take its first batch."""
-        (self._at_start if self._calls <= 2 else self._later)[1] += seconds
+        (self._at_start if self.calls <= 2 else self._later)[1] += seconds
 
     @property
-    def are_at_start(self) -> bool:
+    def waits_at_start(self) -> bool:
         return sum(self._at_start) > sum(self._later)
 
 
@@ -56,8 +63,7 @@ class WaitClock:
         self.device: int | None = None
         self.uses_gpu = False
         self.open_cause: int | None = None
-        self.loader_workers: int | None = None
-        self.epochs = EpochWaits()
+        self.loader = LoaderNotes()
         self.input_phase = ""  # The loop's own name for its wait for input.
         # Each is (cause, start, end, phase, the cause that it interrupted, marks, thread). A wait
         # that began with work queued has marks, and the GPU was idle only between them.
@@ -67,9 +73,15 @@ class WaitClock:
         self._began_at = self._kept_seconds = self._least_seconds = 0.0
         self._start_event: Any = None
 
-    def begin(self, cause: int) -> bool:
+    def begin(self, cause: int, args: tuple[Any, ...] = ()) -> bool:
         """False if this wait is another thread's, or part of a wait that is being timed."""
-        if self.open_cause is not None or get_ident() != self.thread:
+        is_timed = self.open_cause is None and get_ident() == self.thread
+        if cause == INPUT and self.phases.current in ("", self.input_phase):
+            if id(args[0]) != self.loader.latest_id:
+                self.loader.see(args[0], is_timed)
+            if is_timed:
+                self.loader.calls += 1
+        if not is_timed:
             return False
         self._start_event = mark_stream(self.device, only_if_busy=True) if self.uses_gpu else None
         self._began_at, self.open_cause = monotonic(), cause
@@ -84,7 +96,7 @@ class WaitClock:
             marks = GpuSpan(start_event, mark_stream(self.device))
         began_at, phase = self._began_at, self.phases.current
         if cause == INPUT and phase in ("", self.input_phase):
-            self.epochs.add(now - began_at)
+            self.loader.add(now - began_at)
         if cause == INPUT and marks is None and now - began_at < self._least_seconds:
             self._kept_seconds += now - began_at
             if self._kept_seconds < self._least_seconds:
@@ -92,12 +104,14 @@ class WaitClock:
             began_at, self._kept_seconds = now - self._kept_seconds, 0.0
         self.ended.append((cause, began_at, now, phase, None, marks, self.thread))
 
-    def settle(self, step_began_at: float, step_ended_at: float, steps: int) -> list[Any]:
+    def settle(
+        self, step_began_at: float, step_ended_at: float, steps: int, step_seconds: float
+    ) -> list[Any]:
         """Adds the waits that have ended to the totals, as step number `steps` ends.
 
-        Returns the end and the length of each.
+        The two times may span several steps. Returns the end and the length of each wait.
         """
-        least = _LEAST_STEP_RATIO * (step_ended_at - step_began_at)
+        least = _LEAST_STEP_RATIO * step_seconds
         self._least_seconds = least if least < _LEAST_SECONDS else _LEAST_SECONDS
         ended, totals = self.ended, [*self._seconds]
         was_interrupted, counted = False, []

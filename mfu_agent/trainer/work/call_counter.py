@@ -20,9 +20,11 @@ from mfu_agent.trainer.work.inputs.calls import Call, counted_calls
 from mfu_agent.trainer.work.observed_work import SPLIT, ObservedWork
 from mfu_agent.trainer.work.observing.observer import Observation
 from mfu_agent.trainer.work.observing.tally import Tally
+from mfu_agent.trainer.work.repeats import Rates
 from mfu_agent.trainer.work.scaling import StepShape
 from mfu_agent.trainer.work.watching.batches import Batch, seems_shared, with_whole_batches
-from mfu_agent.trainer.work.watching.watched_step import WatchedStep
+from mfu_agent.trainer.work.watching.taps import PROBATION_STEPS
+from mfu_agent.trainer.work.watching.watched_step import StepReading, WatchedStep
 from mfu_agent.trainer.work.watching.watcher import ModelWatcher
 
 _REMEDY = "Set MFU_AGENT_FLOPS_PER_TOKEN to the FLOPs of one token or sample, forward and backward."
@@ -74,19 +76,19 @@ class WatchedCounter:
         """`wants_observation` asks for one that counting may not need."""
         self.status, self.layout, self.world_size = CountStatus(), Layout(), 1
         self.is_wanted = True  # False while the user's own figures count the steps.
+        self.would_repeat = True  # A step just like the latest has its FLOPs, and needs no `count`.
         self.linear_flops_per_token: float | None = 0.0  # Of the latest observation with tokens.
         self.model_name = type(unwrap_model(models[0])).__name__
         self._models, self._options = WeakModules(models), options
         self._is_plain = framework.runs_only_the_model and len(models) == 1
         self._states: dict[tuple[bytes, ...], ObservedWork] = {}  # By which weights are trained.
         self._owed: list[_Owed] = []
-        self._uncounted_steps = 0
+        self._uncounted_steps = self._plain_steps = 0
         self._has_early_products: bool | None = None
         self._held: tuple[ObservedWork, StepShape, Tally] | None = None
         self._batches: list[Batch] = []
         self._is_split_unseen = self._is_told_of_steps = False
         self._observes_next, self._checked_at = False, monotonic()
-        self._repeats_until = inf
         self._latest = StepFlops(0.0, 0.0, 0.0, 0.0)
         self.watcher = ModelWatcher(
             models,
@@ -96,6 +98,9 @@ class WatchedCounter:
 
     def see_batch(self, inputs: Mapping[str, Any], sequence_shards: int) -> None:
         """A microbatch begins. It stands in for its calls where the ranks see only their parts."""
+        reader = self.watcher.taps.batch_reader
+        if reader is not None and self.watcher.take_batch(reader, inputs):
+            return
         if not self._is_told_of_steps:
             formulas = self._know(self.watcher.trained()).formulas
             self._is_told_of_steps = True
@@ -103,17 +108,23 @@ class WatchedCounter:
             self.begin_step()
         self._batches.append(({**inputs}, sequence_shards))
 
-    def end_step(self, began_at: float | None) -> WatchedStep:
-        step, batches, self._batches = self.watcher.end_step(began_at), self._batches, []
-        if not batches or (step.calls and self.world_size == 1):
-            return step
+    def end_step(self, began_at: float | None) -> StepReading:
+        reading, batches, self._batches = self.watcher.end_step(began_at), self._batches, []
+        if not batches:
+            return reading
+        step, documents = reading
+        if self._is_plain and self._plain_steps < PROBATION_STEPS:
+            self._suspend_hooks_if_unneeded(step, batches)
+        if step.calls and self.world_size == 1:
+            return reading
         size = self.layout.model_parallel_size
         if not step.calls or (1 < size != self.layout.sizes.get("tp")):
             shape = self._know(step.trained).formulas.shape
-            return with_whole_batches(step, batches, shape is not None and has_decoder(shape))
+            takes_targets = shape is not None and has_decoder(shape)
+            return with_whole_batches(step.with_documents(documents), batches, takes_targets), {}
         if size == 1:
             self._is_split_unseen = seems_shared(batches[0][0], step.calls[0], self.world_size)
-        return step
+        return reading
 
     def begin_step(self) -> None:
         if self._observes_next and self._options.observe and self.is_wanted:
@@ -125,9 +136,12 @@ class WatchedCounter:
         linear, scores, linear_again, scores_again = self._latest
         return round(linear_again / (linear or 1), 3), round(scores_again / (scores or 1), 3)
 
-    def would_repeat(self) -> bool:
-        """Whether a step just like the latest has the same FLOPs, and needs no `count`."""
-        return monotonic() < self._repeats_until
+    def find_rates(self, step: WatchedStep) -> Rates | None:
+        """For steps like the latest in all but their documents, if one formula counts them."""
+        kinds = {(call.model, call.entry, call.has_gradients) for call in step.calls}
+        if not self.is_wanted or self.status.flops_source != "formula" or len(kinds) != 1:
+            return None
+        return self._know(step.trained).formulas.find_rates(step.calls)
 
     def count(self, step: WatchedStep, reported: float, seconds: float) -> Counted:
         """`reported` is the replica's tokens. The step's values must have arrived."""
@@ -143,12 +157,21 @@ class WatchedCounter:
             linear, scores, owed_seconds = self._count_owed(step, reported)
         if (flops := self._count(step, reported)) is None:
             self._owed = [*self._owed[1 - _MAX_OWED_STEPS :], _Owed(step, reported, seconds)]
-            self._uncounted_steps, self._repeats_until = self._uncounted_steps + 1, -inf
+            self._uncounted_steps, self.would_repeat = self._uncounted_steps + 1, False
             self._plan_for_uncounted(known, has_run=bool(step.calls) or step.nodes != 0)
             return linear, scores, owed_seconds
         self._uncounted_steps = 0
         self._plan(known)
         return linear + flops.linear, scores + flops.scores, owed_seconds + seconds
+
+    def _suspend_hooks_if_unneeded(self, step: WatchedStep, batches: list[Batch]) -> None:
+        """A framework that hands each batch to the model as it is has told all that hooks would."""
+        is_counted = self.status.flops_source == "formula" and self.layout.model_parallel_size == 1
+        is_plain = is_counted and not self._is_split_unseen and len(step.calls) == len(batches)
+        is_plain = is_plain and self._know(step.trained).has_one_path
+        self._plain_steps = self._plain_steps + 1 if is_plain else 0
+        if self._plain_steps == PROBATION_STEPS:
+            self.watcher.taps.suspend()
 
     def _know(self, trained: tuple[bytes, ...]) -> ObservedWork:
         if trained not in self._states:
@@ -260,7 +283,7 @@ class WatchedCounter:
         elif now > due and (self._obstacle(known) or not self.watcher.observer.can_afford(2)):
             # A mere check must leave time for a step of a new kind, so it is put off.
             self._checked_at, due = now, now + _CHECK_SECONDS
-        self._observes_next, self._repeats_until = now > due, due
+        self._observes_next, self.would_repeat = now > due, now <= due
         self.watcher.reads_labels = (
             not by_formula or known.formulas.needs_labels or self._observes_next
         )

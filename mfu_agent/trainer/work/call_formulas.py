@@ -14,6 +14,7 @@ from mfu_agent.safety.guard import contained
 from mfu_agent.safety.interruptions import pass_on_interruption
 from mfu_agent.trainer.work.inputs.calls import Call
 from mfu_agent.trainer.work.observing.roles import Ran
+from mfu_agent.trainer.work.repeats import Rates
 
 _TOLERANCE = 0.005
 _HEAD_TOLERANCE = 0.002
@@ -46,6 +47,14 @@ class Formula:
         if head_tokens is None and call.kept_logits:
             head_tokens = min(call.kept_logits * call.tokens.rows, sum(lengths))
         return counter.count(lengths, call.targets.lengths() if call.targets else (), head_tokens)
+
+    def find_rates(self, has_gradients: bool) -> Rates | None:
+        counter = self._counter(has_gradients, "all")
+        if counter.has_windows:
+            return None
+        one, two = counter.count([1]), counter.count([2])
+        squared_scores = two.scores / 2 - one.scores
+        return Rates(one.linear, one.scores - squared_scores, squared_scores)
 
     def _counter(self, has_gradients: bool, parts: str) -> CallCounter:
         def keep(part: Part) -> Part | None:
@@ -102,6 +111,13 @@ class Formulas:
             other = self._count(calls, True)
             return counted if _agree(other.linear, counted.linear, 2 * _TOLERANCE) else None
         return counted
+
+    def find_rates(self, calls: list[Call]) -> Rates | None:
+        """For calls of one kind. None if lengths count in another way, as under a window."""
+        first, formula = calls[0], self._formulas[calls[0].model]
+        if formula is None or any(call.targets or call.kept_logits for call in calls):
+            return None
+        return formula.find_rates(first.has_gradients)
 
     def check(self, calls: list[Call], products: list[Ran], is_complete: bool) -> None:
         """Compares the products with weights. Attention's kernels are often out of sight."""

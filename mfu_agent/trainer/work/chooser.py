@@ -11,23 +11,19 @@ from mfu_agent.safety.patches import MFU
 from mfu_agent.torch_access.modules import WeakModules
 from mfu_agent.trainer.job.framework import Framework, surroundings
 from mfu_agent.trainer.job.options import Options
+from mfu_agent.trainer.work.repeats import Repeat, StepCount
 from mfu_agent.trainer.work.token_formula import FlopsRule, TokenFormula
 
 if TYPE_CHECKING:
     from mfu_agent.trainer.work.call_counter import CountStatus, WatchedCounter
     from mfu_agent.trainer.work.observed_precision import ObservedPrecision
     from mfu_agent.trainer.work.observing.weights import TrainedWeights
-    from mfu_agent.trainer.work.watching.watched_step import WatchedStep
+    from mfu_agent.trainer.work.watching.watched_step import StepReading, WatchedStep
     from mfu_agent.trainer.work.watching.watcher import ModelWatcher
 
 _DT_MARGIN = 1.1  # A step is reported a little after it has been timed.
 # With a wrong value for one of these options, its default would give a plausible wrong figure.
 _OPTIONS = ("flops_per_token", "seq_len", "peak_tflops", "precision", "attention", "observe")
-
-# What a step adds to the run's totals: linear FLOPs, score FLOPs, the seconds that those took,
-# and padding. The FLOPs and seconds may include earlier steps that could not be counted at once.
-StepCount = tuple[float, float, float, float]
-UNCOUNTED: StepCount = (0.0, 0.0, 0.0, 0.0)
 
 
 class FlopsChooser:
@@ -44,16 +40,14 @@ class FlopsChooser:
         self._models, self._source = WeakModules(), Framework()
         self._given_source: Framework | None = None
         self._trained: TrainedWeights | None = None  # For a formula that needs no hooks.
-        self._trained_then = b""
+        self._trained_then: tuple[bytes, ...] = ()
         # The counter's, or else one that stays only until a step has been observed.
         self._watcher: ModelWatcher | None = None
         self._observed: ObservedPrecision | None = None
         self._replicas, self._missed_steps, self._has_seen_calls = 1.0, 0, False
         self._description: dict[str, Any] = {}
         self._described_status: CountStatus | None = None  # If nothing has been described since.
-        # What the latest watched step was counted from, if another such step has the same count.
-        self._repeated: tuple[Any, ...] | None = None
-        self._repeated_count = UNCOUNTED
+        self._repeat: Repeat | None = None  # It ends at an inspection, or for an observation.
 
     def follow(self, chunks: list[Any], source: Framework | None, layout: Layout) -> None:
         """Hooks the models if their steps can't be counted otherwise."""
@@ -84,7 +78,7 @@ class FlopsChooser:
         is_split = (options.model_parallel_size or layout.model_parallel_size) > 1
         is_told = has_own_count or not models or (source is None and self._is_stated)
         if not is_told and source is None and self.formula.is_complete(models, is_split):
-            self._trained = TrainedWeights(models[0])
+            self._trained = TrainedWeights(models[:1])
             self._trained_then = self._trained.read()
         elif not is_told:
             self.counter = WatchedCounter(models, self._source, options, self._wants_observation)
@@ -104,7 +98,7 @@ class FlopsChooser:
         self.rule = FlopsRule((given, 0.0)) if given else FlopsRule(reason=reason)
 
     def set_layout(self, layout: Layout, world_size: int) -> None:
-        self._replicas = world_size / layout.model_parallel_size
+        self._replicas, self._repeat = world_size / layout.model_parallel_size, None
         if self.counter is not None:
             self.counter.layout, self.counter.world_size = layout, world_size
             self.counter.watcher.observer.needs_whole_steps = layout.own_stages > 1
@@ -131,6 +125,8 @@ class FlopsChooser:
             self._watcher.observer.cancel()
 
     def begin_step(self) -> None:
+        if self._repeat is not None:
+            return
         if self.counter is not None:
             self.counter.begin_step()
         else:
@@ -138,15 +134,16 @@ class FlopsChooser:
         if self._watcher is not None and self._wants_observation():
             self._watcher.observer.start(is_from_start=True)
 
-    def end_step(self, now: float, dt: Any) -> WatchedStep | None:
+    def end_step(self, now: float, dt: Any) -> StepReading | None:
         """`dt` is as the user gave it. It never raises."""
         try:
             began_at = now - dt * _DT_MARGIN if type(dt) is float else None
             follower = self.counter or self._watcher
-            watched = follower.end_step(began_at) if follower else None
-            if self._observed and self._observed.end_step(watched.observation if watched else None):
+            reading = follower.end_step(began_at) if follower else None
+            observation = reading[0].observation if reading else None
+            if self._observed and self._observed.end_step(observation):
                 self.has_changed = True
-            return watched if self.counter else None
+            return reading if self.counter else None
         except Exception as error:
             swallow(error, "observing a step")
             return None
@@ -160,15 +157,16 @@ class FlopsChooser:
             return None
         return counter.linear_flops_per_token
 
-    def size_of(self, watched: WatchedStep | None) -> int:
+    def size_of(self, reading: StepReading | None) -> int:
         """The tokens, or else the samples, that went into the model."""
-        if watched is None or not watched.calls:
+        outline, _ = reading or (None, None)
+        if outline is None or not outline.calls:
             self._missed_steps += not self._has_seen_calls
             return 0
         # The first step is missed where it takes that step to find the module to hook.
         steps, self._missed_steps = 1 + (self._missed_steps == 1), 0
         self._has_seen_calls = True
-        return steps * (watched.tokens or watched.samples)
+        return steps * (outline.tokens or outline.samples)
 
     def count(
         self,
@@ -177,26 +175,35 @@ class FlopsChooser:
         lengths: list[int] | None,
         squares: float | None,
         flops: float | None,
-        watched: WatchedStep | None,
+        reading: StepReading | None,
     ) -> StepCount:
-        counter, scale = self.counter, self.token_scale
+        counter, repeat = self.counter, self._repeat
+        if reading is not None and counter is not None:
+            outline, documents = reading
+            inputs = tokens, lengths, squares, flops, outline, len(documents)
+            repeat = repeat if repeat and repeat.inputs == inputs else None
+            if repeat and (count := repeat.count(documents, seconds)):
+                return count
+        self._repeat = None
         # The user may have let go of the model before reporting its last step.
-        if watched is None or counter is None or not (scale and self._models.get()):
+        if reading is None or counter is None or not (self.token_scale and self._models.get()):
             padding = self._find_padding(tokens, lengths) if lengths else 0.0
             return self._by_rule(tokens, seconds, lengths, squares, flops, padding)
-        inputs = tokens, lengths, squares, flops, watched, self.rule, scale, counter.layout
-        if inputs == self._repeated and counter.would_repeat():
-            linear, scores, _, padding = self._repeated_count
-            return linear, scores, seconds, padding
+        watched = outline.with_documents(documents)
         count = self._count_watched(counter, watched, tokens, seconds, lengths, squares, flops)
         is_counted_alone = count[2] == seconds
         self.latest_flops = count[0] + count[1] if is_counted_alone else self.latest_flops
-        self._repeated, self._repeated_count = inputs if is_counted_alone else None, count
+        if is_counted_alone and counter.would_repeat and not self._wants_observation():
+            self._repeat = Repeat(inputs, count, self._replicas)
+            is_whole = tokens * self.token_scale == watched.tokens * self._replicas
+            # Rates are worked out only once two steps in a row have had the same shapes.
+            if repeat and is_whole and not lengths and len(documents) == len(watched.calls):
+                self._repeat.set_rates(counter.find_rates(watched), watched.tokens)
         return count
 
     def describe(self, workload: Workload) -> Workload:
         """Adds what counting has found to what the inspection has."""
-        self.has_changed = False
+        self.has_changed, self._repeat = False, None
         counter, found = self.counter, dict(self._description)
         if self._observed is not None:
             is_bound = bool(found.get("uncounted"))
@@ -221,7 +228,7 @@ class FlopsChooser:
     def close(self) -> None:
         watcher, self._watcher = self._watcher, None
         self.counter = self._trained = self._observed = self._described_status = None
-        self._models, self._description, self._repeated = WeakModules(), {}, None
+        self._models, self._description, self._repeat = WeakModules(), {}, None
         if watcher is not None:
             watcher.close()
 

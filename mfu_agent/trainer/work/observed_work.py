@@ -44,6 +44,10 @@ class ObservedWork:
         return len(self._node_counts) > 1
 
     @property
+    def has_one_path(self) -> bool:
+        return len(self._node_counts) == 1
+
+    @property
     def uncounted(self) -> str:
         """What a count from the observations leaves out. It is empty if the count is whole."""
         return self._unseen or (_IRREGULAR if self.scaling.is_irregular else "")

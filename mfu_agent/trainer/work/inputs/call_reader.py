@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import prod
-from operator import attrgetter
 from typing import Any
 
 from mfu_agent.trainer.work.inputs import documents
@@ -14,6 +13,7 @@ from mfu_agent.trainer.work.inputs.calls import Call, Sequences
 from mfu_agent.trainer.work.inputs.documents import (
     IGNORED_LABEL,
     Counts,
+    can_copy,
     is_readable,
     may_be_offsets,
 )
@@ -25,7 +25,6 @@ _TEXT = re.compile("token|seq")
 _IMAGES = re.compile("image|img")
 _NUMBERS = tuple(map(str, range(32)))  # The names of arguments that have none.
 _MAX_INPUTS = 32
-_SHAPE_AND_TYPE = attrgetter("shape", "dtype")
 
 
 class CallReader:
@@ -38,38 +37,54 @@ class CallReader:
         self.model, self.entry, self._has_decoder = model, entry, has_decoder
         self._argument_names = (*argument_names, *_NUMBERS[len(argument_names) :])
         self._tensor_type = sys.modules["torch"].Tensor
-        self._form: object = None  # Of the latest call: all that `_read_shapes` looks at.
+        # The names, shapes and types of the latest call's inputs, and what follows from them.
+        self._form: list[Any] = []
         self._shapes_only = Call(model, entry, False, (), 0)
+        self._document_source: documents.Source | None = None
+        self._has_labels = self._has_other_values = False
 
     def read(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], has_gradients: bool, labels: bool
-    ) -> Call:
-        """`labels` has the labelled tokens counted."""
+    ) -> tuple[Call, Counts | None]:
+        """The call, and apart from it the documents in its rows. `labels` has those counted."""
         inputs: dict[str, Any] = {}
-        given = dict(zip(self._argument_names, args), **kwargs) if args else kwargs  # noqa: B905
-        is_flat = self._gather(inputs, given, 0)
+        form: list[Any] = []
+        is_flat = not args or self._gather(inputs, form, zip(self._argument_names, args), 0)  # noqa: B905
+        is_flat &= not kwargs or self._gather(inputs, form, kwargs.items(), 0)
         kept = kwargs.get("logits_to_keep", 0)
         kept = kept if isinstance(kept, int) else 0 if kept is None else len(kept)
-        listed = 0 if is_flat else self._count_listed_samples(given)
-        form = has_gradients, kept, listed, *inputs, *map(_SHAPE_AND_TYPE, inputs.values())
+        listed = 0 if is_flat else self._count_listed_samples(args, kwargs)
+        form.append((has_gradients, kept, listed))
         if form != self._form:
-            call = self._read_shapes(inputs, has_gradients, kept)
+            self._read_form(inputs, has_gradients, kept, listed)
             self._form = form
-            self._shapes_only = (
-                call._replace(samples=listed) if listed and not call.tokens else call
-            )
-        call = self._shapes_only
-        is_described = len(inputs) > len(call.shapes)
-        has_labels = labels and ("labels" in inputs or "shift_labels" in inputs)
-        if is_described or has_labels or self._has_decoder:
-            return self._read_values(call, inputs, labels)
-        return call
+        call, found = self._shapes_only, None
+        if self._document_source is not None:
+            name, read_documents = self._document_source
+            found = read_documents(inputs[name]) if can_copy(inputs[name]) else None
+        if self._has_other_values or (labels and self._has_labels):
+            call = self._read_values(call, inputs, labels)
+        return call, found
 
-    def _count_listed_samples(self, given: Mapping[str, Any]) -> int:
+    def _read_form(
+        self, inputs: dict[str, Any], has_gradients: bool, kept_logits: int, listed_samples: int
+    ) -> None:
+        call = self._read_shapes(inputs, has_gradients, kept_logits)
+        tokens, self._document_source = call.tokens, None
+        if listed_samples and not tokens:
+            call = call._replace(samples=listed_samples)
+        if tokens and tokens.tokens and len(inputs) > len(call.shapes):
+            self._document_source = documents.find_source(inputs, tokens.rows, tokens.width)
+        self._shapes_only = call
+        self._has_labels = "labels" in inputs or "shift_labels" in inputs
+        self._has_other_values = self._has_decoder or not inputs.keys().isdisjoint(_GRIDS)
+
+    def _count_listed_samples(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int:
         """The length of a batch that is a list, as a detector's is, or 0.
 
         A list may also hold several views of one batch, each with the batch's own dimension.
         """
+        given = dict(zip(self._argument_names, args, strict=False), **kwargs)
         name, items = next(iter(given.items()), ("", None))
         if type(items) not in (list, tuple) or not items:
             return 0
@@ -85,18 +100,21 @@ class CallReader:
         is_uniform = all(getattr(one, "ndim", None) == first.ndim for one in items)
         return len(items) if is_uniform and (has_targets or are_images) else 0
 
-    def _gather(self, inputs: dict[str, Any], batch: Mapping[Any, Any], depth: int) -> bool:
+    def _gather(
+        self, inputs: dict[str, Any], form: list[Any], batch: Iterable[tuple[Any, Any]], depth: int
+    ) -> bool:
         """Finds the tensors in a batch, whose parts may be mappings, sequences or dataclasses.
 
         Returns whether the batch has no such parts.
         """
         is_flat = True
-        for name, value in batch.items():
+        for name, value in batch:
             if isinstance(value, self._tensor_type):
-                if value.ndim and len(inputs) < _MAX_INPUTS and not value.is_nested:
-                    inputs[f"{name}.{len(inputs)}" if name in inputs else str(name)] = value
+                if not value.is_nested and (shape := value.shape) and len(form) < _MAX_INPUTS:
+                    inputs[f"{name}.{len(form)}" if name in inputs else f"{name}"] = value
+                    form.append((name, type(value), shape, value.dtype))
             elif depth < 2 and value is not None and not isinstance(value, (int, float, str)):
-                self._gather(inputs, _parts(name, value), depth + 1)
+                self._gather(inputs, form, _parts(name, value).items(), depth + 1)
                 is_flat = False
         return is_flat
 
@@ -125,19 +143,16 @@ class CallReader:
         )
 
     def _read_values(self, call: Call, inputs: dict[str, Any], with_labels: bool) -> Call:
-        """Adds what masks, positions and labels say."""
-        tokens, labelled, image_pairs = call.tokens, None, None
-        if tokens and tokens.rows * tokens.width:
-            found = documents.find_documents(inputs, tokens.rows, tokens.width)
-            tokens = Sequences(tokens.rows, tokens.width, found)
+        """Adds what labels, a decoder's mask and the grids of images say."""
+        labelled = image_pairs = None
         labels: Any = inputs.get("shift_labels", inputs.get("labels")) if with_labels else None
-        if labels is not None and tokens and is_readable(labels) and labels.ndim == 2:
+        if labels is not None and call.tokens and is_readable(labels) and labels.ndim == 2:
             is_shifted = self._has_decoder or "shift_labels" in inputs
             labelled = Counts(((labels if is_shifted else labels[:, 1:]) != IGNORED_LABEL).sum())
-        if (grid := documents.first_readable(inputs, _GRIDS)) is not None:
+        if (grid := next(filter(is_readable, map(inputs.get, _GRIDS)), None)) is not None:
             image_pairs = Counts(grid.prod(-1) * grid[..., 1:].prod(-1))
         targets = _find_targets(inputs) if self._has_decoder else None
-        return call.with_values(tokens, targets, labelled, image_pairs)
+        return call._replace(targets=targets, labelled=labelled, image_pairs=image_pairs)
 
 
 def _parts(name: str, value: Any) -> Mapping[Any, Any]:

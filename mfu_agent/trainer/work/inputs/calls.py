@@ -36,16 +36,10 @@ class Call(NamedTuple):
     kept_logits: int = 0  # The tokens of each row that the head is asked to run on, if not all.
     image_pairs: Counts | None = None  # Pairs of patches in the same image.
 
-    def with_values(
-        self,
-        tokens: Sequences | None,
-        targets: Sequences | None,
-        labelled: Counts | None,
-        image_pairs: Counts | None,
-    ) -> Call:
-        """As `_replace`, which takes several times as long."""
-        others, kept = self.has_other_inputs, self.kept_logits
-        return Call(*self[:5], tokens, targets, others, labelled, kept, image_pairs)
+    def with_documents(self, documents: Counts | None) -> Call:
+        if documents is None or self.tokens is None:
+            return self
+        return self._replace(tokens=Sequences(self.tokens.rows, self.tokens.width, documents))
 
     def has_arrived(self) -> bool:
         """Whether what was read from the inputs' values has reached the host."""

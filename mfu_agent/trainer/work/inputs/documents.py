@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -72,43 +74,50 @@ def may_be_offsets(tensor: Any) -> bool:
 
 def is_readable(tensor: Any) -> bool:
     """False for a DTensor, whose operators may communicate, and for devices that copy slowly."""
-    is_local = hasattr(tensor, "is_cuda") and not hasattr(tensor, "placements")
-    return is_local and (not is_capturing() if tensor.is_cuda else tensor.is_cpu)
+    return hasattr(tensor, "is_cpu") and not hasattr(tensor, "placements") and can_copy(tensor)
 
 
-def first_readable(inputs: dict[str, Any], names: tuple[str, ...]) -> Any:
-    for name in names:
-        if name in inputs and is_readable(inputs[name]):
-            return inputs[name]
-    return None
+def can_copy(tensor: Any) -> bool:
+    """For a plain tensor: whether it is on the host, or can be copied there without a wait."""
+    return bool(tensor.is_cpu or (tensor.is_cuda and not is_capturing()))
 
 
-def find_documents(inputs: dict[str, Any], rows: int, width: int) -> Counts | None:
-    """The lengths of the documents in these rows, by the first of the inputs that tells them."""
-    if (offsets := first_readable(inputs, _OFFSETS)) is not None:
-        return from_offsets(offsets)
-    mask = first_readable(inputs, ("attention_mask",))
+# The name of an input, and the function that reads the documents' lengths from it.
+Source = tuple[str, Callable[[Any], Counts]]
+
+
+def find_source(inputs: dict[str, Any], rows: int, width: int) -> Source | None:
+    """The first input that tells the documents in these rows, going by names, shapes and types."""
+    inputs = {name: one for name, one in inputs.items() if not hasattr(one, "placements")}
+    for name in _OFFSETS:
+        if name in inputs:
+            return name, from_offsets
+    mask = inputs.get("attention_mask")
     if mask is not None and mask.ndim > 2 and (len(mask), *mask.shape[-2:]) == (rows, width, width):
-        return from_square_mask(mask)
-    if (mask := _by_token(mask, rows, width)) is not None:
-        # A mask of floats is added to the scores, or multiplies them. Tokens have its top value.
-        is_float = mask.is_floating_point()
-        return from_numbers(mask == mask.amax(1, keepdim=True) if is_float else mask)
-    if (mask := _by_token(first_readable(inputs, _PADDING_MASKS), rows, width)) is not None:
-        return from_numbers(mask == 0)
-    if (numbers := _by_token(first_readable(inputs, ("seq_idx",)), rows, width)) is not None:
-        return from_numbers(numbers, first=0)
+        return "attention_mask", from_square_mask
+    by_token: dict[str, Callable[[Any], Counts]] = {
+        "attention_mask": from_numbers,
+        **dict.fromkeys(_PADDING_MASKS, _from_padding_mask),
+        "seq_idx": partial(from_numbers, first=0),
+        "position_ids": from_positions,
+    }
+    if mask is not None and mask.is_floating_point():
+        by_token["attention_mask"] = _from_float_mask
     # A model that takes one flat row keeps its documents apart, whatever it calls the positions.
-    is_flat = getattr(inputs.get("positions"), "shape", ()) == (rows * width,)
-    positions = first_readable(
-        inputs, ("position_ids", "positions") if is_flat else ("position_ids",)
-    )
-    if positions is not None and positions.shape == (4, rows, width):
-        return from_positions(positions[0])  # The text's, before three rotary axes.
-    if (positions := _by_token(positions, rows, width)) is not None:
-        return from_positions(positions)
-    others = [one for one in inputs.values() if may_be_offsets(one) and len(one) != rows * width]
-    return Offsets(others[0], rows, width) if others and is_readable(others[0]) else None
+    if "positions" in inputs and inputs["positions"].shape == (rows * width,):
+        by_token["positions"] = from_positions
+    for name in filter(inputs.__contains__, by_token):
+        read, shape = by_token[name], inputs[name].shape
+        if shape == (rows, width):
+            return name, read
+        if shape[-1] == width and shape.numel() == rows * width:
+            return name, partial(_read_as_rows, read, rows, width)
+        if name == "position_ids" and shape == (4, rows, width):
+            return name, _from_rotary_positions
+    for name, one in inputs.items():
+        if may_be_offsets(one) and len(one) != rows * width:
+            return name, partial(Offsets, rows=rows, width=width)
+    return None
 
 
 def from_positions(positions: Any) -> Counts:
@@ -150,25 +159,42 @@ def from_labels(labels: Any) -> Counts:
     return Counts((remaining > 0).sum(1))
 
 
-def _by_token(tensor: Any, rows: int, width: int) -> Any:
-    """The tensor as a matrix with a value for each token, or None if it is no such thing."""
-    if tensor is None or tensor.shape == (rows, width):
-        return tensor
-    fits = tensor.shape[-1] == width and tensor.numel() == rows * width
-    return tensor.reshape(rows, width) if fits else None
+def _read_as_rows(read: Callable[[Any], Counts], rows: int, width: int, tensor: Any) -> Counts:
+    return read(tensor.reshape(rows, width))
+
+
+def _from_padding_mask(mask: Any) -> Counts:
+    return from_numbers(mask == 0)
+
+
+def _from_float_mask(mask: Any) -> Counts:
+    """It is added to the scores, or multiplies them. Either way, tokens have its top value."""
+    return from_numbers(mask == mask.amax(1, keepdim=True))
+
+
+def _from_rotary_positions(positions: Any) -> Counts:
+    """The text's positions come before three rotary axes."""
+    return from_positions(positions[0])
 
 
 def _count_on_host(numbers: Any) -> list[int]:
-    rows, width = numbers.shape
-    if rows * width <= _FEW_NUMBERS:
-        listed = numbers.tolist()
-        ones = [row.count(1) for row in listed]
-        others = rows * width - sum(ones) - sum([row.count(0) for row in listed])
-    else:
+    """A mask of zeros and ones needs only the ones in each row."""
+    if numbers.numel() > _FEW_NUMBERS:
         ones = numbers.sum(1).tolist()
-        others = sum(ones) - numbers.count_nonzero().item()
-    if not others:  # A mask of zeros and ones.
-        return [count for count in ones if count > 0]
+        if sum(ones) == numbers.count_nonzero().item():
+            return [count for count in ones if count > 0]
+        return _count_numbers(numbers)
+    lengths = []
+    for row in numbers.tolist():
+        length = row.count(1)
+        if length + row.count(0) != len(row):
+            return _count_numbers(numbers)
+        if length:
+            lengths.append(length)
+    return lengths
+
+
+def _count_numbers(numbers: Any) -> list[int]:
     return _count(numbers.long().clamp(0, numbers.shape[1]), 1).positive()
 
 

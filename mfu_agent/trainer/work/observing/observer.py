@@ -38,13 +38,13 @@ class Observer:
         self.needs_whole_steps = False  # In a pipeline, no microbatch is done before the next.
         self.has_compiled = False  # torch.compile has been at work in this step.
         self.is_observing = False
+        self.steps = 0  # Those that have ended.
         self._spent_seconds = self._last_cost_seconds = 0.0
         self._created_at = monotonic()
         self._watch: dispatch_mode.OperatorWatch | None = None
         self._log: OperatorLog | None = None
         self._is_from_start = False
         self._call_times: list[float] = []  # Of the calls that the watch has seen.
-        self._steps = 0
         self._patches = Patches()
         # A compiler makes autograd nodes of its own, which say nothing about the step.
         self.compiles = CompileCallbacks(self._on_compile)
@@ -56,9 +56,9 @@ class Observer:
         return self._spent_seconds + observations * self._last_cost_seconds <= budget
 
     def start(self, is_from_start: bool) -> None:
-        steps = self._steps
+        steps = self.steps
         if not self._try_to_start(is_from_start) and is_from_start:
-            try_at_module_calls(lambda: steps != self._steps or self._try_to_start(True))
+            try_at_module_calls(lambda: steps != self.steps or self._try_to_start(True))
 
     def _try_to_start(self, is_from_start: bool) -> bool:
         """False inside a backward pass or inference mode, which end by putting back what was."""
@@ -67,7 +67,7 @@ class Observer:
             return False
         # Only a whole step can show that a job on an older torch compiles nothing.
         is_safe = (
-            self._steps or dispatch_mode.leaves_compiled_code_alone()
+            self.steps or dispatch_mode.leaves_compiled_code_alone()
         ) and not dispatch_mode.find_obstacle()
         is_free = not (self.is_observing or is_profiling())
         if is_free and is_safe and self.can_afford(1):
@@ -100,10 +100,6 @@ class Observer:
         if self._watch is not None:
             self._watch.resume()
 
-    def end_step(self) -> None:
-        self._steps += 1
-        self.compiles.attach()
-
     def finish(self, began_at: float) -> Observation | None:
         """Ends the observation of a step, which had nothing that ran before `began_at`."""
         log, watch, call_times = self._log, self._watch, self._call_times
@@ -133,7 +129,7 @@ class Observer:
 
     def close(self) -> None:
         self.cancel()
-        self._steps += 1  # A start that was put off is given up.
+        self.steps += 1  # A start that was put off is given up.
         self._patches.undo()
         self.compiles.close()
 

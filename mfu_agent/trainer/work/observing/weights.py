@@ -75,21 +75,28 @@ def _is_square(buffer: Any) -> bool:
 class TrainedWeights:
     """Tells cheaply which parameters are trained, so that freezing in mid-run is noticed."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, models: list[Any]) -> None:
         # It keeps the modules' tables and not their tensors: torch refuses to swap a tensor that
         # has a weak reference, and FSDP puts other tensors in the tables.
         tables: list[Iterable[Any]] = []  # A view of each one's values.
-        self._tables, self._flags = tables, b""
-        self._model = ref(model, lambda _: tables.clear())
+        self._tables, self._by_model = tables, (b"",) * len(models)
+        self._flags: list[bool] | None = None
+        self._models = [ref(model, lambda _: tables.clear()) for model in models]
 
-    def read(self) -> bytes:
-        """A byte for each parameter. Modules that were added show once any flag has changed."""
-        if self._tables and self._read_flags() == self._flags:
-            return self._flags
-        if (model := self._model()) is not None:
-            self._tables[:] = [one.values() for one in map(own_weights, model.modules()) if one]
-            self._flags = self._read_flags()
-        return self._flags
+    def read(self) -> tuple[bytes, ...]:
+        """A byte for each parameter of each model. New modules show once any flag has changed."""
+        flags = [p.requires_grad for table in self._tables for p in table if p is not None]
+        if flags != self._flags:
+            self._list_tables()
+        return self._by_model
 
-    def _read_flags(self) -> bytes:
-        return bytes([p.requires_grad for table in self._tables for p in table if p is not None])
+    def _list_tables(self) -> None:
+        tables, flags, by_model = [], [], list(self._by_model)
+        for number, reference in enumerate(self._models):
+            if (model := reference()) is not None:
+                own = [one.values() for one in map(own_weights, model.modules()) if one]
+                own_flags = [p.requires_grad for table in own for p in table if p is not None]
+                tables += own
+                flags += own_flags
+                by_model[number] = bytes(own_flags)
+        self._tables[:], self._flags, self._by_model = tables, flags, tuple(by_model)

@@ -18,7 +18,7 @@ Batch = tuple[Mapping[str, Any], int]
 def with_whole_batches(step: WatchedStep, batches: list[Batch], has_decoder: bool) -> WatchedStep:
     """The step, if each of its models had run once on each whole batch."""
     reader = CallReader(0, "", (), has_decoder)
-    read = [_widened(reader.read((), inputs, True, True), shards) for inputs, shards in batches]
+    read = [_read_batch(reader, *batch) for batch in batches]
     if not all(batch.samples for batch in read):
         return step
     kinds = {(call.model, call.has_gradients) for call in step.calls} or {(0, True)}
@@ -37,7 +37,8 @@ def seems_shared(inputs: Mapping[str, Any], call: Call, world_size: int) -> bool
     return parts > 1 and parts % 1 == world_size % parts == 0
 
 
-def _widened(call: Call, sequence_shards: int) -> Call:
+def _read_batch(reader: CallReader, inputs: Mapping[str, Any], sequence_shards: int) -> Call:
+    call, documents = reader.read((), inputs, True, True)
     if call.tokens is None or sequence_shards == 1:
-        return call
+        return call.with_documents(documents)
     return call._replace(tokens=Sequences(call.tokens.rows, call.tokens.width * sequence_shards))

@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 import os
-import sys
 from _thread import get_ident
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
 from math import inf
 from time import monotonic
 from typing import Any
 from weakref import ref
 
-from mfu_agent.flops.sources import unwrap_model
-from mfu_agent.safety.guard import contained
 from mfu_agent.torch_access.autograd import NO_BACKWARD, ThreadState
-from mfu_agent.torch_access.compiler import is_compiled, is_compiled_in_place, run_uncompiled
 from mfu_agent.torch_access.dispatch_mode import remove_stopped_modes
-from mfu_agent.torch_access.entries import argument_names, find_entries, would_be_traced
-from mfu_agent.torch_access.hooks import Listener, Tap, is_inside_own_call
-from mfu_agent.torch_access.modules import COMPILED_CHILD, classes
+from mfu_agent.torch_access.hooks import Tap, has_pre_hooks, is_inside_own_call
 from mfu_agent.trainer.work.inputs.call_reader import CallReader
 from mfu_agent.trainer.work.inputs.calls import Call
 from mfu_agent.trainer.work.observing.observer import Observer
 from mfu_agent.trainer.work.observing.weights import TrainedWeights
-from mfu_agent.trainer.work.watching.watched_step import WatchedStep
+from mfu_agent.trainer.work.watching.taps import ModelTaps
+from mfu_agent.trainer.work.watching.watched_step import (
+    Documents,
+    StepReading,
+    WatchedStep,
+    join_documents,
+)
 
 _MAX_CALLS = 20_000  # In one step. More are a loop that has stopped reporting steps.
-_PROBATION_STEPS = 16  # The hooks on a model's parts come off if so many steps have not used them.
 _forks = 0  # That lie between this process and the one that imported this.
 
 
@@ -50,35 +48,28 @@ class ModelWatcher:
         self.reads_labels = True
         self.on_training: Callable[[], None] | None = None  # Is told of such a call in a pause.
         self._is_familiar, self._torch = is_familiar, ThreadState()
-        self._trained = [TrainedWeights(model) for model in models]
+        self._trained = TrainedWeights(models)
         self._models = [ref(model) for model in models]
-        self._taps: dict[int, tuple[Tap, Listener]] = {}
         self._calls: list[Call] = []
+        self._documents: Documents = {}
         self._aids: dict[int, float] = {}  # When each call without gradients began, by its place.
         self.first_call_at: float | None = None  # This step's first call with gradients.
         self._latest = WatchedStep([], (), None, None, [], False)
+        self._latest_documents: Documents = {}
         self._latest_fields: tuple[Any, ...] = ()
         self._is_replayed = False  # This step's calls were made earlier.
         self._state: tuple[bytes, ...] | None = None
         self._open: tuple[int, bool] | None = None  # The running module's id; is it evaluated?
-        self._pauses = self._missed_steps = self._inner_calls = 0
+        self._pauses = self._inner_calls = 0
         self._nodes, self._node_mark = 0, self._torch.count_nodes()
         self._forks = _forks
-        self._models_alone_steps = 0  # In a row, in which no part of a model was called directly.
-        self._part_ids: set[int] = set()  # Of the tapped modules that are parts of a model.
         self._thread: int | None = None
-        self._hook(with_parts)
-        self._stop_awaiting_compile: Callable[[], object] = int
-        if any(map(would_be_traced, models)):
-            hooks = sys.modules["torch.nn.modules.module"]
-            run_uncompiled(ModelWatcher._see_child.__code__)
-            handle = hooks.register_module_module_registration_hook(self._see_child)
-            self._stop_awaiting_compile = handle.remove
+        self.taps = ModelTaps(models, with_parts, self._before, self._after)
 
     def trained(self) -> tuple[bytes, ...]:
         """Which parameters are trained in this step."""
         if self._state is None:
-            self._state = tuple(map(TrainedWeights.read, self._trained))
+            self._state = self._trained.read()
         return self._state
 
     def pause(self) -> None:
@@ -93,11 +84,28 @@ class ModelWatcher:
             self.observer.resume()
         self._pauses = max(self._pauses - 1, 0)
 
+    def take_batch(self, reader: CallReader, inputs: Mapping[str, Any]) -> bool:
+        """Stands in for the hooks that are suspended. False if this call needs them after all."""
+        trained = self._state = self._state or self._trained.read()
+        call, documents = reader.read((), inputs, True, self.reads_labels)
+        is_text = call.tokens is not None and not call.has_other_inputs
+        is_usual = is_text and trained == self._latest.trained and not self.observer.is_observing
+        if not is_usual or self._pauses or has_pre_hooks(self._models[0]()):
+            self.taps.resume()
+            return False
+        if documents is not None:
+            self._documents[len(self._calls)] = documents
+        self._calls.append(call)
+        if Tap.timer is not None:
+            Tap.timer.begin_call()
+        return True
+
     def count_calls(self) -> int:
         return len(self._calls)
 
     def take_calls(self, since: int) -> list[Call]:
         """The calls that a CUDA graph has captured. They run only when it is replayed."""
+        self._join_documents()
         captured, self._calls[since:] = self._calls[since:], []
         self._aids = {place: at for place, at in self._aids.items() if place < since}
         return captured
@@ -105,17 +113,22 @@ class ModelWatcher:
     def replay(self, calls: list[Call] | None = None) -> None:
         """With no calls given, a step that has none of its own repeats those of the last."""
         if calls is None:
-            calls = [] if self._calls else self._latest.calls
+            latest = self._latest.with_documents(self._latest_documents)
+            calls = [] if self._calls else latest.calls
         if calls and not self._pauses and self._open is None:
             self._calls += calls
             self._is_replayed, self.first_call_at = True, self.first_call_at or monotonic()
 
-    def end_step(self, began_at: float | None) -> WatchedStep:
+    def end_step(self, began_at: float | None) -> StepReading:
         """What a model computed without gradients before `began_at` was not part of the step."""
         mark, self._node_mark = self._node_mark, self._torch.count_nodes()
         nodes, observer = self._nodes + self._node_mark - mark, self.observer
+        usual_nodes = self._latest.nodes
+        # With the hooks off, only its nodes show that a callback has run the model too.
+        if self.taps.batch_reader and usual_nodes and nodes / usual_nodes > len(self._calls) + 0.5:
+            self._calls, self._documents = [], {}
         calls, trained = self._calls, self._state or self.trained()
-        observer.end_step()
+        observer.steps += 1
         is_unusual = (
             self._aids or self._is_replayed or observer.is_observing or observer.has_compiled
         )
@@ -128,19 +141,21 @@ class ModelWatcher:
         self._calls, self._thread = [], get_ident()
         self._nodes = self._pauses = self._inner_calls = 0
         self._state = self._open = self.first_call_at = None
-        if self._part_ids:
-            self._unhook_unused_parts(calls)
-        elif self._models_alone_steps == _PROBATION_STEPS and fields[2] != self._latest.nodes:
-            self._models_alone_steps += 1  # The loop has taken another path, so they stay on.
-            self._hook(with_parts=True)
         if fields != self._latest_fields:
+            observer.compiles.attach()  # A compile that was missed has changed the nodes.
+            if fields[2] != usual_nodes:
+                self.taps.see_new_path()
             self._latest, self._latest_fields = WatchedStep(*fields), fields
-        return self._latest
+        if self.taps.part_ids:
+            self.taps.unhook_unused_parts(calls)
+        self._latest_documents, self._documents = self._documents, {}
+        return self._latest, self._latest_documents
 
     def _end_unusual_step(
         self, trained: tuple[bytes, ...], nodes: int, began_at: float | None
     ) -> tuple[Any, ...]:
         """The fields of a WatchedStep that was observed, compiled or replayed, or had odd calls."""
+        self._join_documents()
         calls = seen = self._calls if len(self._calls) < _MAX_CALLS else []
         observer, aids, self._aids = self.observer, self._aids, {}
         # The step began no later than its first call with gradients, whatever `dt` says.
@@ -156,7 +171,7 @@ class ModelWatcher:
         ):
             observation = None  # It saw none of the replayed work.
         if not seen and (nodes or has_compiled):
-            self._look_further()
+            self.taps.see_missed_step()
         if aids and began_at is not None:
             calls = [call for at, call in enumerate(seen) if aids.get(at, began_at) >= began_at]
         return (
@@ -168,61 +183,13 @@ class ModelWatcher:
             is_slowed,
         )
 
+    def _join_documents(self) -> None:
+        """Is called before calls leave their places."""
+        self._calls, self._documents = join_documents(self._calls, self._documents), {}
+
     def close(self) -> None:
-        self._stop_awaiting_compile()
         self.observer.close()
-        for tap, listener in self._taps.values():
-            tap.close(listener)
-        self._taps = {}
-
-    def _hook(self, with_parts: bool) -> None:
-        for number, reference in enumerate(self._models):
-            if (model := reference()) is None:
-                continue
-            config = getattr(unwrap_model(model), "config", None)
-            has_decoder = getattr(config, "is_encoder_decoder", False) is True
-            for path, module in find_entries(model, with_parts):
-                if id(module) not in self._taps:
-                    reader = CallReader(number, path, argument_names(module), has_decoder)
-                    before = partial(self._before, reader)
-                    self._taps[id(module)] = Tap.listen(module, before, self._after), before
-                    if path and with_parts and not self._models_alone_steps:
-                        self._part_ids.add(id(module))
-
-    def _see_child(self, parent: Any, name: str, child: Any) -> None:
-        """Moves our hooks to torch.compile's wrapper, where they leave the graph as it is."""
-        if name == COMPILED_CHILD and id(child) in self._taps:
-            with contained("hooking a compiled model"):
-                if "OptimizedModule" in classes(parent, "torch"):
-                    tap, listener = self._taps.pop(id(child))
-                    tap.close(listener)
-                    moved = Tap.listen(parent, listener, self._after)
-                    self._taps[id(parent)] = moved, listener
-
-    def _unhook_compiled_parts(self, module: Any) -> None:
-        """A module that was compiled in place is about to have the hooks inside it traced."""
-        if is_compiled_in_place(module):
-            for key in self._taps.keys() & {id(one) for one in module.modules()} - {id(module)}:
-                tap, listener = self._taps.pop(key)
-                tap.close(listener)
-
-    def _unhook_unused_parts(self, calls: list[Call]) -> None:
-        """A hook makes torch call a module in a slower way."""
-        if any(call.entry for call in calls):
-            self._part_ids = set()
-        self._models_alone_steps = self._models_alone_steps + 1 if calls and self._part_ids else 0
-        if self._models_alone_steps == _PROBATION_STEPS:
-            for key in self._part_ids & self._taps.keys():
-                tap, listener = self._taps.pop(key)
-                tap.close(listener)
-            self._part_ids = set()
-
-    def _look_further(self) -> None:
-        """The loop calls the model's parts. Those of a compiled model are left alone."""
-        self._missed_steps += 1
-        if self._missed_steps == 1:
-            models = [model for reference in self._models if (model := reference()) is not None]
-            self._hook(with_parts=not any(is_compiled((model,)) for model in models))
+        self.taps.close()
 
     def _before(
         self, reader: CallReader, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -252,10 +219,12 @@ class ModelWatcher:
         self._open = id(module), is_evaluated
         if is_evaluated:
             return self.pause()
-        calls, observer, trained = self._calls, self.observer, self.trained()
+        calls, observer = self._calls, self.observer
+        trained = self._state = self._state or self._trained.read()
         if len(calls) >= _MAX_CALLS:
             return observer.cancel()
-        call = reader.read(args, kwargs, has_grad and any(trained[reader.model]), self.reads_labels)
+        is_trained = has_grad and 1 in trained[reader.model]
+        call, documents = reader.read(args, kwargs, is_trained, self.reads_labels)
         if not calls:
             earlier = self._latest.calls if self._latest.trained == trained else None
             is_as_before = earlier and (earlier[0] == call or earlier[0].has_shapes_of(call))
@@ -264,14 +233,15 @@ class ModelWatcher:
             if self._thread is None:
                 self._nodes, self._node_mark = 0, self._torch.count_nodes()
                 observer.compiles.attach()
-                self._stop_awaiting_compile()
-                self._unhook_compiled_parts(module)
+                self.taps.see_first_call(module)
         if observer.is_observing:
             observer.see_call()
         if not call.has_gradients:
             self._aids[len(calls)] = monotonic()
         elif self.first_call_at is None:
             self.first_call_at = monotonic()
+        if documents is not None:
+            self._documents[len(calls)] = documents
         calls.append(call)
 
     def _is_aid(self, reader: CallReader) -> bool:
