@@ -45,7 +45,7 @@ _WAIT_BYTES = 8 * len(WAIT_CAUSES) * len(WAIT_PLACES)
 _PARTS_BYTES, _WINDOWS_BYTES = struct.calcsize(TIMED_PARTS_FORMAT), 16 * MAX_IDLE_WINDOWS
 # The fields of StepTotals.
 _STEP = struct.Struct(f"=Q6d{8 * MAX_PHASES}sd{_WAIT_BYTES}s?dQ{_PARTS_BYTES}s{_WINDOWS_BYTES}s")
-RING_RECORD = struct.Struct(f"={_STEP.size}sI")  # A step, and its CRC-32.
+RING_RECORD = struct.Struct(f"={_STEP.size}sI")  # A step, and its Adler-32, which needs no table.
 _RECORD_BYTES = RING_RECORD.size
 RING_SLOTS = 2048
 _RING_BYTES = RING_SLOTS * _RECORD_BYTES
@@ -113,8 +113,8 @@ class Channel:
 
     def read_slot(self, step: int) -> StepTotals | None:
         """What the slot of step number `step` holds now: that step, or one a lap away."""
-        body, crc = RING_RECORD.unpack_from(self.memory, step % RING_SLOTS * _RECORD_BYTES)
-        return StepTotals._make(_STEP.unpack(body)) if adler32(body) == crc else None
+        body, checksum = RING_RECORD.unpack_from(self.memory, step % RING_SLOTS * _RECORD_BYTES)
+        return StepTotals._make(_STEP.unpack(body)) if adler32(body) == checksum else None
 
     def newest_step(self, after: int) -> int:
         """The number of the newest step, given that step `after` was reached."""

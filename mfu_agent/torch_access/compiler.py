@@ -65,6 +65,12 @@ def find_is_compiling() -> Callable[[], bool]:
     return getattr(getattr(torch, "compiler", None), "is_compiling", older)
 
 
+def find_is_traced() -> Callable[[], bool]:
+    """A quicker function, for loaders and optimizers, which no compiler runs on fake tensors."""
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return getattr(compiler, "is_dynamo_compiling", None) or find_is_compiling()
+
+
 def _hidden(listener: Callable[..., Any]) -> Callable[..., Any]:
     """For a listener that no traced code calls. It costs nothing from torch 2.7 on."""
     if run_uncompiled(listener.__code__):
@@ -128,9 +134,12 @@ def surrounding(begin: Callable[..., object], end: Callable[..., None]) -> Wrapp
     return wrapper
 
 
-def as_hook(listener: Callable[..., object], needs_kwargs: bool = False) -> Callable[..., None]:
+def as_hook(
+    listener: Callable[..., object], *, needs_kwargs: bool = False, on_optimizer: bool = False
+) -> Callable[..., None]:
     """For one of torch's hooks. `listener` is given its owner, and a call's `args` and `kwargs`."""
-    is_compiling, listen = find_is_compiling(), _hidden(listener)
+    is_compiling = find_is_traced() if on_optimizer else find_is_compiling()
+    listen = _hidden(listener)
 
     def hook(owner: Any, args: Any, kwargs: Any = None, _result: Any = None) -> None:
         if is_compiling():  # First, so that a model compiled just now gets no graph break.

@@ -45,7 +45,7 @@ class OptimizerRounds:
         if self._first_weights.setdefault(key, weight) != weight:
             return 0
         if len(self.known) == 1 and not self._stepped:
-            return 1
+            return 1  # It has no other to wait for.
         if key in self._stepped:
             # This is its second turn. Only optimizers that have had a first are awaited now.
             self._awaited = (self._stepped & self._awaited) or {key}

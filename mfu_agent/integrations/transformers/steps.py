@@ -67,6 +67,7 @@ class TrainerSteps(StepSource):
             self.patches.wrap({target: as_phase("generation", _is_outside_phases)}, on=owner)
 
     def end_step(self) -> None:
+        """It never raises."""
         tokens, self._tokens = self._tokens, 0
         try:
             self.report(tokens or None, None)
@@ -78,7 +79,7 @@ class TrainerSteps(StepSource):
         if self._skips_data:  # A resumed run has read and discarded the data of its earlier steps.
             self._skips_data = False
             self.restart_clock()
-        batch = inputs if isinstance(inputs, (dict, Mapping)) else {}  # A dict is told at once.
+        batch = inputs if isinstance(inputs, (dict, Mapping)) else {}  # Testing dict is quicker.
         self.see_batch(batch, self._sequence_shards)
         if count_tokens := getattr(batch.get("input_ids"), "numel", None):
             self._tokens += count_tokens() * self._sequence_shards

@@ -24,12 +24,13 @@ from mfu_agent.trainer.work.chooser import FlopsChooser
 from mfu_agent.trainer.work.repeats import UNCOUNTED
 
 if TYPE_CHECKING:
-    from mfu_agent.trainer.work.watching.watched_step import StepReading
+    from mfu_agent.trainer.work.watching.watched_step import Documents, StepReading
 
 INSPECTION_SECONDS = 3.0
 _REAPING_SECONDS = 0.2  # Inspections are this close while an earlier run's agent is leaving.
 _COPY_WAIT_SECONDS = 0.4  # The part of the wait at exit that copies from the GPU may take.
 _MAX_WAITING = 1024
+_UNWATCHED: tuple[None, Documents] = None, {}  # In place of a StepReading.
 
 
 class _WaitingStep(NamedTuple):
@@ -39,7 +40,7 @@ class _WaitingStep(NamedTuple):
     squared_lengths: float | None
     started_at: float
     ended_at: float
-    watched: StepReading | None
+    reading: StepReading | None
 
 
 class StepQueue:
@@ -78,9 +79,9 @@ class StepQueue:
         flops: Any,
         squared_lengths: float | None,
         called_at: float,
-        watched: StepReading | None = None,
+        reading: StepReading | None = None,
     ) -> None:
-        """`dt` ends at `called_at`. `watched` is given for a step that has been ended already."""
+        """`dt` ends at `called_at`. `reading` is given for a step that has been ended already."""
         with self._lock:
             if self.link.ending:
                 return
@@ -97,22 +98,23 @@ class StepQueue:
                 self.link.publish_status()
             started_at, self._clock_started_at = self._clock_started_at, now
             work = self.work
-            watched = watched or work.end_step(called_at, dt)
+            reading = reading or work.end_step(called_at, dt)
             if started_at is None:
                 started_at, self._phase_seconds_at_start = now, phases.total_seconds
                 if dt is None:
                     return
             if tokens is None and (work.counter or self._source):
-                tokens = work.size_of(watched)
+                tokens = work.size_of(reading)
             if is_first and self._source and self._source.precedence < OWN_CALLS:
-                self._first_step = _WaitingStep([tokens, dt], None, started_at, now, watched)
+                self._first_step = _WaitingStep([tokens, dt], None, started_at, now, reading)
                 self._totals.is_holding = True
-            is_ready = watched is None or watched[0].has_arrived(watched[1])
+            outline, documents = reading or _UNWATCHED
+            is_ready = outline is None or outline.has_arrived(documents)
             if is_ready and not self._waiting and values.are_ready(tokens, dt, seq_lens, flops):
-                self._write(tokens, dt, seq_lens, flops, squared_lengths, started_at, now, watched)
+                self._write(tokens, dt, seq_lens, flops, squared_lengths, started_at, now, reading)
             else:
                 given = [tokens, dt, seq_lens, flops]
-                self._enqueue(_WaitingStep(given, squared_lengths, started_at, now, watched))
+                self._enqueue(_WaitingStep(given, squared_lengths, started_at, now, reading))
             if self.link.capture.is_wanted:
                 with contained("profiling steps"):
                     work.cancel_observation()
@@ -129,7 +131,7 @@ class StepQueue:
         """Takes the user's first call, which stands for the steps that the source has seen."""
         with self._lock:
             first, self._first_step = self._first_step, None
-            watched = first.watched if first else self.work.end_step(called_at, dt)
+            reading = first.reading if first else self.work.end_step(called_at, dt)
             if first:
                 self._waiting = [one for one in self._waiting if isinstance(one, PhaseSpan)]
                 self._totals = RunningTotals()
@@ -138,7 +140,7 @@ class StepQueue:
                 dt = None  # They have been counted, so this call only starts the clock.
             self.inspector.found_model = WeakModules(self._source and self._source.find_model())
             self.set_source(None)
-            self.add(tokens, dt, seq_lens, flops, None, called_at, watched)
+            self.add(tokens, dt, seq_lens, flops, None, called_at, reading)
 
     def compare_replica(self, batch: PackedSums, own: PackedSums) -> None:
         """Notes this replica's part of the global batch that is about to be reported."""
@@ -287,7 +289,8 @@ class StepQueue:
                 self.link.phases.add(first.name, seconds, first.host_seconds)
                 continue
             try:
-                is_ready = first.watched is None or first.watched[0].has_arrived(first.watched[1])
+                outline, documents = first.reading or _UNWATCHED
+                is_ready = outline is None or outline.has_arrived(documents)
                 if not (is_ready and values.has_arrived(first.values)):
                     return self._waiting.insert(0, first)
                 tokens, dt, lengths, flops = values.read_step(*first.values)
@@ -295,7 +298,7 @@ class StepQueue:
                 self._drop(error, is_oldest=True)
             else:
                 squares, start, end = first.squared_lengths, first.started_at, first.ended_at
-                self._write(tokens, dt, lengths, flops, squares, start, end, first.watched)
+                self._write(tokens, dt, lengths, flops, squares, start, end, first.reading)
 
     def _write(
         self,
@@ -306,7 +309,7 @@ class StepQueue:
         squares: float | None,
         start: float,
         end: float,
-        watched: StepReading | None,
+        reading: StepReading | None,
     ) -> None:
         """Every step takes this path, and is written whatever fails on it."""
         link, work = self.link, self.work
@@ -320,7 +323,8 @@ class StepQueue:
         if link.phases.queued:
             # A `dt` that is given may be timed on the GPU, and lack that work.
             dt -= link.phases.claim(dt - (self._latest_dt or dt), is_last_chance=is_given)
-        is_slowed, number = watched is not None and watched[0].is_slowed, self._totals.steps + 1
+        outline, _ = reading or _UNWATCHED
+        is_slowed, number = outline is not None and outline.is_slowed, self._totals.steps + 1
         if number in link.capture.slowed_steps:
             dt, is_slowed = link.capture.take_out_cost(dt, self._latest_dt), True
         self._phase_seconds_at_start, self._latest_dt = link.phases.total_seconds, dt
@@ -331,7 +335,7 @@ class StepQueue:
         finally:  # A signal handler's exception passes through, and must not cost the step.
             count = UNCOUNTED
             try:
-                count = work.count(tokens, dt, lengths, squares, flops, watched)
+                count = work.count(tokens, dt, lengths, squares, flops, reading)
                 if work.has_changed:
                     self._publish_setup()
             except Exception as error:

@@ -9,7 +9,7 @@ from typing import Any
 from mfu_agent.safety.guard import swallow
 from mfu_agent.safety.patches import Patches, Target
 from mfu_agent.torch_access import targets
-from mfu_agent.torch_access.compiler import find_is_compiling
+from mfu_agent.torch_access.compiler import find_is_traced
 from mfu_agent.trainer.job.placement import warn_when_training
 from mfu_agent.trainer.timing.wait_clock import COMPILE, INPUT, WaitClock
 
@@ -31,12 +31,12 @@ class CallTimer:
         self._patches.undo()
 
     def _timed(self, cause: int, function: Callable[..., Any]) -> Callable[..., Any]:
-        is_compiling = find_is_compiling()
+        is_traced = find_is_traced()
 
         def timed(*args: Any, **kwargs: Any) -> Any:
             clock = None
             try:
-                if not is_compiling() and self._clock and self._clock.begin(cause, args):
+                if not is_traced() and self._clock and self._clock.begin(cause, args):
                     clock = self._clock
             except Exception as error:
                 swallow(error, "timing a wait")

@@ -21,7 +21,7 @@ from mfu_agent.trainer.timing.wait_clock import WaitClock
 _START_UP_STEPS = 2  # They compile, and hold our own first look at the model.
 # Ranks are compared step by step. A rank that has no peers adds up quick steps several at a time,
 # which takes a fraction of the time, since the code is then in the CPU's cache.
-_BATCH_SECONDS, _MOST_BATCHED_STEPS = 0.1, 32
+_QUICK_STEP_SECONDS, _BATCH_SECONDS, _MOST_BATCHED_STEPS = 0.05, 0.2, 32
 _SINGLE_STEPS = 64  # The first are not batched, so that a very short run has its parts too.
 
 
@@ -85,13 +85,16 @@ class LoopTimers:
         self.packed_parts = self.packed_windows = b""
         if end < self._due_at and number < self._due_step:
             return
-        if number >= _SINGLE_STEPS and not self._has_peers:
-            self._due_at, self._due_step = end + _BATCH_SECONDS, number + _MOST_BATCHED_STEPS
         self._unsettled = []
         for span in unsettled:
             self._settle(*span)
         self.packed_waits = self.waits.pack()
         self.packed_parts, self.packed_windows = self.parts.clock.take_packed()
+        # A record has room for only a few idle windows, so a loop that has any is not batched.
+        is_quick = number >= _SINGLE_STEPS and dt < steps * _QUICK_STEP_SECONDS
+        is_batched = is_quick and not (self._has_peers or self.packed_windows)
+        self._due_at = end + _BATCH_SECONDS if is_batched else 0.0
+        self._due_step = number + _MOST_BATCHED_STEPS
 
     def close(self) -> None:
         _attached.discard(self)

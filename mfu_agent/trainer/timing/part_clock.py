@@ -81,7 +81,7 @@ class PartClock:
         """Takes the stretches that ended in these steps, or in the gap before the first.
 
         Returns the seconds for which the GPU waited for the host's own code, inside steps and
-        between them. `waits` has the end and the length of each wait that has another cause.
+        between them. `waits` has, in order, the end and length of each wait with another cause.
         """
         marks, seconds, on_gpu = self._marks, [0.0] * OUTSIDE, []
         if len(marks) == _MAX_MARKS:
@@ -107,7 +107,7 @@ class PartClock:
         previous_end, self._previous_step_ended_at = self._previous_step_ended_at, ended_at
         self.misses_forward = not forwards if backwards else self.misses_forward
         # Most steps must have both passes, and a `dt` that holds no backward one is not a step's.
-        is_timed = 2 * forwards > steps < 2 * backwards and bool(on_gpu or seconds[BACKWARD])
+        is_timed = min(forwards, backwards) > steps / 2 and bool(on_gpu or seconds[BACKWARD])
         if is_timed and not on_gpu:
             self._timed.append((number, steps, dt, *seconds))
         elif is_timed:
@@ -147,8 +147,12 @@ class PartClock:
     def _read_passed_steps(self) -> None:
         """A host that runs ahead of its GPU reads a step's parts some steps later."""
         unread = self._unread
-        while unread and unread[0][-1][-1][-1].has_ended():
-            number, steps, dt, spans = unread.popleft()
+        while unread:
+            number, steps, dt, spans = unread[0]
+            *_, last_span = spans[-1]
+            if not last_span.has_ended():
+                return
+            unread.popleft()
             if all(span.has_ended() for _, _, span in spans):  # They may be on several streams.
                 seconds = [0.0] * OUTSIDE
                 for part, host_seconds, span in spans:
@@ -168,7 +172,8 @@ class PartClock:
             own = seconds
             while place < len(waits) and waits[place][0] <= end:
                 wait_end, waited = waits[place]
-                own, place = own - waited if wait_end > start else own, place + 1
+                own -= waited if wait_end > start else 0.0
+                place += 1
             if own <= 0.0:
                 continue
             if own > _LEAST_WINDOW_SECONDS:

@@ -128,9 +128,11 @@ class PartTimer:
         )
         if not (self._handles or surroundings().wraps_updates()):
             hooks = sys.modules["torch.optim.optimizer"]
+            begin = as_hook(self.begin_update, on_optimizer=True)
+            end = as_hook(self.end_update, on_optimizer=True)
             self._handles = [
-                hooks.register_optimizer_step_pre_hook(as_hook(self.begin_update)),
-                hooks.register_optimizer_step_post_hook(as_hook(self.end_update)),
+                hooks.register_optimizer_step_pre_hook(begin),
+                hooks.register_optimizer_step_post_hook(end),
             ]
 
     def _tap(self, models: list[Any]) -> None:

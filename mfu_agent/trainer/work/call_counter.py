@@ -165,10 +165,17 @@ class WatchedCounter:
         return linear + flops.linear, scores + flops.scores, owed_seconds + seconds
 
     def _suspend_hooks_if_unneeded(self, step: WatchedStep, batches: list[Batch]) -> None:
-        """A framework that hands each batch to the model as it is has told all that hooks would."""
-        is_counted = self.status.flops_source == "formula" and self.layout.model_parallel_size == 1
-        is_plain = is_counted and not self._is_split_unseen and len(step.calls) == len(batches)
-        is_plain = is_plain and self._know(step.trained).has_one_path
+        """A framework that hands each batch to the model as it is has told all that hooks would.
+
+        This happens once, so hooks that have had to come back stay on.
+        """
+        is_plain = (
+            self.status.flops_source == "formula"
+            and len(step.calls) == len(batches)
+            and self.layout.model_parallel_size == 1
+            and not self._is_split_unseen
+            and self._know(step.trained).has_one_path
+        )
         self._plain_steps = self._plain_steps + 1 if is_plain else 0
         if self._plain_steps == PROBATION_STEPS:
             self.watcher.taps.suspend()

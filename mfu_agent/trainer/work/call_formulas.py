@@ -33,6 +33,7 @@ class Formula:
         self._has_decoder = has_decoder(self.shape)
         self._attention, self._recompute = attention, flops.read_recompute(model)
         self._counters: dict[tuple[bool, str], CallCounter] = {}
+        self._rates: dict[bool, Rates | None] = {}  # With gradients, and without.
 
     def fits(self, call: Call) -> bool:
         is_text = call.tokens is not None and not call.has_other_inputs
@@ -49,12 +50,13 @@ class Formula:
         return counter.count(lengths, call.targets.lengths() if call.targets else (), head_tokens)
 
     def find_rates(self, has_gradients: bool) -> Rates | None:
-        counter = self._counter(has_gradients, "all")
-        if counter.has_windows:
-            return None
-        one, two = counter.count([1]), counter.count([2])
-        squared_scores = two.scores / 2 - one.scores
-        return Rates(one.linear, one.scores - squared_scores, squared_scores)
+        if has_gradients not in self._rates:
+            counter = self._counter(has_gradients, "all")
+            one, two = counter.count([1]), counter.count([2])
+            squared_scores = two.scores / 2 - one.scores
+            rates = Rates(one.linear, one.scores - squared_scores, squared_scores)
+            self._rates[has_gradients] = None if counter.has_windows else rates
+        return self._rates[has_gradients]
 
     def _counter(self, has_gradients: bool, parts: str) -> CallCounter:
         def keep(part: Part) -> Part | None:

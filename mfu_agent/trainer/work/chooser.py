@@ -11,14 +11,14 @@ from mfu_agent.safety.patches import MFU
 from mfu_agent.torch_access.modules import WeakModules
 from mfu_agent.trainer.job.framework import Framework, surroundings
 from mfu_agent.trainer.job.options import Options
-from mfu_agent.trainer.work.repeats import Repeat, StepCount
+from mfu_agent.trainer.work.repeats import Repeat, StepCount, StepInputs
 from mfu_agent.trainer.work.token_formula import FlopsRule, TokenFormula
 
 if TYPE_CHECKING:
     from mfu_agent.trainer.work.call_counter import CountStatus, WatchedCounter
     from mfu_agent.trainer.work.observed_precision import ObservedPrecision
     from mfu_agent.trainer.work.observing.weights import TrainedWeights
-    from mfu_agent.trainer.work.watching.watched_step import StepReading, WatchedStep
+    from mfu_agent.trainer.work.watching.watched_step import Documents, StepReading, WatchedStep
     from mfu_agent.trainer.work.watching.watcher import ModelWatcher
 
 _DT_MARGIN = 1.1  # A step is reported a little after it has been timed.
@@ -177,29 +177,17 @@ class FlopsChooser:
         flops: float | None,
         reading: StepReading | None,
     ) -> StepCount:
-        counter, repeat = self.counter, self._repeat
-        if reading is not None and counter is not None:
+        if reading is not None and self.counter is not None:
             outline, documents = reading
-            inputs = tokens, lengths, squares, flops, outline, len(documents)
-            repeat = repeat if repeat and repeat.inputs == inputs else None
-            if repeat and (count := repeat.count(documents, seconds)):
+            inputs, repeat = (tokens, lengths, squares, flops, outline), self._repeat
+            if repeat and repeat.inputs == inputs and (count := repeat.count(documents, seconds)):
                 return count
+            # The user may have let go of the model before reporting its last step.
+            if self.token_scale and self._models.get():
+                return self._count_in_full(self.counter, inputs, documents, seconds)
         self._repeat = None
-        # The user may have let go of the model before reporting its last step.
-        if reading is None or counter is None or not (self.token_scale and self._models.get()):
-            padding = self._find_padding(tokens, lengths) if lengths else 0.0
-            return self._by_rule(tokens, seconds, lengths, squares, flops, padding)
-        watched = outline.with_documents(documents)
-        count = self._count_watched(counter, watched, tokens, seconds, lengths, squares, flops)
-        is_counted_alone = count[2] == seconds
-        self.latest_flops = count[0] + count[1] if is_counted_alone else self.latest_flops
-        if is_counted_alone and counter.would_repeat and not self._wants_observation():
-            self._repeat = Repeat(inputs, count, self._replicas)
-            is_whole = tokens * self.token_scale == watched.tokens * self._replicas
-            # Rates are worked out only once two steps in a row have had the same shapes.
-            if repeat and is_whole and not lengths and len(documents) == len(watched.calls):
-                self._repeat.set_rates(counter.find_rates(watched), watched.tokens)
-        return count
+        padding = self._find_padding(tokens, lengths) if lengths else 0.0
+        return self._by_rule(tokens, seconds, lengths, squares, flops, padding)
 
     def describe(self, workload: Workload) -> Workload:
         """Adds what counting has found to what the inspection has."""
@@ -249,6 +237,23 @@ class FlopsChooser:
     def _is_stated(self) -> bool:
         """The user has said what to count: the FLOPs of a token, or a config."""
         return bool(self._options.flops_per_token) or self.formula.has_config
+
+    def _count_in_full(
+        self, counter: WatchedCounter, inputs: StepInputs, documents: Documents, seconds: float
+    ) -> StepCount:
+        """Also keeps what is needed to count the next step quickly, should it be like this one."""
+        tokens, lengths, squares, flops, outline = inputs
+        watched, self._repeat = outline.with_documents(documents), None
+        count = self._count_watched(counter, watched, tokens, seconds, lengths, squares, flops)
+        linear, scores, counted_seconds, _ = count
+        if counted_seconds != seconds:  # It is not counted yet, or is counted with earlier steps.
+            return count
+        self.latest_flops = linear + scores
+        if counter.would_repeat and not self._wants_observation():
+            is_whole = tokens * self.token_scale == watched.tokens * self._replicas
+            rates = counter.find_rates(watched) if documents and is_whole and not lengths else None
+            self._repeat = Repeat(inputs, None if documents else count, rates, self._replicas)
+        return count
 
     def _count_watched(
         self,

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from mfu_agent.trainer.work.watching.watched_step import Documents
+    from mfu_agent.trainer.work.watching.watched_step import Documents, WatchedStep
 
 # What a step adds to the run's totals: linear FLOPs, score FLOPs, the seconds that those took,
 # and padding. The FLOPs and seconds may include earlier steps that could not be counted at once.
 StepCount = tuple[float, float, float, float]
 UNCOUNTED: StepCount = (0.0, 0.0, 0.0, 0.0)
+# A step's reported tokens, lengths, sum of squared lengths and FLOPs, and its outline.
+StepInputs = tuple[float, list[int] | None, float | None, float | None, "WatchedStep"]
 
 
 class Rates(NamedTuple):
@@ -22,23 +24,22 @@ class Rates(NamedTuple):
 
 
 class Repeat:
-    """What the latest step was counted from, leaving out its documents, and how it was counted."""
+    """Counts steps that have the same `inputs` as the latest one."""
 
-    def __init__(self, inputs: tuple[Any, ...], count: StepCount, replicas: float) -> None:
-        self.inputs, self._count, self._replicas = inputs, count, replicas
-        self._rates: Rates | None = None
-        self._padded_tokens = 0
-
-    def set_rates(self, rates: Rates | None, padded_tokens: int) -> None:
-        """For the calls of one replica, whose rows hold `padded_tokens` tokens."""
-        self._rates, self._padded_tokens = rates, padded_tokens
+    def __init__(
+        self, inputs: StepInputs, count: StepCount | None, rates: Rates | None, replicas: float
+    ) -> None:
+        """`count` is for steps with no documents, and `rates` for one replica's documents."""
+        self.inputs, self._count, self._rates, self._replicas = inputs, count, rates, replicas
+        *_, outline = inputs
+        self._calls, self._padded_tokens = len(outline.calls), outline.tokens
 
     def count(self, documents: Documents, seconds: float) -> StepCount | None:
-        """For a step with the same inputs. None if it has documents, and there are no rates."""
-        if not documents:
+        """None if the step must be counted in full."""
+        if not documents and self._count is not None:
             linear, scores, _, padding = self._count
             return linear, scores, seconds, padding
-        if self._rates is None:
+        if self._rates is None or len(documents) != self._calls:
             return None
         tokens = squares = 0
         for counts in documents.values():

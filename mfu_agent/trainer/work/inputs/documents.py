@@ -187,7 +187,7 @@ def _count_on_host(numbers: Any) -> list[int]:
     lengths = []
     for row in numbers.tolist():
         length = row.count(1)
-        if length + row.count(0) != len(row):
+        if any(row[length:]) and length + row.count(0) != len(row):  # Most pad on the right.
             return _count_numbers(numbers)
         if length:
             lengths.append(length)
