@@ -174,9 +174,14 @@ def test_quick_steps_have_each_of_the_loaders_waits_taken_off_the_loops_own_code
     loop.timers, work = LoopTimers(PhaseClock(), has_peers=False), loop.model.work
     loop.model.work = loop.optimizer.work = lambda seconds: work(seconds / 100)
     loop.follow()
-    batches = iter(DataLoader(range(999), collate_fn=lambda _: loop.sleep(0.002)))
-    step = lambda: (next(batches), loop.sleep(0.001), loop.plain_step(), loop.gpu.item())  # noqa: E731
-    assert loop.train(step, 600)[1] == approx([0.001, 0], rel=0.03)  # The last batch is not in yet.
+    batches = iter(DataLoader(range(1, 601), collate_fn=lambda rows: loop.sleep(0.002) or rows[0]))
+
+    def step():
+        loop.sleep(0.5 if next(batches) == 600 else 0.001)  # A long step ends the last batch.
+        loop.plain_step()
+        loop.gpu.item()
+
+    assert loop.train(step, 600)[1] == approx([(0.5 + 597 * 0.001) / 598, 0])
     assert loop.records_with_parts < 150
 
 

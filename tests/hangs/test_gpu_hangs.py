@@ -93,6 +93,26 @@ def test_an_earlier_dump_outlives_a_request_that_is_not_answered_in_time(
     assert (dump.read_bytes() == earlier) == (answer == "never")
 
 
+ASK_FOR_DUMP = """
+from mfu_agent.agent.stacks.flight_recorder import ask_for_dump
+from mfu_agent.channel.messages import FlightRecorder
+ask_for_dump(FlightRecorder(100.0, "0.pipe", ["trace_0"]))
+"""
+
+
+def test_an_earlier_dump_outlives_an_agent_that_is_killed_while_it_waits(processes):
+    earlier = pickle.dumps(Job(2, 1, 1).hang(gpus={1: 10})[0], 2)
+    (dump := processes.folder / "trace_0").write_bytes(earlier)
+    os.mkfifo(pipe := processes.folder / "0.pipe")
+    with open(pipe, "r+b", buffering=0) as requests:
+        agent = processes.start(sys.executable, "-c", ASK_FOR_DUMP)
+        requests.read(1)
+        agent.signal_group(signal.SIGKILL)
+    dump.write_bytes(b"torch's answer")
+    [kept] = processes.folder.glob("earlier-*-trace_0")
+    assert kept.read_bytes() == earlier
+
+
 @pytest.fixture
 def impatient(processes):
     return Aggregator(processes).start("--stall-seconds", "3")

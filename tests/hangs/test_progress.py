@@ -7,8 +7,9 @@ import pytest
 
 from mfu_agent.agent.host.usage import FamilyUsage, Usage
 from mfu_agent.agent.stacks import pause
+from mfu_agent.agent.stacks.frames import follow_into_backward
 from mfu_agent.agent.stacks.progress import Look, find_work
-from mfu_agent.agent.stacks.py_spy import RawFrame
+from mfu_agent.agent.stacks.py_spy import RawFrame, ThreadStack
 from mfu_agent.channel.messages import RankSetup, StepTotals, TrainerStatus
 from mfu_agent.trainer.link.yama import allow_reader
 from tests.support.programs import ROOT
@@ -44,6 +45,14 @@ def usage(thread=IDLE, process=None, child=IDLE):
 def test_what_counts_as_work(after, work):
     before = Look(0, usage(), HERE, holds_gil=True)
     assert find_work([before, Look(10, **{"frames": HERE, **after})]) == work
+
+
+def test_a_compile_on_autograds_thread_is_work():
+    waiting = [RawFrame("/x/torch/autograd/graph.py", "_engine_run_backward", 1), *HERE]
+    main, other = ThreadStack(1, True, False, waiting), ThreadStack(2, False, False, COMPILING[:1])
+    stack = follow_into_backward(main, [main, other])
+    looks = [Look(0, usage(), HERE), Look(10, usage(process=BUSY), stack.frames)]
+    assert find_work(looks) == "compile"
 
 
 @pytest.mark.parametrize(("places", "work"), [(2, ""), (5, ""), (6, "cpu")])
