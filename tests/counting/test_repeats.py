@@ -9,6 +9,7 @@ import transformers
 import mfu_agent
 from mfu_agent.integrations.transformers import MFUCallback
 from mfu_agent.trainer.work.call_counter import WatchedCounter
+from mfu_agent.trainer.work.watching import watcher
 from tests.counting.loops import HIDDEN, LAYERS, MLP, VOCABULARY, ids, llama_flops, train
 from tests.counting.transformers_models import llama
 
@@ -76,6 +77,32 @@ def test_a_sliding_window_limits_each_documents_pairs(reported):
     train(model, map(padded, lengths))
     pairs = sum(min(place + 1, 8) for batch in lengths for n in batch for place in range(n))
     assert reported.totals.score_flops == pairs * 3 * 4 * HIDDEN * LAYERS
+
+
+def test_a_freeze_after_many_equal_steps_counts_from_that_step(reported):
+    def freeze(model, number):
+        model.lm_head.requires_grad_(not 100 <= number < 180)
+
+    model = llama()
+    mfu_agent.init(model)
+    train(model, [padded([20])] * 190, before_step=freeze)
+    assert reported.flops == 190 * llama_flops([20]) - 80 * 2 * 20 * HIDDEN * VOCABULARY
+
+
+def test_a_freeze_that_changes_no_nodes_is_noticed_within_a_tenth_of_a_second(
+    reported, monkeypatch
+):
+    def freeze(model, number):
+        steps.append(number)
+        model[1].requires_grad_(number < 100)
+
+    steps = []
+    monkeypatch.setattr(watcher, "monotonic", lambda: len(steps) * 0.01)
+    model = torch.nn.Sequential(*(torch.nn.Conv1d(4, 4, 1) for _ in range(2)))
+    mfu_agent.init(model)
+    train(model, [torch.ones(1, 4, 8)] * 150, before_step=freeze)
+    products = reported.flops / (2 * 4 * 4 * 8)  # Five in a step, or four with the freeze.
+    assert 5 * 100 + 4 * 50 <= products <= 5 * 110 + 4 * 40
 
 
 class AtEachStep(transformers.TrainerCallback):

@@ -26,6 +26,9 @@ from mfu_agent.trainer.work.watching.watched_step import (
 )
 
 _MAX_CALLS = 20_000  # In one step. More are a loop that has stopped reporting steps.
+# Reading each weight's flag is a large part of our cost. After so many equal steps, a reading
+# stands for this long, or until a step makes other autograd nodes, as it does after most freezes.
+_STEADY_STEPS, _FLAGS_SECONDS = 64, 0.1
 _forks = 0  # That lie between this process and the one that imported this.
 
 
@@ -59,6 +62,8 @@ class ModelWatcher:
         self._latest_fields: tuple[Any, ...] = ()
         self._is_replayed = False  # This step's calls were made earlier.
         self._state: tuple[bytes, ...] | None = None
+        self._is_state_kept = False  # It was read in an earlier step.
+        self._state_expires_at, self._steady_from = 0.0, _STEADY_STEPS
         self._open: tuple[int, bool] | None = None  # The running module's id; is it evaluated?
         self._pauses = self._inner_calls = 0
         self._nodes, self._node_mark = 0, self._torch.count_nodes()
@@ -123,11 +128,10 @@ class ModelWatcher:
         """What a model computed without gradients before `began_at` was not part of the step."""
         mark, self._node_mark = self._node_mark, self._torch.count_nodes()
         nodes, observer = self._nodes + self._node_mark - mark, self.observer
-        usual_nodes = self._latest.nodes
-        # With the hooks off, only its nodes show that a callback has run the model too.
-        if self.taps.batch_reader and usual_nodes and nodes / usual_nodes > len(self._calls) + 0.5:
-            self._calls, self._documents = [], {}
-        calls, trained = self._calls, self._state or self.trained()
+        calls, usual_nodes = self._calls, self._latest.nodes
+        if not calls or nodes / len(calls) != usual_nodes:
+            calls = self._doubt_step(nodes)
+        trained = self._state or self.trained()
         observer.steps += 1
         is_unusual = (
             self._aids or self._is_replayed or observer.is_observing or observer.has_compiled
@@ -140,16 +144,32 @@ class ModelWatcher:
             fields = self._end_unusual_step(trained, nodes, began_at)
         self._calls, self._thread = [], get_ident()
         self._nodes = self._pauses = self._inner_calls = 0
-        self._state = self._open = self.first_call_at = None
+        self._open = self.first_call_at = None
         if fields != self._latest_fields:
             observer.compiles.attach()  # A compile that was missed has changed the nodes.
             if fields[2] != usual_nodes:
                 self.taps.see_new_path()
             self._latest, self._latest_fields = WatchedStep(*fields), fields
+            self._steady_from = observer.steps + _STEADY_STEPS
+        now = monotonic()
+        self._is_state_kept = observer.steps > self._steady_from and now < self._state_expires_at
+        if not self._is_state_kept:
+            self._state, self._state_expires_at = None, now + _FLAGS_SECONDS
         if self.taps.part_ids:
             self.taps.unhook_unused_parts(calls)
         self._latest_documents, self._documents = self._documents, {}
         return self._latest, self._latest_documents
+
+    def _doubt_step(self, nodes: int) -> list[Call]:
+        """For a step with other nodes than the last. Returns its calls, if they can be all."""
+        if self._is_state_kept:
+            self._state = None
+        usual_nodes = self._latest.nodes
+        # With the hooks off, only its nodes show that a callback has run the model too.
+        has_more_calls = usual_nodes and nodes / usual_nodes > len(self._calls) + 0.5
+        if self.taps.batch_reader and has_more_calls and self.trained() == self._latest.trained:
+            self._calls, self._documents = [], {}
+        return self._calls
 
     def _end_unusual_step(
         self, trained: tuple[bytes, ...], nodes: int, began_at: float | None
