@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from mfu_agent.torch_access.hooks import HiddenHooks
 from mfu_agent.torch_access.modules import WeakModules, classes, walk
 from mfu_agent.trainer.steps.api import phase
+
+if TYPE_CHECKING:
+    from mfu_agent.trainer.work.watching.watcher import ModelWatcher
 
 _CORE_RATIO = 0.9  # A part with this much of the trained weights is the network in a wrapper.
 _MAX_COPIES = 8
@@ -27,10 +30,9 @@ class _Copy:
 
 
 class Evaluations:
-    def __init__(self, is_between_steps: Callable[[], bool]) -> None:
-        """`is_between_steps` is False once the trained model has run in the current step."""
+    def __init__(self, find_watcher: Callable[[], ModelWatcher | None]) -> None:
         self.steps = 0
-        self._is_between_steps = is_between_steps
+        self._find_watcher = find_watcher
         self._phase: phase | None = None
         self._cores = WeakModules()
         self._copies: WeakKeyDictionary[Any, _Copy] = WeakKeyDictionary()
@@ -79,7 +81,14 @@ class Evaluations:
         if not (copy.is_teacher or has_gradients) and self._is_between_steps():
             self._begin()
 
+    def _is_between_steps(self) -> bool:
+        """It is False once the trained model has run in the current step."""
+        watcher = self._find_watcher()
+        return watcher is not None and watcher.first_call_at is None
+
     def _begin(self) -> None:
+        if watcher := self._find_watcher():
+            watcher.on_training = self.end
         if self._phase is None:
             self._phase = phase("eval")
             self._phase.__enter__()

@@ -59,7 +59,7 @@ class OptimizerSteps(StepSource, DTensorJob):
         self._takes_turns = False  # A model that seemed to have stopped has stepped again.
         self._chunks = WeakModules()
         self._weight_ids: set[int] = set()  # Of the chunks.
-        self._evaluations = Evaluations(self._is_between_steps)
+        self._evaluations = Evaluations(self._watcher)
         self._schedule: Schedule | None = None
         self._has_stepped = self._is_pipelined = False
 
@@ -240,8 +240,6 @@ class OptimizerSteps(StepSource, DTensorJob):
         tokens = 0 if self._schedule and not self._schedule.has_first_stage else None
         self.report(tokens, dt)
         self._has_stepped, rounds.has_backward = True, False
-        if counter := self._counter():
-            counter.watcher.on_training = evaluations.end
         evaluations.steps += 1
         if evaluations.steps.bit_count() == 1:  # A search takes milliseconds.
             evaluations.follow(self._chunks.get())
@@ -250,10 +248,6 @@ class OptimizerSteps(StepSource, DTensorJob):
     def _watcher(self) -> ModelWatcher | None:
         counter = self._counter()
         return counter.watcher if counter else None
-
-    def _is_between_steps(self) -> bool:
-        watcher = self._watcher()
-        return watcher is not None and watcher.first_call_at is None
 
     def _follow_new_model(self) -> None:
         """The new model is followed at once. Its first step shows whether it is a run's own."""

@@ -62,7 +62,7 @@ class ModelWatcher:
         self._latest_fields: tuple[Any, ...] = ()
         self._is_replayed = False  # This step's calls were made earlier.
         self._state: tuple[bytes, ...] | None = None
-        self._is_state_kept = False  # It was read in an earlier step.
+        self._is_steady = False  # This step goes by the state that an earlier one read.
         self._state_expires_at, self._steady_from = 0.0, _STEADY_STEPS
         self._open: tuple[int, bool] | None = None  # The running module's id; is it evaluated?
         self._pauses = self._inner_calls = 0
@@ -152,8 +152,8 @@ class ModelWatcher:
             self._latest, self._latest_fields = WatchedStep(*fields), fields
             self._steady_from = observer.steps + _STEADY_STEPS
         now = monotonic()
-        self._is_state_kept = observer.steps > self._steady_from and now < self._state_expires_at
-        if not self._is_state_kept:
+        self._is_steady = observer.steps > self._steady_from and now < self._state_expires_at
+        if not self._is_steady:
             self._state, self._state_expires_at = None, now + _FLAGS_SECONDS
         if self.taps.part_ids:
             self.taps.unhook_unused_parts(calls)
@@ -162,7 +162,7 @@ class ModelWatcher:
 
     def _doubt_step(self, nodes: int) -> list[Call]:
         """For a step with other nodes than the last. Returns its calls, if they can be all."""
-        if self._is_state_kept:
+        if self._is_steady:
             self._state = None
         usual_nodes = self._latest.nodes
         # With the hooks off, only its nodes show that a callback has run the model too.
@@ -217,7 +217,7 @@ class ModelWatcher:
         if self._open is not None and self._open[0] != id(module):
             return  # A part of the model that is running.
         torch = self._torch
-        if torch.count_modes():
+        if not self._is_steady and torch.count_modes():
             remove_stopped_modes()
         if self._thread not in (None, get_ident()) or torch.backward_task() != NO_BACKWARD:
             return  # Another thread's call, or recomputation.
