@@ -95,7 +95,7 @@ class PartClock:
                 backwards += 1
             elif part in _CALLS:
                 part, forwards = FORWARD, forwards + 1
-            elif part >= OUTSIDE:
+            elif part > OUTSIDE or (part == OUTSIDE and following == BACKWARD):
                 part = self._resolve(part, following, has_forward=forwards > 0)
             if part < OUTSIDE and end >= began_at:
                 if end_event is None:
@@ -103,7 +103,10 @@ class PartClock:
                 else:
                     on_gpu.append((part, end - start, GpuSpan(start_event, end_event)))
             elif part == OUTSIDE and has_caught_up and not self.pipeline_stage:
-                idle.append((start, end, _idle_seconds(end - start, start_event, end_event)))
+                length = end - start
+                if end_event is not None:
+                    length = _idle_seconds(length, start_event, end_event)
+                idle.append((start, end, length))
         previous_end, self._previous_step_ended_at = self._previous_step_ended_at, ended_at
         self.misses_forward = not forwards if backwards else self.misses_forward
         # Most steps must have both passes, and a `dt` that holds no backward one is not a step's.
@@ -188,8 +191,6 @@ class PartClock:
 
 def _idle_seconds(host_seconds: float, start_event: Any, end_event: Any) -> float:
     """The host's time in `loss.item()` is no part of it: the GPU has not reached the start then."""
-    if end_event is None:
-        return host_seconds
     span = GpuSpan(start_event, end_event)
     if start_event is None or not span.has_ended():
         return 0.0

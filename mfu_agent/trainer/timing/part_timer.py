@@ -39,7 +39,8 @@ _NO_MODEL = "The model is not known: pass it to mfu_agent.init, or use `mfu-agen
 class PartTimer:
     def __init__(self) -> None:
         self.clock, self.skips = PartClock(), SkippedUpdates()
-        self.is_in_anomaly_mode = False  # As of the latest backward pass.
+        self.is_in_anomaly_mode = False  # As of the first backward pass after an inspection.
+        self._has_read_mode = False
         self._patches = Patches()
         self._handles: list[Any] = []  # Of the hooks on all optimizers.
         self._search: Any = None  # The hook on all modules, while the model is looked for.
@@ -50,11 +51,11 @@ class PartTimer:
         self._open_passes = self._open_updates = 0
         self._root_hook: Any = None
         self._scaler: Any = None  # While it steps, until its verdict on the gradients is read.
-        # They become torch's own functions, once there is anything to time.
-        self._has_gradients = self._detects_anomalies = bool
+        self._has_gradients = bool  # It becomes torch's function, once there is anything to time.
 
     def follow(self, models: list[Any], framework: Framework, layout: Layout) -> str:
         """Is called at each inspection. Returns why steps have no parts, if that is known."""
+        self._has_gradients, self._has_read_mode = sys.modules["torch"].is_grad_enabled, False
         self._wrap(framework)
         clock, models = self.clock, models or self._found.get()
         if self._has_peers != (process_group() is not None):
@@ -111,9 +112,6 @@ class PartTimer:
         self.skips.steps += 1
 
     def _wrap(self, framework: Framework) -> None:
-        torch = sys.modules["torch"]
-        self._has_gradients = torch.is_grad_enabled
-        self._detects_anomalies = torch.is_anomaly_enabled
         Tap.timer, as_backward = self, surrounding(self._begin_backward, self._end_backward)
         as_update = surrounding(self._begin_scaled_update, self._end_scaled_update)
         as_frameworks = surrounding(self.begin_update, self._end_frameworks_update)
@@ -169,7 +167,9 @@ class PartTimer:
         if self._open_passes or self._is_closed or get_ident() != self.clock.thread:
             return False
         self.clock.enter(BACKWARD)
-        self.is_in_anomaly_mode = self._detects_anomalies()
+        if not self._has_read_mode:
+            self.is_in_anomaly_mode = sys.modules["torch"].is_anomaly_enabled()
+            self._has_read_mode = True
         if self._has_peers and args:
             self._root_hook = autograd.call_after_graph(args[0], self._begin_exchange)
         self._open_passes = 1
