@@ -186,6 +186,17 @@ def test_quick_steps_have_each_of_the_loaders_waits_taken_off_the_loops_own_code
 
 
 @on_cpu
+def test_quick_steps_that_each_idle_keep_every_window(loop):
+    loop.timers.close()
+    loop.timers, windows = LoopTimers(PhaseClock(), has_peers=False), []
+    loop.model.work = loop.optimizer.work = lambda seconds: loop.sleep(seconds / 100)
+    loop.follow()
+    step = lambda: (loop.sleep(0.004), loop.plain_step())  # noqa: E731
+    loop.train(step, 200, before=lambda: windows.extend(array("d", loop.timers.packed_windows)))
+    assert len(windows) == 2 * (200 - 3)  # Two steps are start-up, and the last is not read.
+
+
+@on_cpu
 def test_quick_steps_that_are_mostly_out_of_sight_have_no_parts(loop):
     loop.timers.close()
     loop.timers, numbers = LoopTimers(PhaseClock(), has_peers=False), count()

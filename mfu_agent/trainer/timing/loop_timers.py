@@ -8,6 +8,7 @@ from _thread import get_ident, get_native_id
 from typing import Any
 
 from mfu_agent.channel.messages import Layout, WaitNotes
+from mfu_agent.limits import MAX_IDLE_WINDOWS
 from mfu_agent.safety.guard import contained
 from mfu_agent.trainer.job.framework import Framework
 from mfu_agent.trainer.timing.call_timer import CallTimer
@@ -23,6 +24,7 @@ _START_UP_STEPS = 2  # They compile, and hold our own first look at the model.
 # which takes a fraction of the time, since the code is then in the CPU's cache.
 _QUICK_STEP_SECONDS, _BATCH_SECONDS, _MOST_BATCHED_STEPS = 0.05, 0.2, 32
 _SINGLE_STEPS = 64  # The first are not batched, so that a very short run has its parts too.
+_WINDOW_BYTES = 16
 
 
 class LoopTimers:
@@ -36,7 +38,7 @@ class LoopTimers:
         self._follows_parts, self._has_peers = False, has_peers
         # Spans of steps with no gap between them. Each has the arguments of `_settle`.
         self._unsettled: list[tuple[int, int, float, float, float, bool]] = []
-        self._due_at, self._due_step = 0.0, 0
+        self._due_at, self._number = 0.0, 0  # The number is that of the last step added up.
 
     def follow(
         self, device: int | None, framework: Framework, models: list[Any], layout: Layout
@@ -83,18 +85,19 @@ class LoopTimers:
                 del unsettled[-1]
         unsettled.append((number, steps, start, end, dt, is_slowed))
         self.packed_parts = self.packed_windows = b""
-        if end < self._due_at and number < self._due_step:
+        if end < self._due_at and number < self._number + _MOST_BATCHED_STEPS:
             return
         self._unsettled = []
         for span in unsettled:
             self._settle(*span)
         self.packed_waits = self.waits.pack()
         self.packed_parts, self.packed_windows = self.parts.clock.take_packed()
-        # A record has room for only a few idle windows, so a loop that has any is not batched.
+        # A record has room for only a few idle windows, so a loop that has many is not batched.
+        windows, batched_steps = len(self.packed_windows) // _WINDOW_BYTES, number - self._number
+        has_room = windows * _MOST_BATCHED_STEPS <= MAX_IDLE_WINDOWS * batched_steps
         is_quick = number >= _SINGLE_STEPS and dt < steps * _QUICK_STEP_SECONDS
-        is_batched = is_quick and not (self._has_peers or self.packed_windows)
-        self._due_at = end + _BATCH_SECONDS if is_batched else 0.0
-        self._due_step = number + _MOST_BATCHED_STEPS
+        is_batched = is_quick and has_room and not self._has_peers
+        self._due_at, self._number = end + _BATCH_SECONDS if is_batched else 0.0, number
 
     def close(self) -> None:
         _attached.discard(self)
